@@ -1,0 +1,1 @@
+"""Ready-made runs, shipped as `llmcal.configs`."""

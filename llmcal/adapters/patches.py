@@ -1,0 +1,94 @@
+"""Temporary changes to a model that make scoring exact and fast. Each is undone on the way out."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+HEAD_SLICE = 8192  # rows of a 16-bit output layer that are held in float32 at one time
+ONEDNN_MIN_ROWS = 16  # with fewer, reordering the weights costs more than the product
+ONEDNN_MIN_GAIN = 1.15
+
+
+def _forward_name(module: nn.Module) -> str:
+    # accelerate moves inputs and offloaded weights in `forward`, and calls `_old_forward` from there.
+    return "_old_forward" if hasattr(module, "_old_forward") else "forward"
+
+
+@contextmanager
+def wrapped(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Run `wrapper(original_forward, ...)` in place of the module's forward."""
+    name = _forward_name(module)
+    own = vars(module).get(name)
+    vars(module)[name] = partial(wrapper, getattr(module, name))
+    try:
+        yield
+    finally:
+        del vars(module)[name]
+        if own is not None:
+            vars(module)[name] = own
+
+
+def linears(module: nn.Module) -> Iterable[nn.Linear]:
+    """The unquantised linear layers in a module."""
+    return (m for m in module.modules() if type(m) is nn.Linear and type(m.weight) is nn.Parameter)
+
+
+@contextmanager
+def scoring_mode(model: nn.Module) -> Iterator[None]:
+    """No dropout, no gradients, the faster matrix product, and a float32 output layer."""
+    training = [module for module in model.modules() if module.training]
+    head = model.get_output_embeddings()
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode())
+        for module in training:
+            module.training = False
+            stack.callback(setattr, module, "training", True)
+        for layer in linears(model):
+            weight = layer.weight
+            if weight.is_cpu and weight.dtype == torch.float32 and onednn_is_faster():
+                stack.enter_context(wrapped(layer, partial(_onednn_forward, layer)))
+        for layer in linears(head) if head is not None else ():
+            if layer.weight.dtype != torch.float32:
+                stack.enter_context(wrapped(layer, partial(_float32_forward, layer)))
+        yield
+
+
+def _float32_forward(layer: nn.Linear, _: Any, hidden: Tensor) -> Tensor:
+    # 16-bit logits tie. Slices avoid a float32 copy of the whole matrix.
+    hidden = hidden.float()
+    logits = hidden.new_empty(*hidden.shape[:-1], len(layer.weight))
+    for start in range(0, len(layer.weight), HEAD_SLICE):
+        rows = slice(start, start + HEAD_SLICE)
+        logits[..., rows] = linear(hidden, layer.weight[rows].float())
+    return logits if layer.bias is None else logits.add_(layer.bias)
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def _onednn_forward(layer: nn.Linear, original: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    if x.numel() < ONEDNN_MIN_ROWS * x.shape[-1]:
+        return original(x)
+    return onednn_linear(x, layer.weight, layer.bias)
+
+
+@cache
+def onednn_is_faster() -> bool:
+    """Time both float32 products once: torch's default is good on Intel processors and poor on AMD."""
+    if not (torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
+        return False
+    x, weight = torch.ones(384, 512, dtype=torch.float32), torch.ones(1024, 512, dtype=torch.float32)
+    best = dict.fromkeys((linear, onednn_linear), float("inf"))
+    for _ in range(5):
+        for product in best:
+            start = time.perf_counter()
+            product(x, weight)
+            best[product] = min(best[product], time.perf_counter() - start)
+    return best[linear] > ONEDNN_MIN_GAIN * best[onednn_linear]

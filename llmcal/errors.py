@@ -1,0 +1,52 @@
+"""How llmcal tells users that something is wrong."""
+
+import difflib
+import warnings
+from collections.abc import Iterable, Sequence
+
+MAX_LISTED_PROBLEMS = 50
+
+
+class LlmcalError(ValueError):
+    """A fault that the user can mend. The message names its cause."""
+
+
+class LlmcalWarning(UserWarning):
+    """Something that the user should know before trusting a result."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, LlmcalWarning, stacklevel=3)
+
+
+def refuse_rows(source: object, problems: Sequence[tuple[int, str]], unit: str = "line") -> None:
+    """Raise one error for all of a file's bad rows, given as (row number, cause), if it has any."""
+    if not problems:
+        return
+    lines = [f"{unit} {row}: {cause}" for row, cause in sorted(problems)[:MAX_LISTED_PROBLEMS]]
+    if len(problems) > MAX_LISTED_PROBLEMS:
+        lines.append(f"and {len(problems) - MAX_LISTED_PROBLEMS:,} more")
+    if len(lines) == 1:
+        raise LlmcalError(f"{source}, {lines[0]}")
+    raise LlmcalError(f"{source} has {len(problems):,} problems:\n  " + "\n  ".join(lines))
+
+
+def require_choice(what: str, value: object, allowed: Iterable[str]) -> None:
+    if value not in allowed:
+        raise LlmcalError(f"{what} must be one of {', '.join(allowed)}, not {value!r}")
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(word.lower(), list(known), n=1)
+    return f" (did you mean {nearest[0]}?)" if nearest else ""
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    """List the first few names, and count the rest."""
+    texts = [str(name) for name in names]
+    rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + rest
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__

@@ -1,0 +1,84 @@
+"""What all stored formats share: whole-or-nothing writes, a version, and stable digests."""
+
+import hashlib
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from llmcal.errors import LlmcalError, first_line
+
+PathLike = str | os.PathLike[str]
+
+
+def write_whole(path: PathLike, content: str | bytes) -> None:
+    """Replace the file in one step, so that a kill or a full disk leaves the old one as it was."""
+    target = Path(path)
+    draft = target.parent / f".{target.name}.{os.getpid()}.tmp"
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise LlmcalError(f"cannot write {target}: {error.strerror}") from error
+
+
+def read_text(path: PathLike, max_megabytes: int) -> str:
+    check_size(path, max_megabytes)
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise LlmcalError(
+            f"{path}, line {line}: the file is not UTF-8. Save it again as UTF-8 "
+            '(in Excel: Save As, "CSV UTF-8")'
+        ) from error
+
+
+def check_size(path: PathLike, max_megabytes: int) -> None:
+    if not Path(path).is_file():
+        raise LlmcalError(f"{path}: no such file")
+    if Path(path).stat().st_size > max_megabytes * 2**20:
+        raise LlmcalError(f"{path} is over the limit of {max_megabytes:,} MB for this kind of file")
+
+
+def check_version(source: object, version: object, newest: int) -> None:
+    if not isinstance(version, int) or version < 1:
+        raise LlmcalError(f"{source} has no valid format_version: llmcal did not write it")
+    if version > newest:
+        raise LlmcalError(
+            f"{source} has format version {version}, from a newer llmcal; this one reads up to "
+            f"version {newest}. Upgrade llmcal"
+        )
+
+
+def read_versioned_json(path: PathLike, newest: int) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path, 200))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise LlmcalError(f"{path} is not valid JSON: {first_line(error)}") from error
+    check_version(path, content.get("format_version") if isinstance(content, dict) else None, newest)
+    return content
+
+
+def write_json(path: PathLike, content: Any) -> None:
+    write_whole(path, json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def digest(content: Any) -> str:
+    """Sixteen hex digits that stand for some JSON content, the same on every machine."""
+    text = json.dumps(content, sort_keys=True, default=str)
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+
+
+def file_stem(name: str) -> str:
+    """A task's name as a safe file name. Distinct names stay distinct."""
+    safe = re.sub(r"[^\w\- .()]", "_", name).lstrip(".")[:60]
+    return name if safe == name else f"{safe}-{digest(name)[:8]}"
