@@ -16,6 +16,7 @@ from llmcal.prompts import PromptFormat
 
 FORMAT_VERSION = 1
 UNLABELLED = -1
+SAMPLING_GRID = (0.0, 0.3, 0.7, 1.0, 1.5, 2.0)  # sampling temperatures; 0 is greedy
 SMALLEST_PROBABILITY = 1e-12
 PROBABILITY_SUM_SLACK = 0.05  # room for probabilities that were rounded before they were saved
 

@@ -25,7 +25,9 @@ def wrapped(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
     """Run `wrapper(original_forward, ...)` in place of the module's forward."""
     name = _forward_name(module)
     own = vars(module).get(name)
-    vars(module)[name] = partial(wrapper, getattr(module, name))
+    original = getattr(module, name)
+    vars(module)[name] = replacement = partial(wrapper, original)
+    vars(replacement)["__wrapped__"] = original  # `generate` reads the signature
     try:
         yield
     finally:

@@ -1,0 +1,172 @@
+"""Time llmcal beside lm-evaluation-harness on the same (context, continuation) pairs.
+
+Each tool has a process of its own, so that its peak memory is its own. They take turns, and only the
+scoring is timed: tokenising and the model, not loading. Needs the `bench` extra.
+"""
+
+import argparse
+import multiprocessing
+import os
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from statistics import median
+from typing import Any
+
+import numpy as np
+from machine import peak_megabytes, processor
+from tabulate import tabulate
+
+from llmcal.prompts import Request
+
+# task -> (shots, questions)
+WORKLOADS = {"mmlu_anatomy": (5, 135), "arc_easy": (0, 100), "winogrande": (0, 100), "boolq": (0, 50)}
+BATCH_SIZES = (1, 4, 16)
+Timing = tuple[float, np.ndarray, float]  # seconds, log-probabilities, peak megabytes so far
+
+
+def pairs_of(requests: list[Request]) -> list[tuple[str, str]]:
+    return [
+        (request.text(context, len(request.shots)), continuation)
+        for request in requests
+        for context, continuation in zip(request.contexts, request.continuations, strict=True)
+    ]
+
+
+@cache
+def loaded(model: str, dtype: str) -> Any:
+    from llmcal.adapters.loading import open_local
+
+    return open_local(model, dtype=dtype, device="cpu")
+
+
+def time_llmcal(model: str, dtype: str, requests: list[Request], grid: tuple[float, ...]) -> Timing:
+    from llmcal.collect import in_chunks
+
+    opened = loaded(model, dtype)
+    start = time.perf_counter()
+    adapter = type(opened)(opened.model, opened.tokenizer)  # a new one: no prefix is cached yet
+    found = {}
+    for chunk in in_chunks(dict(enumerate(requests)), adapter.chunk_size):
+        for at, reply in adapter.score([requests[i] for i in chunk], grid):
+            found[chunk[at]] = reply.logprobs
+    seconds = time.perf_counter() - start
+    return seconds, np.concatenate([found[i] for i in range(len(requests))]), peak_megabytes()
+
+
+@cache
+def harness(model: str, dtype: str) -> Any:
+    from lm_eval.models.huggingface import HFLM
+
+    return HFLM(pretrained=model, dtype=dtype, device="cpu")
+
+
+def time_harness(model: str, dtype: str, requests: list[Request], batch_size: int) -> Timing:
+    from lm_eval.api.instance import Instance
+
+    peer = harness(model, dtype)
+    peer.batch_size_per_gpu = batch_size
+    instances = [Instance("loglikelihood", {}, pair, i) for i, pair in enumerate(pairs_of(requests))]
+    start = time.perf_counter()
+    results = peer.loglikelihood(instances, disable_tqdm=True)
+    return time.perf_counter() - start, np.array([value for value, _ in results]), peak_megabytes()
+
+
+def best_gflops(dtype: str) -> float:
+    """The best rate of any matrix product that torch offers here, over several shapes."""
+    import torch
+
+    from llmcal.adapters.patches import onednn_linear
+
+    best = 0.0
+    products = [torch.nn.functional.linear] + [onednn_linear] * (dtype == "float32")
+    for rows, inner, columns in ((512, 576, 1536), (1024, 1024, 1024), (2048, 2048, 2048)):
+        x, weight = (torch.randn(n, inner, dtype=getattr(torch, dtype)) for n in (rows, columns))
+        for product in products:
+            start, calls = time.perf_counter(), 0
+            while (seconds := time.perf_counter() - start) < 0.3:
+                product(x, weight)
+                calls += 1
+            best = max(best, calls * 2 * rows * inner * columns / seconds / 1e9)
+    return best
+
+
+def needed_gflop(model: str, dtype: str, requests: list[Request]) -> float:
+    """The work of a causal model on the distinct tokens: its layers, attention, and logits where read."""
+    from llmcal.adapters import trie
+
+    adapter = loaded(model, dtype)
+    if adapter.model.config.is_encoder_decoder:
+        return float("nan")
+    encoded = adapter.encoder.encode(requests)
+    tree = trie.build([pair for e in encoded for pair in zip(e.contexts, e.continuations, strict=True)], [])
+    config = adapter.config
+    weights = sum(p.numel() for p in adapter.model.get_decoder().layers.parameters() if p.ndim == 2)
+    attention = 2 * config.num_hidden_layers * config.hidden_size * int((tree.depths + 1).sum())
+    logits = config.hidden_size * config.vocab_size * len(np.unique(tree.reads[:, 0]))
+    return 2 * (weights * len(tree.tokens) + attention + logits) / 1e9
+
+
+def worker() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def compare(task: str, arguments: argparse.Namespace) -> list[Any]:
+    from llmcal.benchmark.load import load_tasks
+    from llmcal.collect import sampling_grid
+    from llmcal.config import RunConfig
+
+    shots, limit = WORKLOADS[task]
+    run = RunConfig(shots=shots, data_dir=arguments.data_dir)
+    (loaded_task,) = load_tasks([task], run)
+    requests = [loaded_task.request(q) for q in loaded_task.questions[: min(limit, arguments.limit)]]
+    grid = sampling_grid(loaded_task, run)
+    job = arguments.model, arguments.dtype
+    with worker() as ours, worker() as theirs:
+        # Rising sizes in one process: the peak after a size's first run is that size's own.
+        theirs.submit(time_harness, *job, requests[:2], 1).result()
+        trials = {size: theirs.submit(time_harness, *job, requests, size).result() for size in BATCH_SIZES}
+        size = min(trials, key=lambda size: trials[size][0])
+        ours.submit(time_llmcal, *job, requests[:2], grid).result()
+        mine, peer, bare, rates = [], [trials[size]], [], []
+        for turn in range(arguments.repeats):
+            if turn:
+                peer.append(theirs.submit(time_harness, *job, requests, size).result())
+            mine.append(ours.submit(time_llmcal, *job, requests, grid).result())
+            if grid:
+                bare.append(ours.submit(time_llmcal, *job, requests, ()).result()[0])
+            rates.append(theirs.submit(best_gflops, arguments.dtype).result())
+        gflop = ours.submit(needed_gflop, *job, requests).result()
+    seconds, peer_seconds = (median(timing[0] for timing in timings) for timings in (mine, peer))
+    print(f"{task}: llmcal {[round(t[0], 1) for t in mine]} s, lm-eval {[round(t[0], 1) for t in peer]} s,")
+    print(f"  lm-eval by batch size { {size: round(t[0], 1) for size, t in trials.items()} }", flush=True)
+    return [
+        f"{task}, {shots}-shot, {len(requests)}",
+        f"{seconds:.1f}",
+        f"{peer_seconds:.1f} ({size})",
+        f"{peer_seconds / seconds:.1f}x",
+        f"{gflop / seconds / median(rates):.0%} of {median(rates):.0f}" if gflop > 0 else "",
+        f"{np.abs(mine[0][1] - peer[0][1]).max():.1e}",
+        f"{mine[-1][2]:.0f} / {trials[size][2]:.0f}",
+        f"{seconds / median(bare) - 1:+.1%}" if bare else "",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--tasks", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
+    parser.add_argument("--limit", type=int, default=10**6, help="take fewer questions of each workload")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--data-dir", default=os.environ.get("LLMCAL_DATA_DIR"))
+    arguments = parser.parse_args()
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    rows = [compare(task, arguments) for task in arguments.tasks]
+    print(f"\n{arguments.model}, {arguments.dtype}, {processor()}, {os.cpu_count()} cores")
+    headers = ["workload", "llmcal s", "lm-eval s (batch)", "speed-up", "of limit (GFLOPS)", "largest gap"]
+    print(tabulate(rows, [*headers, "peak MB", "cost of the grid"], tablefmt="github", disable_numparse=True))
+
+
+if __name__ == "__main__":
+    main()

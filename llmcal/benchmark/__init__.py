@@ -1,0 +1,1 @@
+"""From task definitions and users' files to questions and their prompt format."""
