@@ -8,8 +8,9 @@ import argparse
 import multiprocessing
 import os
 import time
+import timeit
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
+from functools import cache, partial
 from statistics import median
 from typing import Any
 
@@ -83,10 +84,8 @@ def best_gflops(dtype: str) -> float:
     for rows, inner, columns in ((512, 576, 1536), (1024, 1024, 1024), (2048, 2048, 2048)):
         x, weight = (torch.randn(n, inner, dtype=getattr(torch, dtype)) for n in (rows, columns))
         for product in products:
-            start, calls = time.perf_counter(), 0
-            while (seconds := time.perf_counter() - start) < 0.3:
-                product(x, weight)
-                calls += 1
+            calls = max(1, 2**32 // (rows * inner * columns))  # about a tenth of a second
+            seconds = min(timeit.repeat(partial(product, x, weight), number=calls, repeat=3))
             best = max(best, calls * 2 * rows * inner * columns / seconds / 1e9)
     return best
 

@@ -1,6 +1,5 @@
 """Run an adapter over tasks: progress, resume, and several processes."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -63,11 +62,11 @@ def execute(run: RunConfig, loaded_model: Any = None, tokenizer: Any = None) -> 
             folder.clear()
         if folder and stored:
             folder.check_model(stored, adapter.provenance())
-        total = sum(len(task.questions[: run.limit]) for task in tasks)
-        with tqdm(total=total, unit="question", file=sys.stderr, disable=not team.is_main, mininterval=1) as bar:
-            collector = _Collector(adapter, run, team, folder, bar)
-            parts = [collector.run(task, stored.get(file_stem(task.name))) for task in tasks]
-    return concat(parts)
+        return concat(_Collector(adapter, run, team, folder).run_all(tasks, stored))
+
+
+def score_unstored(adapter: Adapter, tasks: Sequence[Task]) -> list[Scores]:
+    return _Collector(adapter, RunConfig(store_grid=False), Team(), None).run_all(tasks, {})
 
 
 def sampling_grid(task: Task, run: RunConfig) -> tuple[float, ...]:
@@ -117,10 +116,15 @@ def to_scores(
 
 
 class _Collector:
-    def __init__(self, adapter: Adapter, run: RunConfig, team: Team, folder: RunFolder | None, bar: tqdm) -> None:
-        self.adapter, self.config, self.team, self.folder, self.bar = adapter, run, team, folder, bar
+    def __init__(self, adapter: Adapter, run: RunConfig, team: Team, folder: RunFolder | None) -> None:
+        self.adapter, self.config, self.team, self.folder = adapter, run, team, folder
 
-    def run(self, task: Task, stored: Scores | None) -> Scores:
+    def run_all(self, tasks: Sequence[Task], stored: dict[str, Scores]) -> list[Scores]:
+        total = sum(len(task.questions[: self.config.limit]) for task in tasks)
+        with tqdm(total=total, unit="question", disable=not self.team.is_main, mininterval=1) as self.bar:
+            return [self._run(task, stored.get(file_stem(task.name))) for task in tasks]
+
+    def _run(self, task: Task, stored: Scores | None) -> Scores:
         wanted = len(task.questions[: self.config.limit])
         have = task.positions(stored) if stored else []
         missing = self.team.from_main(sorted(set(range(wanted)) - set(have)))

@@ -1,6 +1,7 @@
 """The record in the middle: scoring writes it, and everything else reads it."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
@@ -247,9 +248,22 @@ def concat(parts: Sequence[Scores]) -> Scores:
     return Scores(provenance=provenance, sampling_temperatures=tuple(grid), **arrays)
 
 
-def as_logits(logits: ArrayLike) -> np.ndarray:
-    """Check users' logits, and pad them to (n, K) with -inf."""
-    values = _as_rows(logits)
+def pool(parts: Sequence[Scores]) -> Scores:
+    """Join scores that may stand together: one model's, and no task twice."""
+    sources = [source for part in parts for source in part.provenance.values()]
+    if not sources:
+        raise LlmcalError("there are no scores")
+    if other := next((source for source in sources if not source.same_model(sources[0])), None):
+        raise LlmcalError(f"cannot mix models: {sources[0].model_label()} and {other.model_label()}")
+    if twice := [task for task, n in Counter(t for part in parts for t in part.provenance).items() if n > 1]:
+        raise LlmcalError(f"{some(twice)} is given twice, and two runs of one task are never pooled")
+    return concat(parts)
+
+
+def as_logits(logits: ArrayLike, one_row: bool = False) -> np.ndarray:
+    """Check users' logits, and pad them to (n, K) with -inf. With `one_row`, (K,) passes too."""
+    given = _as_rows(logits)
+    values = given[None] if one_row and given.ndim == 1 else given
     if values.ndim != 2 or not len(values):
         raise LlmcalError(f"logits must have a row per question and a column per option, not {values.shape}")
     if not np.isfinite(values).all() or values.shape[1] < 2:
@@ -257,7 +271,7 @@ def as_logits(logits: ArrayLike) -> np.ndarray:
             raise LlmcalError(f"rows {some(np.flatnonzero(bad))} hold NaN or +inf; mark a gap with -inf")
         if (bad := (values > -np.inf).sum(axis=1) < 2).any():
             raise LlmcalError(f"rows {some(np.flatnonzero(bad))} have fewer than two options")
-    return values
+    return given
 
 
 def _as_rows(rows: Any) -> np.ndarray:

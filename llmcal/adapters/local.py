@@ -24,8 +24,8 @@ from llmcal.scores import Provenance
 
 Pair = tuple[Ids, Ids]  # (context, continuation)
 
-CPU_PASS_TOKENS, ACCELERATOR_PASS_TOKENS = 640, 8192
-LOGITS_PER_PASS_TOKEN = 24_000  # caps a pass's logits at 60 MB on a CPU and 800 MB on an accelerator
+CPU_PASS_TOKENS, ACCELERATOR_PASS_TOKENS = 768, 8192
+LOGITS_PER_PASS_TOKEN = 24_000  # caps a pass's logits at 70 MB on a CPU and 800 MB on an accelerator
 UNLIMITED_LENGTH = 10**6
 # Scoring patches the model for a moment, so two threads must not do it at once.
 MODEL_LOCK = threading.RLock()
@@ -63,6 +63,7 @@ class LocalAdapter(ABC):
         self.encoder = Encoder(tokenizer, max_length or limit, seq2seq=seq2seq)
         on_cpu = model.device.type == "cpu"
         self.pass_tokens = CPU_PASS_TOKENS if on_cpu else ACCELERATOR_PASS_TOKENS
+        self.scratch = torch.empty(on_cpu * self.pass_tokens * LOGITS_PER_PASS_TOKEN, dtype=torch.float32)
         # On a CPU, a chunk is some tens of seconds of work.
         self.chunk_size = int(np.clip(1e10 / model.num_parameters(), 8, 64)) if on_cpu else 512
 
@@ -88,7 +89,7 @@ class LocalAdapter(ABC):
         self, requests: Sequence[Request], sampling_temperatures: Sequence[float] = ()
     ) -> Iterator[tuple[int, Scored]]:
         temperatures = list(dict.fromkeys([1.0, *sampling_temperatures]))
-        with MODEL_LOCK, scoring_mode(self.model):
+        with MODEL_LOCK, scoring_mode(self.model, self.scratch):
             encoded = self.encoder.encode(requests)
             pairs = [pair for e in encoded for pair in zip(e.contexts, e.continuations, strict=True)]
             values = self._within_memory(lambda: self.score_pairs(pairs, temperatures))

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
+from math import prod
 from typing import Any
 
 import torch
@@ -42,8 +43,11 @@ def linears(module: nn.Module) -> Iterable[nn.Linear]:
 
 
 @contextmanager
-def scoring_mode(model: nn.Module) -> Iterator[None]:
-    """No dropout, no gradients, the faster matrix product, and a float32 output layer."""
+def scoring_mode(model: nn.Module, scratch: Tensor) -> Iterator[None]:
+    """No dropout, no gradients, the faster matrix product, and a float32 output layer.
+
+    Logits may be written to `scratch`, so they last only until the next forward pass.
+    """
     training = [module for module in model.modules() if module.training]
     head = model.get_output_embeddings()
     with ExitStack() as stack:
@@ -58,6 +62,8 @@ def scoring_mode(model: nn.Module) -> Iterator[None]:
         for layer in linears(head) if head is not None else ():
             if layer.weight.dtype != torch.float32:
                 stack.enter_context(wrapped(layer, partial(_float32_forward, layer)))
+            elif layer is head and layer.weight.is_cpu and layer.bias is None and not onednn_is_faster():
+                stack.enter_context(wrapped(layer, partial(_reusing_forward, layer, scratch)))
         yield
 
 
@@ -69,6 +75,14 @@ def _float32_forward(layer: nn.Linear, _: Any, hidden: Tensor) -> Tensor:
         rows = slice(start, start + HEAD_SLICE)
         logits[..., rows] = linear(hidden, layer.weight[rows].float())
     return logits if layer.bias is None else logits.add_(layer.bias)
+
+
+def _reusing_forward(layer: nn.Linear, scratch: Tensor, original: Any, hidden: Tensor) -> Tensor:
+    # Logits are large enough for every new array to be paged in afresh, so each pass overwrites the last.
+    shape = *hidden.shape[:-1], len(layer.weight)
+    if prod(shape) > len(scratch):
+        return original(hidden)
+    return torch.matmul(hidden, layer.weight.T, out=scratch[: prod(shape)].view(shape))
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -15,8 +15,7 @@ from llmcal.adapters.patches import wrapped
 from llmcal.adapters.readout import logits_at, token_logprobs
 from llmcal.adapters.tokens import Ids
 
-BLOCK_SIZE = {"cpu": 64}  # an accelerator prefers fewer, larger blocks
-ACCELERATOR_BLOCK_SIZE = 1024
+CPU_BLOCK_SIZE, ACCELERATOR_BLOCK_SIZE = 32, 128
 
 
 class SharedPrefixes:
@@ -24,7 +23,7 @@ class SharedPrefixes:
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.config = model, model.config.get_text_config()
-        self.cache: PathCache = []
+        self.cache: PathCache = {}
         self.cached: Ids = []
         layers = getattr(model.get_decoder(), "layers", None) or getattr(model.get_decoder(), "h", [None])
         self.last_mlp = getattr(layers[-1], "mlp", None)
@@ -54,7 +53,7 @@ class SharedPrefixes:
 
     def _forward(self, tokens: np.ndarray, depths: np.ndarray, read: np.ndarray) -> Tensor:
         device = self.model.device
-        trie_pass = TriePass(depths, self.cache, BLOCK_SIZE.get(device.type, ACCELERATOR_BLOCK_SIZE))
+        trie_pass = TriePass(depths, self.cache, CPU_BLOCK_SIZE if device.type == "cpu" else ACCELERATOR_BLOCK_SIZE)
         read = read if len(read) else np.array([0])  # not every layer accepts an empty input
         with attending(self.config, trie_pass), self._last_mlp_only_at(torch.from_numpy(read)):
             logits = logits_at(

@@ -1,0 +1,1 @@
+"""Other tools' outputs, read as Scores."""
