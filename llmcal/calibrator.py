@@ -92,11 +92,15 @@ class Calibrator:
         logp = self._fit_for(task).parameters.apply(log_softmax(np.atleast_2d(values)))
         return _probabilities(logp).reshape(values.shape)
 
-    def predict(self, scores: Scores, *, sampling_temperature: float = 1.0, force: bool = False) -> Predictions:
+    def predict(
+        self, scores: Scores, *, sampling_temperature: float = 1.0, force: bool = False
+    ) -> Predictions:
         """Calibrate scores and decide. `force` accepts another model or prompt format."""
         top_only = is_top_only(scores)
         if top_only != next(iter(self.provenance.values())).top_only:
-            raise LlmcalError("a table of confidence alone and scores of every option need separate calibrators")
+            raise LlmcalError(
+                "a table of confidence alone and scores of every option need separate calibrators"
+            )
         for task, source in scores.provenance.items():
             self.check(source, task, force=force)
         logp = log_softmax(logits_of(scores, self.normalize, sampling_temperature))
@@ -105,7 +109,10 @@ class Calibrator:
             fit = self._fit_for(task)
             own = logp[rows, : np.flatnonzero(scores.mask[rows].any(axis=0))[-1] + 1]
             logp[rows, : own.shape[1]] = fit.parameters.apply(own)
-            thresholds[rows], cutoffs[rows] = fit.threshold or 0, fit.conformal.threshold if fit.conformal else 0
+            thresholds[rows], cutoffs[rows] = (
+                fit.threshold or 0,
+                fit.conformal.threshold if fit.conformal else 0,
+            )
         probabilities, answers = _probabilities(logp), top_answers(logp, top_only)
         confidence = probabilities[np.arange(len(scores)), answers]
         sets = scores.mask & (probabilities >= cutoffs[:, None] * (1 - 1e-12))
@@ -140,7 +147,9 @@ class Calibrator:
         if task is None and len(self.tasks) == 1:
             return next(iter(self.tasks.values()))
         if task not in self.tasks:
-            raise LlmcalError(f"this calibrator has a fit for each of {some(self.tasks)}, and none for {task}")
+            raise LlmcalError(
+                f"this calibrator has a fit for each of {some(self.tasks)}, and none for {task}"
+            )
         return self.tasks[task]
 
 
@@ -163,7 +172,9 @@ def load_calibrator(path: PathLike) -> Calibrator:
         calibrator = replace(calibrator, pooled=calibrator.pooled and typed(calibrator.pooled), tasks=tasks)
     except ValidationError as error:
         fault = error.errors()[0]
-        raise LlmcalError(f"{path} is not a calibrator: {'.'.join(map(str, fault['loc']))}: {fault['msg']}") from error
+        raise LlmcalError(
+            f"{path} is not a calibrator: {'.'.join(map(str, fault['loc']))}: {fault['msg']}"
+        ) from error
     if not calibrator.provenance or not (calibrator.pooled or tasks):
         raise LlmcalError(f"{path} is not a calibrator: it holds no fit")
     if content.get("calibration_temperature") != calibrator.calibration_temperature:
@@ -193,7 +204,9 @@ def fit(
     costs = _costs(cost_wrong, cost_abstain, max_error)
     scores = pool([scores] if isinstance(scores, Scores) else scores)
     if is_top_only(scores) and (METHODS[method].needs_all_options or coverage):
-        raise LlmcalError("with only confidence and correct, use --method platt or isotonic, and no --coverage")
+        raise LlmcalError(
+            "with only confidence and correct, use --method platt or isotonic, and no --coverage"
+        )
     samples = by_task(scores, normalize, sampling_temperature)
     for task, sample in samples.items():
         for warning in checks.inspect(scores.take(sample.rows))[1] if scores.provenance[task].raw else ():
@@ -221,7 +234,12 @@ def _costs(wrong: float | None, abstain: float | None, max_error: float | None) 
 
 
 def _fit(
-    sample: Sample, method: type[Method], guard: bool, max_error: float | None, delta: float, coverage: float | None
+    sample: Sample,
+    method: type[Method],
+    guard: bool,
+    max_error: float | None,
+    delta: float,
+    coverage: float | None,
 ) -> Fit:
     fitting = sample
     if max_error or coverage:
@@ -229,7 +247,9 @@ def _fit(
         if chosen.all() or not chosen.any():
             raise LlmcalError(f"{len(sample)} questions are too few to set some apart for a guarantee")
         fitting = sample.take(chosen)
-    notes = [f"only {len(fitting)} questions fit the calibrator, so it is rough"] * (len(fitting) < MIN_QUESTIONS)
+    notes = [f"only {len(fitting)} questions fit the calibrator, so it is rough"] * (
+        len(fitting) < MIN_QUESTIONS
+    )
     if method is Temperature:
         explained = explained_fit(Likelihood(fitting), guard)
         parameters: Method = Temperature(explained.value)
@@ -256,6 +276,8 @@ def _fit(
             f"the calibrator abstains on everything. {outlook}"
         )
     if conformal and conformal.threshold == 0:
-        notes.append(f"{len(after)} held-out questions are too few for that coverage: every set holds every option")
+        notes.append(
+            f"{len(after)} held-out questions are too few for that coverage: every set holds every option"
+        )
     figures = {"before": headline(held_out), "after": headline(after)}
     return Fit(parameters, len(sample), len(fitting), figures, notes, None, abstention, conformal)

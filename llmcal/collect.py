@@ -57,7 +57,9 @@ def execute(run: RunConfig, loaded_model: Any = None, tokenizer: Any = None) -> 
     with folder.locked() if folder else nullcontext():
         stored = _reusable(folder, tasks, run) if folder else {}
         options = run.model_dump(include=set(ModelOptions.model_fields))
-        adapter = open_adapter(run.model if loaded_model is None else loaded_model, tokenizer, run.chat, options)
+        adapter = open_adapter(
+            run.model if loaded_model is None else loaded_model, tokenizer, run.chat, options
+        )
         if folder and run.overwrite:
             folder.clear()
         if folder and stored:
@@ -141,7 +143,9 @@ class _Collector:
         # A label that was corrected in the user's file needs no new scores.
         labels = [task.questions[position].label for position in positions]
         whole = replace(joined.take(rows), labels=np.array([UNLABELLED if x is None else x for x in labels]))
-        whole = replace(whole, provenance={name: whole.provenance[name] for name in dict.fromkeys(whole.tasks)})
+        whole = replace(
+            whole, provenance={name: whole.provenance[name] for name in dict.fromkeys(whole.tasks)}
+        )
         if self.folder:
             self.folder.finish(task.name, whole)
         if len(whole) > wanted:

@@ -41,7 +41,9 @@ def compare(
         raise LlmcalError("--samples, --limit and --top-k must be at least 1, and --top-p in (0, 1]")
     report = evaluate(scores, votes=votes)
     if sample:
-        if inexact := [name for name, task in report["tasks"].items() if not task["sampling"]["whole_vocabulary"]]:
+        if inexact := [
+            name for name, task in report["tasks"].items() if not task["sampling"]["whole_vocabulary"]
+        ]:
             raise LlmcalError(
                 f"--sample needs a local model's scores with the grid of sampling temperatures, which "
                 f"{inexact[0]} lacks: score it in letter style, or with --store-grid"
@@ -49,7 +51,9 @@ def compare(
         adapter = _same_model(scores, model, tokenizer, options)
         draws = {"samples": samples, "top_k": top_k, "top_p": top_p}
         for name, rows in scores.task_rows().items():
-            report["tasks"][name]["sampling"]["observed"] = _observe(adapter, scores.take(rows[:limit]), seed, draws)
+            report["tasks"][name]["sampling"]["observed"] = _observe(
+                adapter, scores.take(rows[:limit]), seed, draws
+            )
     return report
 
 
@@ -70,7 +74,12 @@ def _observe(adapter: Any, scores: Scores, seed: int, draws: dict[str, Any]) -> 
     from llmcal.adapters.generating import sample_counts
 
     ((name, source),) = scores.provenance.items()
-    assert source.prompt and scores.tempered is not None and scores.questions is not None and scores.options is not None
+    assert (
+        source.prompt
+        and scores.tempered is not None
+        and scores.questions is not None
+        and scores.options is not None
+    )
     grid = scores.sampling_temperatures
     right, off = np.zeros((2, len(grid)))
     seeds = np.random.SeedSequence(abs(seed)).generate_state(len(scores))
@@ -80,7 +89,10 @@ def _observe(adapter: Any, scores: Scores, seed: int, draws: dict[str, Any]) -> 
         right += counts[:, scores.labels[row]]
         off += counts[:, -1]
     p = np.where(scores.mask[..., None], np.exp(scores.tempered), 0)  # (n, K, G)
-    predicted = p[np.arange(len(scores)), scores.labels].mean(axis=0), (1 - p.sum(axis=1)).clip(0).mean(axis=0)
+    predicted = (
+        p[np.arange(len(scores)), scores.labels].mean(axis=0),
+        (1 - p.sum(axis=1)).clip(0).mean(axis=0),
+    )
     total = len(scores) * draws["samples"]
     rows = [
         {"sampling_temperature": temperature}

@@ -51,7 +51,9 @@ def run_config(config: PathLike | None, arguments: Mapping[str, Any]) -> RunConf
         path = _config_path(config)
         validated(RunConfig, stored := read_settings(path), path)
         settings |= stored
-    settings |= {key: os.fspath(v) if isinstance(v, Path) else v for key, v in arguments.items() if v is not None}
+    settings |= {
+        key: os.fspath(v) if isinstance(v, Path) else v for key, v in arguments.items() if v is not None
+    }
     for key in ("data_dir", "out", "model"):
         if isinstance(settings.get(key), str):
             settings[key] = os.path.expanduser(settings[key])
@@ -65,5 +67,7 @@ def _config_path(config: PathLike) -> Path:
     if Path(config).is_file():
         return Path(config)
     if str(config) not in shipped:
-        raise LlmcalError(f"{config}: no such file. The configs that come with llmcal are {some(shipped, 20)}")
+        raise LlmcalError(
+            f"{config}: no such file. The configs that come with llmcal are {some(shipped, 20)}"
+        )
     return shipped[str(config)]

@@ -58,7 +58,9 @@ class Evaluation:
             entry = self._entry(everything, scaled, pooled(list(self.unnormalised.values())))
             content |= {"pooled": entry | {"warnings": []}, "transfer": self._transfer(tasks, scaled)}
             self._add_verdicts([content["pooled"]], [everything])
-        return content | {"provenance": {name: asdict(source) for name, source in self.scores.provenance.items()}}
+        return content | {
+            "provenance": {name: asdict(source) for name, source in self.scores.provenance.items()}
+        }
 
     def _entry(self, sample: Sample, scaled: Sample | None, unnormalised: Sample) -> dict[str, Any]:
         return summarise(sample, scaled, self.settings.bins, self.settings.binning) | {
@@ -69,7 +71,10 @@ class Evaluation:
         }
 
     def _add_verdicts(self, entries: list[dict[str, Any]], samples: list[Sample]) -> None:
-        bins = [metrics.binned(s.confidence, s.correct, self.settings.bins, self.settings.binning) for s in samples]
+        bins = [
+            metrics.binned(s.confidence, s.correct, self.settings.bins, self.settings.binning)
+            for s in samples
+        ]
         for entry, verdict in zip(entries, verdicts(samples, bins), strict=True):
             entry |= {"verdict": verdict.label, "verdict_text": verdict.text}
 
@@ -123,7 +128,9 @@ class Evaluation:
         if len(own) < 2 or scaled is None:
             return None
         shared = {name: scaled.at_rows(self.samples[name].rows) for name in own}
-        return transfer(self.samples, {name: tasks[name]["calibration_temperature"] for name in own}, own, shared)
+        return transfer(
+            self.samples, {name: tasks[name]["calibration_temperature"] for name in own}, own, shared
+        )
 
     def against(self, first: "Evaluation") -> dict[str, Any]:
         """Paired differences from another run, on each task that they share."""
@@ -132,11 +139,16 @@ class Evaluation:
             names = [(*first.samples, *self.samples)]  # type: ignore[list-item]
         paired = {}
         for theirs, mine in names:
-            sides = [(run, name, np.sort(run.samples[name].rows)) for run, name in ((first, theirs), (self, mine))]
+            sides = [
+                (run, name, np.sort(run.samples[name].rows)) for run, name in ((first, theirs), (self, mine))
+            ]
             shared = pairing.shared_rows(*(run.scores.take(rows) for run, _, rows in sides))
             if len(shared[0]):
                 stages = [
-                    [None if s is None else s.at_rows(rows[chosen]) for s in (run.samples[name], run.scaled[name])]
+                    [
+                        None if s is None else s.at_rows(rows[chosen])
+                        for s in (run.samples[name], run.scaled[name])
+                    ]
                     for (run, name, rows), chosen in zip(sides, shared, strict=True)
                 ]
                 paired[mine] = pairing.differences(*stages)

@@ -48,10 +48,14 @@ class Predictor:
         prompt = prompt_for(self.calibrator, next(iter(self.calibrator.provenance)))
         model = source.model if model is None else model
         if "base_url" in source.details and not options.get("base_url") and not force:
-            raise LlmcalError("this calibrator belongs to a served model: give its --base-url, or pass --force")
+            raise LlmcalError(
+                "this calibrator belongs to a served model: give its --base-url, or pass --force"
+            )
         if isinstance(model, str) and model == source.model and not options.get("base_url"):
             options = {"revision": source.revision, "dtype": source.dtype} | options
-        self._adapter = open_adapter(model, tokenizer, prompt.chat, validated(ModelOptions, options).model_dump())
+        self._adapter = open_adapter(
+            model, tokenizer, prompt.chat, validated(ModelOptions, options).model_dump()
+        )
         self.calibrator.check(self._adapter.provenance(), force=force)
 
     def ask(self, question: str, options: Sequence[str] | None = None, *, task: str | None = None) -> Answer:
@@ -84,22 +88,33 @@ class Predictor:
 def prompt_for(calibrator: Calibrator, task: str | None) -> PromptFormat:
     if task not in calibrator.provenance and len(calibrator.tasks) > 1:
         raise LlmcalError(f"say which task each question belongs to: {some(calibrator.tasks)}")
-    sources = [calibrator.provenance[task]] if task in calibrator.provenance else calibrator.provenance.values()
+    sources = (
+        [calibrator.provenance[task]] if task in calibrator.provenance else calibrator.provenance.values()
+    )
     first, *others = (source.prompt for source in sources)
     if first is None:
         raise LlmcalError("this calibrator was fitted on imported scores, so it has no prompt to ask with")
     if any(other != first for other in others):
-        raise LlmcalError(f"the calibrator's tasks differ in their prompts: say which, of {some(calibrator.provenance)}")
+        raise LlmcalError(
+            f"the calibrator's tasks differ in their prompts: say which, of {some(calibrator.provenance)}"
+        )
     return first
 
 
 def score_new_questions(
-    calibrator: Calibrator, path: str, model: str, force: bool, reading: dict[str, Any], options: dict[str, Any]
+    calibrator: Calibrator,
+    path: str,
+    model: str,
+    force: bool,
+    reading: dict[str, Any],
+    options: dict[str, Any],
 ) -> Scores:
     """Score a file of questions, in its own order. It is checked before the model loads."""
     default = next(iter(calibrator.provenance))
     labels = prompt_for(calibrator, default).labels
-    questions, _ = read_questions(path, validated(TaskOptions, {**reading, "labels": labels, "unlabelled": True}))
+    questions, _ = read_questions(
+        path, validated(TaskOptions, {**reading, "labels": labels, "unlabelled": True})
+    )
     groups: dict[str | None, list[int]] = {}
     for row, question in enumerate(questions):
         groups.setdefault(question.group, []).append(row)

@@ -34,7 +34,12 @@ def sample_counts(
     ids, mask = adapter.padded([context])
     start = 1 if model.config.is_encoder_decoder else len(context)
     counts = np.zeros((len(temperatures), len(options) + 1), int)
-    with MODEL_LOCK, scoring_mode(model, adapter.scratch), torch.random.fork_rng(), _neutral(model, one_token=length == 1):
+    with (
+        MODEL_LOCK,
+        scoring_mode(model, adapter.scratch),
+        torch.random.fork_rng(),
+        _neutral(model, one_token=length == 1),
+    ):
         torch.manual_seed(seed)
         for tally, temperature in zip(counts, temperatures, strict=True):
             filters = {"temperature": temperature, "top_k": top_k or 0, "top_p": top_p or 1.0}
@@ -43,10 +48,16 @@ def sample_counts(
             for done in range(0, draws, step):
                 size = min(step, draws - done)
                 rows = model.generate(
-                    input_ids=ids, attention_mask=mask, max_new_tokens=length, num_return_sequences=size, **settings
+                    input_ids=ids,
+                    attention_mask=mask,
+                    max_new_tokens=length,
+                    num_return_sequences=size,
+                    **settings,
                 )
                 for row in rows[:, start:].tolist():
-                    tally[next((i for i, o in enumerate(options) if row[: len(o)] == o), -1)] += samples // draws
+                    tally[next((i for i, o in enumerate(options) if row[: len(o)] == o), -1)] += (
+                        samples // draws
+                    )
     return counts
 
 
@@ -69,6 +80,8 @@ def _run_once(memo: list[Any], forward: Callable[..., Any], **inputs: Any) -> An
     """For the first token every sample has the same input, so the model runs on one row, once."""
     rows = len(inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["decoder_input_ids"])
     if not memo:
-        memo.append(forward(**recursively_apply(lambda x: x[:1] if x.ndim > 1 and len(x) == rows else x, inputs)))
+        memo.append(
+            forward(**recursively_apply(lambda x: x[:1] if x.ndim > 1 and len(x) == rows else x, inputs))
+        )
     memo[0].logits = memo[0].logits[:1, -1:].expand(rows, -1, -1)
     return memo[0]

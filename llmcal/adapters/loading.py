@@ -72,11 +72,16 @@ def _load(
     source = {"revision": revision, "trust_remote_code": trust}
     base, base_source = name, source
     optional = {"revision": revision, "_raise_exceptions_for_missing_entries": False}
-    if not cached_file(name, "config.json", **optional) and (peft := cached_file(name, ADAPTER_CONFIG, **optional)):
+    if not cached_file(name, "config.json", **optional) and (
+        peft := cached_file(name, ADAPTER_CONFIG, **optional)
+    ):
         if not find_spec("peft"):
             raise LlmcalError(f"{name} is a PEFT adapter: `pip install peft` to load it")
         settings = json.loads(Path(peft).read_text(encoding="utf-8"))
-        base, base_source = settings["base_model_name_or_path"], {**source, "revision": settings.get("revision")}
+        base, base_source = (
+            settings["base_model_name_or_path"],
+            {**source, "revision": settings.get("revision")},
+        )
     config = transformers.AutoConfig.from_pretrained(base, **base_source)
     if tokenizer is None:
         own = base == name or cached_file(name, "tokenizer_config.json", **optional)
@@ -89,7 +94,9 @@ def _load(
         raise LlmcalError(f"{name} is a {config.architectures[0]}, not a causal or seq2seq language model")
     on_cuda = torch.cuda.is_available() if place == "auto" else place.type == "cuda"
     dtype = dtype or ("bfloat16" if on_cuda and torch.cuda.is_bf16_supported() else "float32")
-    kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    kind = (
+        transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    )
     model, loading = kind.from_pretrained(
         base,
         dtype=getattr(torch, dtype),
@@ -98,7 +105,9 @@ def _load(
         **base_source,
     )
     if loading["missing_keys"]:
-        raise LlmcalError(f"{name} lacks weights, which would be random: {some(sorted(loading['missing_keys']))}")
+        raise LlmcalError(
+            f"{name} lacks weights, which would be random: {some(sorted(loading['missing_keys']))}"
+        )
     if base != name:
         from peft import PeftModel
 

@@ -99,7 +99,10 @@ class LocalAdapter(ABC):
         grid = [temperatures.index(temperature) for temperature in sampling_temperatures]
         parts = np.split(values, np.cumsum([len(e.contexts) for e in encoded])[:-1])
         for index, (e, part) in enumerate(zip(encoded, parts, strict=True)):
-            yield index, Scored(part[:, 0], part[:, grid] if grid else None, None, e.shots_dropped, e.truncated)
+            yield (
+                index,
+                Scored(part[:, 0], part[:, grid] if grid else None, None, e.shots_dropped, e.truncated),
+            )
 
     def _within_memory(self, work: Callable[[], np.ndarray]) -> np.ndarray:
         while True:

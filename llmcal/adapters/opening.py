@@ -19,4 +19,6 @@ def open_adapter(model: Any, tokenizer: Any, chat: bool, options: Mapping[str, A
 
     from llmcal.adapters.loading import open_local
 
-    return open_local(model, tokenizer, chat=chat, **{k: v for k, v in options.items() if k not in SERVED_OPTIONS})
+    return open_local(
+        model, tokenizer, chat=chat, **{k: v for k, v in options.items() if k not in SERVED_OPTIONS}
+    )

@@ -60,7 +60,9 @@ class Seq2SeqAdapter(LocalAdapter):
             for layer in linears(self.model.get_decoder()) if len(used) < len(batch) else ():
                 stack.enter_context(wrapped(layer, project_once))
             encoded = BaseModelOutput(last_hidden_state=repeated)
-            self._decode(batch, pairs, temperatures, totals, encoder_outputs=encoded, attention_mask=mask[owners])
+            self._decode(
+                batch, pairs, temperatures, totals, encoder_outputs=encoded, attention_mask=mask[owners]
+            )
 
     def _decode(
         self,
@@ -78,4 +80,6 @@ class Seq2SeqAdapter(LocalAdapter):
     def start_token(self) -> int:
         sources = self.model.config, self.model.generation_config
         tokens = [getattr(source, "decoder_start_token_id", None) for source in sources]
-        return next(token for token in [*tokens, self.model.generation_config.bos_token_id] if token is not None)
+        return next(
+            token for token in [*tokens, self.model.generation_config.bos_token_id] if token is not None
+        )

@@ -146,7 +146,10 @@ class ServedAdapter:
                 )
             else:
                 reply = self._client.completions.with_raw_response.create(
-                    prompt=request.text(context, shots), logprobs=self.top_logprobs, extra_body=self._extras, **shared
+                    prompt=request.text(context, shots),
+                    logprobs=self.top_logprobs,
+                    extra_body=self._extras,
+                    **shared,
                 )
         except openai.OpenAIError as error:
             raise self._explained(error) from None  # the cause may quote the key
@@ -171,7 +174,9 @@ class ServedAdapter:
             return _Refused(said)
         if error.status_code == 404:
             return LlmcalError(f"{said}. Check --model, --chat, and that --base-url ends in /v1")
-        return LlmcalError(f"{said}. {resume}" + (", best with less --concurrency" * (error.status_code == 429)))
+        return LlmcalError(
+            f"{said}. {resume}" + (", best with less --concurrency" * (error.status_code == 429))
+        )
 
 
 def _parse(logprobs: dict[str, Any]) -> dict[str, float]:
@@ -199,5 +204,7 @@ def _checked_url(url: str) -> str:
     if not valid:
         raise LlmcalError("--base-url must look like http://HOST:PORT/v1")
     if parts.username or parts.password or parts.query:
-        raise LlmcalError("--base-url is stored with the scores, so it may hold no key or query: use --api-key-env")
+        raise LlmcalError(
+            "--base-url is stored with the scores, so it may hold no key or query: use --api-key-env"
+        )
     return parts.geturl().rstrip("/")

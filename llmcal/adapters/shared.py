@@ -53,7 +53,9 @@ class SharedPrefixes:
 
     def _forward(self, tokens: np.ndarray, depths: np.ndarray, read: np.ndarray) -> Tensor:
         device = self.model.device
-        trie_pass = TriePass(depths, self.cache, CPU_BLOCK_SIZE if device.type == "cpu" else ACCELERATOR_BLOCK_SIZE)
+        trie_pass = TriePass(
+            depths, self.cache, CPU_BLOCK_SIZE if device.type == "cpu" else ACCELERATOR_BLOCK_SIZE
+        )
         read = read if len(read) else np.array([0])  # not every layer accepts an empty input
         with attending(self.config, trie_pass), self._last_mlp_only_at(torch.from_numpy(read)):
             logits = logits_at(

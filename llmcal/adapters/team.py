@@ -21,7 +21,9 @@ class Team:
             import torch
             from accelerate import PartialState
 
-            state = PartialState(cpu=device == "cpu" or not torch.accelerator.is_available(), timeout=PATIENCE)
+            state = PartialState(
+                cpu=device == "cpu" or not torch.accelerator.is_available(), timeout=PATIENCE
+            )
             atexit.register(state.destroy_process_group)
             self.size, self.rank = state.num_processes, state.process_index
         self.is_main = self.rank == 0

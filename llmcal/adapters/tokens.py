@@ -91,7 +91,9 @@ class Encoder:
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\0"}]
         return self._chat(request, turns, False).rpartition("\0")[2].rstrip() or "\n"
 
-    def _split(self, request: Request, texts: list[str], head: tuple[str, Ids]) -> tuple[list[Ids], list[Ids]]:
+    def _split(
+        self, request: Request, texts: list[str], head: tuple[str, Ids]
+    ) -> tuple[list[Ids], list[Ids]]:
         end = self._end_of_answer(request)
         contexts: list[Ids] = [[] for _ in texts]
         continuations = contexts.copy()

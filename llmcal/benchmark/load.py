@@ -26,13 +26,17 @@ def load_tasks(names: Sequence[str], options: TaskOptions) -> list[Task]:
     if not sources:
         raise LlmcalError("give at least one task with --task; `llmcal tasks` lists them")
     tasks = [
-        _from_file(name, source, options) if isinstance(source, str) else _from_spec(name, source, own, options)
+        _from_file(name, source, options)
+        if isinstance(source, str)
+        else _from_spec(name, source, own, options)
         for name, source, own in sources
     ]
     reported = [group for task in tasks for group in {q.group or task.name for q in task.questions}]
     for listed in (reported, [task.name for task in tasks]):
         if twice := [name for name, count in Counter(listed).items() if count > 1]:
-            raise LlmcalError(f"two tasks are named {some(twice)}: rename one, or score them into two folders")
+            raise LlmcalError(
+                f"two tasks are named {some(twice)}: rename one, or score them into two folders"
+            )
     for task in tasks:
         ids = Counter((question.group, question.id) for question in task.questions)
         if twice := [name for (_, name), count in ids.items() if count > 1]:
@@ -87,7 +91,11 @@ def _from_spec(name: str, spec: TaskSpec, own: bool, options: TaskOptions) -> Ta
 
 
 def _with_shots(
-    name: str, prompt: PromptFormat, questions: list[Question], pool: list[Question] | None, options: TaskOptions
+    name: str,
+    prompt: PromptFormat,
+    questions: list[Question],
+    pool: list[Question] | None,
+    options: TaskOptions,
 ) -> Task:
     count = options.shots
     if not questions:
@@ -99,5 +107,7 @@ def _with_shots(
         warn(f"{name} has no split for shots, so its last {count} questions are set aside as shots")
     if count > len(pool or ()):
         raise LlmcalError(f"{name} has {len(pool or ())} examples for shots, not {count}")
-    shots = [{"id": q.id, "question": q.text, "options": q.options, "label": q.label} for q in (pool or [])[:count]]
+    shots = [
+        {"id": q.id, "question": q.text, "options": q.options, "label": q.label} for q in (pool or [])[:count]
+    ]
     return Task(name, replace(prompt, chat=options.chat, chat_args=options.chat_args, shots=shots), questions)

@@ -73,7 +73,9 @@ def _answer_column(table: Table, options: TaskOptions) -> str:
 def _option_columns(table: Table, options: TaskOptions, taken: set[str | None]) -> list[str]:
     if options.option_columns:
         if missing := [name for name in options.option_columns if not table.column([name])]:
-            raise LlmcalError(f"{table.path} has no column {some(missing)}; it has {some(table.names.values(), 10)}")
+            raise LlmcalError(
+                f"{table.path} has no column {some(missing)}; it has {some(table.names.values(), 10)}"
+            )
         return [column_key(name) for name in options.option_columns]
     slots: dict[int, str] = {}
     for key in table.names:
@@ -87,11 +89,15 @@ def _option_columns(table: Table, options: TaskOptions, taken: set[str | None]) 
         return []
     if min(slots) > 1 or max(slots) - min(slots) >= len(slots):
         names = some(table.names[slots[slot]] for slot in sorted(slots))
-        raise LlmcalError(f"{table.path}: the option columns {names} have a gap. Name them with --option-columns")
+        raise LlmcalError(
+            f"{table.path}: the option columns {names} have a gap. Name them with --option-columns"
+        )
     return [slots[slot] for slot in sorted(slots)]
 
 
-def _labels_found(table: Table, text_column: str, answer_column: str | None, options: TaskOptions) -> list[str]:
+def _labels_found(
+    table: Table, text_column: str, answer_column: str | None, options: TaskOptions
+) -> list[str]:
     written = Counter(cell_text(row.get(answer_column or "")) for _, row in table.rows)
     spellings: dict[str, str] = {}
     for label, _ in written.most_common():
@@ -120,7 +126,9 @@ def _row_options(cells: list[Any]) -> list[str]:
     items = _listed(cells[0]) if len(cells) == 1 else cells
     while items and cell_text(items[-1]) == "":
         items = items[:-1]
-    options = [_text(item, f"option {option_name(slot)}") for slot, item in enumerate(items[: MAX_OPTIONS + 1])]
+    options = [
+        _text(item, f"option {option_name(slot)}") for slot, item in enumerate(items[: MAX_OPTIONS + 1])
+    ]
     if problem := option_problem(items):
         raise LlmcalError(problem)
     return options

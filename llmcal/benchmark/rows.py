@@ -34,8 +34,12 @@ def fetch_splits(name: str, spec: TaskSpec, data_dir: str | None) -> dict[str, C
     try:
         splits = datasets.load_dataset(source, spec.config)
     except Exception as error:  # the Hub client and each file format have errors of their own
-        advice = "" if data_dir else f". If the Hub is unreachable, use --data-dir DIR with DIR/{spec.dataset}"
-        raise LlmcalError(f"cannot load {source} for {name}: {first_line(error).rstrip('.')}{advice}") from error
+        advice = (
+            "" if data_dir else f". If the Hub is unreachable, use --data-dir DIR with DIR/{spec.dataset}"
+        )
+        raise LlmcalError(
+            f"cannot load {source} for {name}: {first_line(error).rstrip('.')}{advice}"
+        ) from error
     if spec.split not in splits:
         raise LlmcalError(f"{source} has no split {spec.split} for {name}; it has {some(splits)}")
 
@@ -107,7 +111,9 @@ def _options(source: str | list[str], row: Row) -> list[Any]:
         return [_field(item, row) if "{{" in item else item for item in source]
     options = _field(source, row)
     if not isinstance(options, list | tuple):
-        raise LlmcalError(f'{source} is not a list; for columns write options: ["{{{{ a }}}}", "{{{{ b }}}}"]')
+        raise LlmcalError(
+            f'{source} is not a list; for columns write options: ["{{{{ a }}}}", "{{{{ b }}}}"]'
+        )
     return list(options)
 
 

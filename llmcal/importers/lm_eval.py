@@ -91,7 +91,9 @@ def _row(record: dict[str, Any]) -> dict[str, Any]:
 
 def _label(record: dict[str, Any], logprobs: np.ndarray, options: list[str], fills_blank: bool) -> int:
     target, doc = record["target"], record["doc"]
-    listed = isinstance(target, list) or (re.fullmatch(r"\[\d+(, \d+)+\]", str(target)) and target not in options)
+    listed = isinstance(target, list) or (
+        re.fullmatch(r"\[\d+(, \d+)+\]", str(target)) and target not in options
+    )
     accuracy = float(record["acc"]) if "acc" in record else None
     # truthfulqa_mc2's `acc` is the probability on its several true answers.
     if listed or accuracy not in (None, 0, 1):
@@ -122,6 +124,8 @@ def _provenance(results: Path) -> Provenance:
         return Provenance(raw=True, details=details)
     try:
         content = json.loads(read_text(results, MAX_MEGABYTES))
-        return Provenance(content["model_name"], content["config"].get("model_sha") or None, raw=True, details=details)
+        return Provenance(
+            content["model_name"], content["config"].get("model_sha") or None, raw=True, details=details
+        )
     except (json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
         raise LlmcalError(f"{results} does not name the model ({first_line(error)}): move it away") from error

@@ -25,7 +25,9 @@ _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 
 def read_predictions(path: Path, answer_format: str | None = None, labelled: bool = True) -> Scores:
-    table = read_table(path, lambda keys: "confidence" in keys or any(map(_OPTION_COLUMN.fullmatch, keys)), EXPECTED)
+    table = read_table(
+        path, lambda keys: "confidence" in keys or any(map(_OPTION_COLUMN.fullmatch, keys)), EXPECTED
+    )
     columns = [key for key in table.names if _OPTION_COLUMN.fullmatch(key) and table.column([key])]
     tasks = _texts(table, "task")
     ids = _texts(table, "id")
@@ -42,10 +44,14 @@ def read_predictions(path: Path, answer_format: str | None = None, labelled: boo
     return scores
 
 
-def _from_options(table: Table, columns: list[str], tasks: Any, answer_format: str | None, labelled: bool) -> Scores:
+def _from_options(
+    table: Table, columns: list[str], tasks: Any, answer_format: str | None, labelled: bool
+) -> Scores:
     kinds = {key.partition("_")[0] for key in columns}
     if len(kinds) > 1 or len(columns) < 2:
-        raise LlmcalError(f"{table.path} needs two or more option columns of one kind; it has {some(columns)}")
+        raise LlmcalError(
+            f"{table.path} needs two or more option columns of one kind; it has {some(columns)}"
+        )
     columns = _in_slot_order(columns)
     names = [re.sub(r"^[a-z]+[\s_-]+", "", table.names[key], flags=re.IGNORECASE) for key in columns]
     probabilities = kinds == {"prob"}
@@ -57,7 +63,9 @@ def _from_options(table: Table, columns: list[str], tasks: Any, answer_format: s
         labels = settle(table, answers, answer_format, ["text", "index0"])
         for (number, answer, _), label, row in zip(answers, labels, values, strict=True):
             if row[label] == -np.inf:
-                table.problems.append((number, f"the label is {answer}, but {table.names[columns[label]]} is empty"))
+                table.problems.append(
+                    (number, f"the label is {answer}, but {table.names[columns[label]]} is empty")
+                )
     table.refuse_problems()
     scores = (Scores.from_probabilities if probabilities else Scores.from_logits)(values, labels, tasks=tasks)
     options = np.empty(len(scores), object)
@@ -98,7 +106,9 @@ def _texts(table: Table, name: str) -> list[str] | None:
     if not (column := table.column([name])):
         return None
     texts = [cell_text(row.get(column)) for _, row in table.rows]
-    table.problems += [(n, f"its {name} is empty") for (n, _), text in zip(table.rows, texts, strict=True) if not text]
+    table.problems += [
+        (n, f"its {name} is empty") for (n, _), text in zip(table.rows, texts, strict=True) if not text
+    ]
     return texts
 
 
@@ -114,7 +124,9 @@ def _numbers(table: Table, columns: list[str], problem_of: Callable[[list[float]
             if text in ("", "-inf", "-infinity"):
                 continue
             if not _NUMBER.fullmatch(digits) or not math.isfinite(value := float(digits.replace(",", "."))):
-                table.problems.append((number, f"{table.names[column]} is {text[:30]!r}, which is not a number"))
+                table.problems.append(
+                    (number, f"{table.names[column]} is {text[:30]!r}, which is not a number")
+                )
                 break
             out[slot] = value / 100 if digits != text else value
             found.append(out[slot])
@@ -128,7 +140,9 @@ def _numbers(table: Table, columns: list[str], problem_of: Callable[[list[float]
                 table.problems.append((number, problem))
     for number, mark, text in grouped:
         if marks - {mark}:
-            table.problems.append((number, f"{text} could be in thousands: use one decimal mark, and no grouping"))
+            table.problems.append(
+                (number, f"{text} could be in thousands: use one decimal mark, and no grouping")
+            )
     return values
 
 

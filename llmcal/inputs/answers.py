@@ -65,7 +65,9 @@ def settle(
     best = min(readings, key=lambda name: readings[name].count(None))
     for (row, answer, options), index in zip(given, readings[best], strict=True):
         if index is None:
-            table.problems.append((row, _cause(answer, options, best, any(i is not None for i in readings[best]))))
+            table.problems.append(
+                (row, _cause(answer, options, best, any(i is not None for i in readings[best])))
+            )
     table.refuse_problems()
     fitting = [name for name, indexes in readings.items() if None not in indexes]
     if any(readings[name] != readings[best] for name in fitting):

@@ -16,8 +16,12 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def as_list(value: Any) -> Any:
-    items = value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
-    return [item if isinstance(item, list | dict) else str(item).strip() for item in items if str(item).strip()]
+    items = (
+        value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
+    )
+    return [
+        item if isinstance(item, list | dict) else str(item).strip() for item in items if str(item).strip()
+    ]
 
 
 def _folded(value: Any) -> Any:
@@ -53,7 +57,9 @@ def read_settings(path: PathLike) -> dict[str, Any]:
         raise LlmcalError(f"{path} must hold `key: value` lines")
     settings = {column_key(key): value for key, value in content.items() if value not in ("", "null", "~")}
     version = settings.pop("format_version", "1")
-    check_version(path, int(version) if isinstance(version, str) and version.isdecimal() else None, FORMAT_VERSION)
+    check_version(
+        path, int(version) if isinstance(version, str) and version.isdecimal() else None, FORMAT_VERSION
+    )
     return settings
 
 

@@ -155,7 +155,9 @@ def _too_deep(values: Iterable[Any]) -> bool:
         nested = [value for value in values if isinstance(value, list | dict)]
         if not nested:
             return False
-        values = [inner for value in nested for inner in (value.values() if isinstance(value, dict) else value)]
+        values = [
+            inner for value in nested for inner in (value.values() if isinstance(value, dict) else value)
+        ]
     return True
 
 
@@ -253,7 +255,9 @@ def _from_grid(path: PathLike, unit: str, grid: Numbered, is_header: IsHeader) -
     for part in (top[first + 1 :], rows):
         for number, cells in part:
             if unit == "line" and any(cell.strip() for cell in cells[width:]):
-                cause = f"it has {len(cells)} cells under {width} headers: quote text that holds the separator"
+                cause = (
+                    f"it has {len(cells)} cells under {width} headers: quote text that holds the separator"
+                )
                 table.problems.append((number, cause))
             elif cells == header:
                 table.problems.append((number, "the header is repeated: remove it"))

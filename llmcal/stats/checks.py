@@ -36,7 +36,10 @@ def inspect(scores: Scores) -> tuple[dict[str, Any], list[str]]:
             )
     flags = {
         "truncated": (scores.truncated, "were too long even without shots, and lost their start"),
-        "with_shots_dropped": (scores.shots_dropped, "got fewer shots, to fit or because they are one of them"),
+        "with_shots_dropped": (
+            scores.shots_dropped,
+            "got fewer shots, to fit or because they are one of them",
+        ),
         "with_bounded_options": (
             scores.bounded,
             "have options outside the server's top list, whose upper bound stands in for their value",

@@ -52,7 +52,9 @@ def auroc_interval(right: np.ndarray, wrong: np.ndarray) -> Interval | None:
 def _simulated_gaps(bins: Bins, accuracy: np.ndarray, draws: int) -> np.ndarray:
     """(draws, bins): accuracy less confidence, where each bin's true accuracy is as given."""
     rng = np.random.default_rng(SEED)
-    right = np.array([rng.binomial(n, p, draws) for n, p in zip(bins.counts, accuracy.clip(0, 1), strict=True)])
+    right = np.array(
+        [rng.binomial(n, p, draws) for n, p in zip(bins.counts, accuracy.clip(0, 1), strict=True)]
+    )
     return right.T / bins.counts - bins.confidence
 
 

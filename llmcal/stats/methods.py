@@ -128,7 +128,9 @@ class Isotonic:
         from sklearn.isotonic import IsotonicRegression
 
         margin = 1 / (len(sample) + 2)  # n questions cannot show a surer rate than this
-        curve = IsotonicRegression(y_min=margin, y_max=1 - margin).fit(sample.confidence, sample.correct * 1.0)
+        curve = IsotonicRegression(y_min=margin, y_max=1 - margin).fit(
+            sample.confidence, sample.correct * 1.0
+        )
         return cls(curve.X_thresholds_.tolist(), curve.y_thresholds_.tolist(), sample.top_only)
 
     def apply(self, logp: np.ndarray) -> np.ndarray:
@@ -136,7 +138,12 @@ class Isotonic:
         return top.set_to(np.interp(top.confidence, self.confidences, self.accuracies))
 
 
-METHODS: dict[str, type[Method]] = {"temperature": Temperature, "vector": Vector, "platt": Platt, "isotonic": Isotonic}
+METHODS: dict[str, type[Method]] = {
+    "temperature": Temperature,
+    "vector": Vector,
+    "platt": Platt,
+    "isotonic": Isotonic,
+}
 
 
 def cross_fit(method: type[Method], sample: Sample, guard: bool = True) -> Sample:

@@ -70,7 +70,9 @@ def auroc_placements(sample: Sample) -> tuple[np.ndarray, np.ndarray] | None:
         return None
 
     def share_below(others: np.ndarray, values: np.ndarray) -> np.ndarray:
-        return (np.searchsorted(others, values) + np.searchsorted(others, values, "right")) / (2 * len(others))
+        return (np.searchsorted(others, values) + np.searchsorted(others, values, "right")) / (
+            2 * len(others)
+        )
 
     return share_below(wrong, right), 1 - share_below(right, wrong)
 

@@ -52,5 +52,7 @@ def differences(first: list[Sample | None], second: list[Sample | None]) -> dict
         if a is not None and b is not None and stage == "before":
             result |= {"n": len(a), "accuracy": paired(a.correct * 1.0, b.correct * 1.0)}
         comparable = a is not None and b is not None and a.top_only == b.top_only
-        result[stage] = {name: paired(f(a), f(b)) for name, f in LOSSES.items()} if comparable and a and b else None
+        result[stage] = (
+            {name: paired(f(a), f(b)) for name, f in LOSSES.items()} if comparable and a and b else None
+        )
     return result

@@ -33,7 +33,9 @@ class Sample:
 
     def take(self, rows: np.ndarray) -> "Sample":
         rows = np.flatnonzero(rows) if rows.dtype == bool else rows
-        return Sample(take_rows(self.logp, rows), self.labels[rows], self.folds[rows], self.rows[rows], self.top_only)
+        return Sample(
+            take_rows(self.logp, rows), self.labels[rows], self.folds[rows], self.rows[rows], self.top_only
+        )
 
     def at_rows(self, rows: np.ndarray) -> "Sample":
         """The questions that stand at these rows of the Scores."""
@@ -96,7 +98,9 @@ def by_task(scores: Scores, normalize: str = "none", sampling_temperature: float
     if not len(scores):
         raise LlmcalError("there are no questions")
     if unlabelled := np.sum(scores.labels == UNLABELLED):
-        raise LlmcalError(f"{unlabelled:,} of the {len(scores):,} questions have no label: only `predict` takes those")
+        raise LlmcalError(
+            f"{unlabelled:,} of the {len(scores):,} questions have no label: only `predict` takes those"
+        )
     logp, top_only = log_softmax(logits_of(scores, normalize, sampling_temperature)), is_top_only(scores)
     order = _canonical_rank(logp, scores.labels)
     samples = {}

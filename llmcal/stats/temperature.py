@@ -136,7 +136,9 @@ def explained_fit(likelihood: Likelihood, guard: bool) -> TemperatureFit:
     value = fit_temperature(likelihood, guard)
     fit = TemperatureFit(value, fit_temperature(likelihood, False, value) if guard else value, [])
     if fit.plain <= T_RANGE[0] * 1.001 and likelihood.truth_total == 0:
-        fit.notes.append(f"every answer is right, so the data put no lower limit on T; it stops at {value:.3g}")
+        fit.notes.append(
+            f"every answer is right, so the data put no lower limit on T; it stops at {value:.3g}"
+        )
     elif fit.plain >= T_RANGE[1] / 1.001:
         fit.notes.append(
             f"the scores do no better than chance, so the data put no upper limit on T; it stops at {value:.3g}"

@@ -15,7 +15,10 @@ MATERIAL_HARM = 0.01  # nats
 
 
 def transfer(
-    samples: dict[str, Sample], temperatures: dict[str, float], own: dict[str, Sample], shared: dict[str, Sample]
+    samples: dict[str, Sample],
+    temperatures: dict[str, float],
+    own: dict[str, Sample],
+    shared: dict[str, Sample],
 ) -> dict[str, Any]:
     """`own` and `shared` are each task cross-fitted with its own T and with the pooled one."""
     names = list(temperatures)
@@ -31,7 +34,9 @@ def transfer(
             change[row, column] = mean = differences.mean()
             if row != column and mean > max(MATERIAL_HARM, critical * differences.std() / len(before) ** 0.5):
                 harmful.append({"fitted_on": fitted, "judged_on": judged, "nll_change": float(mean)})
-    with_own, with_shared = (np.concatenate([log_losses(fits[name]) for name in names]) for fits in (own, shared))
+    with_own, with_shared = (
+        np.concatenate([log_losses(fits[name]) for name in names]) for fits in (own, shared)
+    )
     return {
         "tasks": names,
         "nll_change": change.tolist(),

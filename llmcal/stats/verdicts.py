@@ -70,5 +70,7 @@ def _calibration(bins: Bins, tasks: int) -> Verdict:
         label = UNDER if gaps.sum() > 0 else OVER
         return Verdict(label, f"{label.capitalize()}: {rates}.")
     if null.p_ece <= level:
-        return Verdict(BOTH, f"{BOTH.capitalize()}: too sure at some confidences and too timid at others; {noise}.")
+        return Verdict(
+            BOTH, f"{BOTH.capitalize()}: too sure at some confidences and too timid at others; {noise}."
+        )
     return Verdict(CALIBRATED, f"{CALIBRATED.capitalize()} on {bins.counts.sum():,} questions: {noise}.")
