@@ -24,8 +24,8 @@ from llmcal.scores import Provenance
 
 Pair = tuple[Ids, Ids]  # (context, continuation)
 
-CPU_PASS_TOKENS, ACCELERATOR_PASS_TOKENS = 768, 8192
-LOGITS_PER_PASS_TOKEN = 24_000  # caps a pass's logits at 70 MB on a CPU and 800 MB on an accelerator
+CPU_PASS_TOKENS, ACCELERATOR_PASS_TOKENS = 1024, 8192
+LOGITS_PER_PASS_TOKEN = 18_000  # caps a pass's logits at 70 MB on a CPU and 600 MB on an accelerator
 UNLIMITED_LENGTH = 10**6
 # Scoring patches the model for a moment, so two threads must not do it at once.
 MODEL_LOCK = threading.RLock()
@@ -64,6 +64,8 @@ class LocalAdapter(ABC):
         on_cpu = model.device.type == "cpu"
         self.pass_tokens = CPU_PASS_TOKENS if on_cpu else ACCELERATOR_PASS_TOKENS
         self.scratch = torch.empty(on_cpu * self.pass_tokens * LOGITS_PER_PASS_TOKEN, dtype=torch.float32)
+        # Once it has freed a block this large, glibc reuses smaller ones and does not page them in afresh.
+        torch.empty(31 * 2**20, dtype=torch.uint8)
         # On a CPU, a chunk is some tens of seconds of work.
         self.chunk_size = int(np.clip(1e10 / model.num_parameters(), 8, 64)) if on_cpu else 512
 

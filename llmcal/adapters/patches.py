@@ -1,10 +1,11 @@
 """Temporary changes to a model that make scoring exact and fast. Each is undone on the way out."""
 
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from math import prod
+from statistics import median
+from timeit import timeit
 from typing import Any
 
 import torch
@@ -12,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 HEAD_SLICE = 8192  # rows of a 16-bit output layer that are held in float32 at one time
-ONEDNN_MIN_ROWS = 16  # with fewer, reordering the weights costs more than the product
-ONEDNN_MIN_GAIN = 1.15
+ONEDNN_MIN_WORK = 2**22  # multiplications; with fewer, the call costs more than it saves
+ONEDNN_MIN_GAIN = 1.1
 
 
 def _forward_name(module: nn.Module) -> str:
@@ -90,7 +91,7 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
 
 
 def _onednn_forward(layer: nn.Linear, original: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    if x.numel() < ONEDNN_MIN_ROWS * x.shape[-1]:
+    if x.numel() * layer.out_features < ONEDNN_MIN_WORK:
         return original(x)
     return onednn_linear(x, layer.weight, layer.bias)
 
@@ -100,11 +101,10 @@ def onednn_is_faster() -> bool:
     """Time both float32 products once: torch's default is good on Intel processors and poor on AMD."""
     if not (torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
         return False
-    x, weight = torch.ones(384, 512, dtype=torch.float32), torch.ones(1024, 512, dtype=torch.float32)
-    best = dict.fromkeys((linear, onednn_linear), float("inf"))
-    for _ in range(5):
-        for product in best:
-            start = time.perf_counter()
-            product(x, weight)
-            best[product] = min(best[product], time.perf_counter() - start)
-    return best[linear] > ONEDNN_MIN_GAIN * best[onednn_linear]
+    x, weight = torch.ones(256, 512, dtype=torch.float32), torch.ones(1024, 512, dtype=torch.float32)
+
+    def seconds(product: Callable[[Tensor, Tensor], Tensor]) -> float:
+        return timeit(partial(product, x, weight), number=1)
+
+    # Pairs taken in turn, and their median, so that a busy neighbour cannot tip the choice.
+    return median(seconds(linear) / seconds(onednn_linear) for _ in range(31)) > ONEDNN_MIN_GAIN

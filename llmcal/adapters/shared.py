@@ -15,7 +15,9 @@ from llmcal.adapters.patches import wrapped
 from llmcal.adapters.readout import logits_at, token_logprobs
 from llmcal.adapters.tokens import Ids
 
-CPU_BLOCK_SIZE, ACCELERATOR_BLOCK_SIZE = 32, 128
+# Nodes to a block of attention. A larger block wastes work on its own mask, and copies a prefix less often.
+SHALLOW_BLOCK_SIZE, DEEP_BLOCK_SIZE, ACCELERATOR_BLOCK_SIZE = 32, 64, 128
+DEEP_FROM = 256
 
 
 class SharedPrefixes:
@@ -53,8 +55,9 @@ class SharedPrefixes:
 
     def _forward(self, tokens: np.ndarray, depths: np.ndarray, read: np.ndarray) -> Tensor:
         device = self.model.device
+        block_size = DEEP_BLOCK_SIZE if np.median(depths) >= DEEP_FROM else SHALLOW_BLOCK_SIZE
         trie_pass = TriePass(
-            depths, self.cache, CPU_BLOCK_SIZE if device.type == "cpu" else ACCELERATOR_BLOCK_SIZE
+            depths, self.cache, block_size if device.type == "cpu" else ACCELERATOR_BLOCK_SIZE
         )
         read = read if len(read) else np.array([0])  # not every layer accepts an empty input
         with attending(self.config, trie_pass), self._last_mlp_only_at(torch.from_numpy(read)):
