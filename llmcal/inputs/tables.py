@@ -31,6 +31,10 @@ IsHeader = Callable[[list[str]], bool]
 Numbered = Iterator[tuple[int, Any]]
 
 
+class NoHeaderError(LlmcalError):
+    """A table that lacks the columns that its reader looks for."""
+
+
 def column_key(name: object) -> str:
     """A header cell, less its letter case and spacing."""
     return re.sub(r"[\s_-]+", "_", str(name).replace("\ufeff", "").strip().casefold())
@@ -86,7 +90,7 @@ def read_table(path: PathLike, is_header: IsHeader, expected: str) -> Table:
     if not table.names or not is_header(list(table.names)):
         table.refuse_problems()
         found = f"it has {some(table.names.values(), 10)}" if table.names else "it is empty"
-        raise LlmcalError(f"{path} needs {expected}; {found}")
+        raise NoHeaderError(f"{path} needs {expected}; {found}")
     if not table.rows:
         table.refuse_problems()
         raise LlmcalError(f"{path} has a header but no rows")

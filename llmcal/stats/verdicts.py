@@ -14,6 +14,7 @@ CHANCE = "no better than chance"
 OVER, UNDER = "overconfident", "underconfident"
 BOTH = "miscalibrated in both directions"
 CALIBRATED = "not distinguishable from calibrated"
+CHANCE_CAVEAT = "a low ECE after scaling only means that the model now admits to guessing"
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,7 @@ def _at_chance(sample: Sample, rate: float) -> Verdict:
     return Verdict(
         CHANCE,
         f"No better than chance or the commonest label, as far as {len(sample):,} questions show (accuracy "
-        f"{sample.correct.mean():.0%} against {rate:.0%}). A low ECE after scaling only means that the "
-        "model now admits to guessing.",
+        f"{sample.correct.mean():.0%} against {rate:.0%}): {CHANCE_CAVEAT}.",
     )
 
 

@@ -1,0 +1,3 @@
+from llmcal.cli import main
+
+raise SystemExit(main())

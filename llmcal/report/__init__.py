@@ -1,0 +1,1 @@
+"""What people read: tables, plain words, plots and the HTML page."""

@@ -1,0 +1,128 @@
+"""Square panels, as a matplotlib figure or, many times faster, straight to pixels."""
+
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from PIL import Image
+
+from llmcal.report.text import printable
+
+INCHES, DPI = 3.6, 150
+BOX = 0.16, 0.235, 0.8, 0.64  # the axes within a panel: left, bottom, width, height
+TITLE_CHARACTERS = 40
+
+
+@dataclass(frozen=True)
+class Key:
+    """A line of a legend."""
+
+    label: str
+    color: str
+    marker: str = ""
+    linestyle: str = "-"
+    linewidth: float = 1.6
+
+    @property
+    def style(self) -> dict[str, Any]:
+        return {**vars(self), "markersize": 4.5, "solid_capstyle": "butt"}
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The part of a panel that is the same for many tasks."""
+
+    xlabel: str
+    ylabel: str
+    keys: tuple[Key, ...]
+    right: float = 1.0
+    top: float = 1.0
+
+
+@dataclass(frozen=True)
+class Panel:
+    frame: Frame
+    title: str
+    subtitle: str
+    draw: Callable[[Axes], None]
+
+
+def shortened(text: str, most: int) -> str:
+    return printable(text if len(text) <= most else f"{text[: most // 2]}…{text[-(most - 1) // 2 :]}")
+
+
+def to_figure(panels: Sequence[Panel]) -> Figure:
+    figure, all_axes = _framed([panel.frame for panel in panels])
+    for axes, panel in zip(all_axes, panels, strict=True):
+        _fill(axes, panel)
+    return figure
+
+
+def pixels(figure: Figure) -> np.ndarray:
+    """(height, width, 3)"""
+    (canvas := FigureCanvasAgg(figure)).draw()
+    return np.asarray(canvas.buffer_rgba())[..., :3]
+
+
+def png(image: np.ndarray) -> bytes:
+    few_colours = Image.fromarray(image).quantize(method=Image.Quantize.FASTOCTREE)
+    few_colours.save(buffer := io.BytesIO(), "PNG", compress_level=4)
+    return buffer.getvalue()
+
+
+class Painter:
+    """Ticks and legends are most of a small plot's cost, so each frame is drawn once and kept."""
+
+    def __init__(self) -> None:
+        self._frames: dict[Frame, tuple[FigureCanvasAgg, Axes, Any]] = {}
+
+    def paint(self, panel: Panel) -> np.ndarray:
+        if panel.frame not in self._frames:
+            figure, (axes,) = _framed([panel.frame])
+            (canvas := FigureCanvasAgg(figure)).draw()
+            self._frames[panel.frame] = canvas, axes, canvas.copy_from_bbox(figure.bbox)
+        canvas, axes, background = self._frames[panel.frame]
+        canvas.restore_region(background)
+        _fill(axes, panel)
+        added = [*axes.collections, *axes.patches, *axes.lines, *axes.texts]
+        for artist in sorted(added, key=lambda artist: artist.get_zorder()):
+            axes.draw_artist(artist)
+            artist.remove()
+        return np.asarray(canvas.buffer_rgba())[..., :3].copy()
+
+
+def _framed(frames: Sequence[Frame]) -> tuple[Figure, list[Axes]]:
+    figure = Figure((INCHES * len(frames), INCHES), DPI)
+    left, bottom, width, height = BOX
+    for place, frame in enumerate(frames):
+        axes = figure.add_axes(((place + left) / len(frames), bottom, width / len(frames), height))
+        axes.set(xlim=(0, frame.right), ylim=(0, frame.top), xlabel=frame.xlabel, ylabel=frame.ylabel)
+        axes.tick_params(labelsize=9)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(color="0.93")
+        axes.set_axisbelow(True)
+        axes.legend(
+            handles=[Line2D([], [], **key.style) for key in frame.keys],
+            loc="upper center",
+            bbox_to_anchor=(0.42, -0.2),
+            ncols=2,
+            fontsize=8.5,
+            frameon=False,
+            columnspacing=1,
+            borderpad=0,
+            labelspacing=0.25,
+        )
+    return figure, figure.axes
+
+
+def _fill(axes: Axes, panel: Panel) -> None:
+    panel.draw(axes)
+    place: dict[str, Any] = {"transform": axes.transAxes, "ha": "center", "parse_math": False}
+    axes.text(0.42, 1.125, shortened(panel.title, TITLE_CHARACTERS), size=10, **place)
+    axes.text(0.42, 1.05, panel.subtitle, size=9, color="0.3", **place)

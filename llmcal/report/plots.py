@@ -1,0 +1,148 @@
+"""What each plot shows. The colours are Okabe and Ito's, and series differ in shape as well."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from scipy.stats import binom
+
+from llmcal.report.canvas import DPI, Frame, Key, Panel, shortened
+from llmcal.report.content import Entry, Json
+from llmcal.stats.intervals import wilson
+
+VERMILION, BLUE, GREEN, GREY = "#D55E00", "#0072B2", "#009E73", "#555555"
+STAGES = {"before": Key("before", VERMILION, "o"), "after": Key("after", BLUE, "s")}
+CURVES = {"before": Key("before", VERMILION), "after": Key("after", BLUE, linestyle="--")}
+IDEAL = Key("calibrated", GREY, linestyle=":", linewidth=1)
+NOISE = Key("95% noise band", "#DDDDDD", linewidth=8)
+ONE, VOTE = Key("one sample", VERMILION, "o"), Key("majority vote", GREEN, "^")
+OFF, SCALED = Key("not an option", GREY, "x", ":"), Key("calibration T", BLUE, linestyle="--")
+COUNTS_SHOWN_UP_TO, CELLS_WRITTEN_UP_TO, NAMES_SHOWN_UP_TO = 20, 8, 100
+
+
+def reliability(entry: Entry) -> list[Panel]:
+    task, panels = entry.figures, []
+    for name, stage in _stages(entry).items():
+        keys = replace(STAGES[name], label="bin, with 95% interval"), Key("n in the bin", GREY, "$n$", "")
+        frame = Frame("confidence", "accuracy", (*keys, IDEAL, NOISE))
+        start = "before" if name == "before" else f"after T = {task['calibration_temperature']:.2f}"
+        subtitle = f"{start}: ECE {stage['ece']:.3f}, floor {stage['ece_floor']:.3f}"
+        panels.append(Panel(frame, entry.title, subtitle, partial(_draw_bins, stage["bins"], STAGES[name])))
+    return panels
+
+
+def _draw_bins(bins: Json, key: Key, axes: Axes) -> None:
+    count, confidence, accuracy = (np.array(bins[name]) for name in ("count", "confidence", "accuracy"))
+    axes.plot(*_uprights(confidence, binom.ppf([0.025, 0.975], count[:, None], confidence[:, None]) / count[:, None]), **NOISE.style)
+    axes.plot([0, 1], [0, 1], **IDEAL.style)
+    axes.plot(*_uprights(confidence, wilson(accuracy * count, count)), color=key.color, linewidth=0.9)
+    axes.plot(confidence, accuracy, clip_on=False, **key.style)
+    for i in range(len(count)) if len(count) <= COUNTS_SHOWN_UP_TO else ():
+        # Upright, and at the edge that the point is not near, so that neighbours do not collide.
+        low = accuracy[i] > 0.3
+        place: dict[str, Any] = {"ha": "right", "va": "bottom" if low else "top", "rotation": 90}
+        axes.text(confidence[i] - 0.004, 0.015 if low else 0.99, str(count[i]), size=7.5, color=GREY, **place)
+
+
+def _uprights(x: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """One broken line that makes a vertical stroke between each pair of ends (m, 2)."""
+    return x.repeat(3), np.column_stack([ends, np.full(len(x), np.nan)]).ravel()
+
+
+def histogram(entry: Entry) -> list[Panel]:
+    shares = {name: np.array(stage["histogram"]) / entry.figures["n"] for name, stage in _stages(entry).items()}
+
+    def draw(axes: Axes) -> None:
+        for name, values in shares.items():
+            x, y = np.linspace(0, 1, len(values) + 1).repeat(2), np.pad(values.repeat(2), 1)
+            axes.fill(x, y, color=CURVES[name].color, alpha=0.12, linewidth=0)
+            axes.plot(x, y, clip_on=False, **CURVES[name].style)
+
+    top = _ceiling(max(values.max() for values in shares.values()))
+    frame = Frame("confidence", "share of questions", tuple(CURVES[name] for name in shares), top=top)
+    return [Panel(frame, entry.title, "how sure the model is", draw)]
+
+
+def risk_coverage(entry: Entry) -> list[Panel]:
+    curves = {name: stage["risk_coverage"] for name, stage in _stages(entry).items()}
+
+    def draw(axes: Axes) -> None:
+        for name, curve in curves.items():
+            key = replace(CURVES[name], marker="o" if len(curve["risk"]) < 10 else "")
+            axes.plot(curve["coverage"], curve["risk"], clip_on=False, **key.style)
+
+    top = _ceiling(max(max(curve["risk"]) for curve in curves.values()))
+    frame = Frame("coverage: share answered", "risk: error rate", tuple(CURVES[name] for name in curves), top=top)
+    return [Panel(frame, entry.title, "answering the surest questions first", draw)]
+
+
+def temperatures(entry: Entry) -> list[Panel]:
+    task = entry.figures
+    if not task["sampling"]:
+        return []
+    grid = task["sampling"]["grid"]
+    taus = [row["sampling_temperature"] for row in grid]
+
+    def panel(ylabel: str, subtitle: str, columns: dict[Key, str], scaled: float | None) -> Panel:
+        lines = {key: [row[name] for row in grid] for key, name in columns.items() if grid[0][name] is not None}
+        lines |= {} if scaled is None else {SCALED: [scaled] * len(grid)}
+
+        def draw(axes: Axes) -> None:
+            for key, values in lines.items():
+                axes.plot(taus, values, clip_on=False, **key.style)
+
+        top = _ceiling(max(map(max, lines.values())))
+        frame = Frame("sampling temperature τ (0 is greedy)", ylabel, tuple(lines), max(taus), top)
+        return Panel(frame, entry.title, subtitle, draw)
+
+    rates = {ONE: "accuracy", VOTE: "vote_accuracy", OFF: "off_option"}
+    return [
+        panel("accuracy, or share", "τ changes the answers; T does not", rates, task["accuracy"]),
+        panel("ECE", "each one taken as confidence", {ONE: "ece", VOTE: "vote_ece"}, (task["after"] or {}).get("ece")),
+    ]
+
+
+PANELS: dict[str, Callable[[Entry], list[Panel]]] = {
+    plot.__name__: plot for plot in (reliability, histogram, risk_coverage, temperatures)
+}
+
+
+def transfer(run: Json) -> Figure:
+    """Tasks are sorted by their T, so that those that can share one form a block."""
+    names = run["transfer"]["tasks"]
+    fitted = np.array([run["tasks"][name]["calibration_temperature"] for name in names])
+    order = np.argsort(fitted, kind="stable")
+    change = np.array(run["transfer"]["nll_change"])[np.ix_(order, order)]
+    labels = [shortened(names[i], 34) for i in order]
+    written, named = len(names) <= CELLS_WRITTEN_UP_TO, len(names) <= NAMES_SHOWN_UP_TO
+    side = 0.55 * max(len(names), 4) if written else min(max(4.4, 0.135 * len(names)), 13.5)
+    size = 9 if len(names) < 25 else 7.5
+    margin = 0.5 + named * max(map(len, labels)) * size / 118  # inches
+    width, height = margin + side + 1.8, margin + side + 0.15
+    figure = Figure((width, height), DPI)
+    axes = figure.add_axes(((margin + 0.5) / width, margin / height, side / width, side / height))
+    reach = max(np.quantile(np.abs(change), 0.98), 0.01)
+    image = axes.imshow(change, cmap="RdBu_r", vmin=-reach, vmax=reach, interpolation="nearest")
+    bar = figure.add_axes(((margin + side + 0.65) / width, margin / height, 0.15 / width, side / height))
+    figure.colorbar(image, bar, extend="both", label="change in NLL (red: worse)")
+    shown = range(len(names) * named)
+    rows = [f"{labels[i]} ({fitted[order[i]]:.2f})" for i in shown]
+    axes.set_yticks(shown, rows, size=size, parse_math=False)
+    axes.set_xticks(shown, labels[: len(shown)], size=size, parse_math=False, rotation=90)
+    axes.set(xlabel="judged on", ylabel="fitted on (its T)")
+    for (row, column), value in np.ndenumerate(change) if written else ():
+        color = "white" if abs(value) > 0.6 * reach else "black"
+        axes.text(column, row, f"{value:+z.2f}", ha="center", va="center", size=9, color=color)
+    return figure
+
+
+def _stages(entry: Entry) -> dict[str, Json]:
+    return {name: entry.figures[name] for name in STAGES if entry.figures[name]}
+
+
+def _ceiling(highest: float) -> float:
+    return next((top for top in (0.1, 0.25, 0.5) if highest <= top), 1.0)
