@@ -1,0 +1,59 @@
+"""Real weights against lm-evaluation-harness's logs and plain forward passes."""
+
+import json
+
+import numpy as np
+import pytest
+
+import llmcal
+from tests.helpers import STARTER, forward_logprob
+
+LOGGED = ["mmlu_anatomy", "arc_easy", "arc_challenge", "commonsense_qa", "openbookqa", "piqa", "winogrande", "boolq"]
+
+
+def score(adapter, task, **options):
+    return llmcal.score(adapter.model, task, tokenizer=adapter.tokenizer, **options)
+
+
+@pytest.mark.parametrize("task", LOGGED)
+def test_log_probabilities_are_lm_eval_s(smol, shared, task):
+    (log,) = (shared / "lm-eval/logs/smollm2-135m").glob(f"samples_{task}_local*")
+    rows = sorted(map(json.loads, log.read_text().splitlines()), key=lambda row: row["doc_id"])
+    scores = score(smol, task, limit=20, shots=5 * (task == "mmlu_anatomy"), data_dir=shared / "benchmarks")
+    expected = [float(response[0]) for row in rows for response in row["filtered_resps"]]
+    np.testing.assert_allclose(scores.logprobs[scores.mask], expected, atol=1e-3)
+    figures = llmcal.evaluate(scores)["pooled"]
+    assert figures["accuracy"] == pytest.approx(np.mean([row["acc"] for row in rows]))
+    if "acc_norm" in rows[0]:
+        assert figures["accuracy_norm"] == pytest.approx(np.mean([row["acc_norm"] for row in rows]))
+
+
+def test_flan_t5_keeps_its_own_output_layer(flan, shared):
+    scores = score(flan, "commonsense_qa", limit=1, data_dir=shared / "benchmarks")
+    np.testing.assert_allclose(scores.logprobs[0], [-2.371, -2.586, -1.411, -0.797, -2.013], atol=1e-3)
+
+
+def test_flan_t5_matches_a_forward_pass(flan):
+    tokenize = flan.tokenizer.encode
+    expected = [
+        [
+            forward_logprob(flan.model, tokenize(f"Question: {q['question']}\nAnswer:"), tokenize(choice)[:-1])
+            for choice in q["choices"]
+        ]
+        for q in STARTER[:5]
+    ]
+    np.testing.assert_allclose(score(flan, "starter", limit=5).logprobs, expected, atol=1e-3)
+
+
+def test_the_demo_s_model_is_well_above_chance(smol):
+    figures = llmcal.evaluate(score(smol, "starter", limit=60))["pooled"]
+    assert figures["accuracy_interval"][0] > 0.45
+    assert figures["warnings"] == []
+
+
+def test_a_real_chat_template_matches_a_forward_pass(smol):
+    question = STARTER[0]
+    turn = [{"role": "user", "content": f"Question: {question['question']}\nAnswer:"}]
+    context = smol.tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
+    expected = [forward_logprob(smol.model, context, smol.tokenizer.encode(c)) for c in question["choices"]]
+    np.testing.assert_allclose(score(smol, "starter", limit=1, chat=True).logprobs[0], expected, atol=1e-3)

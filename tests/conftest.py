@@ -1,0 +1,67 @@
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import settings
+
+from llmcal.cli import main
+from tests.helpers import FLAN, ROOT, SMOL, tiny_model, tiny_tokenizer
+
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _no_outside_settings(monkeypatch):
+    for name in ("LLMCAL_DATA_DIR", "OPENAI_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not (folder := ROOT.parent / "shared").is_dir():
+        pytest.skip("needs the outside data in ../shared")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smol():
+    from llmcal.adapters.loading import open_local
+
+    return open_local(SMOL, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def flan():
+    from llmcal.adapters.loading import open_local
+
+    return open_local(FLAN, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    tiny_model().save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        try:
+            returned = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            returned = stop.code
+        result = Result(returned, *capsys.readouterr())
+        assert result.status == status, result.err
+        return result
+
+    return run

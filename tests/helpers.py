@@ -1,0 +1,133 @@
+"""Made-up scores, and tiny models with random weights."""
+
+import csv
+import json
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from scipy.special import softmax
+
+from llmcal import Scores
+from llmcal.prompts import Request
+from llmcal.stats.sample import by_task
+
+ROOT = Path(__file__).parents[1]
+SMOL, FLAN = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"
+STARTER = [json.loads(line) for line in (ROOT / "tasks/starter.jsonl").read_text().splitlines()]
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]\n{{ m.content }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]\n{% endif %}"
+)
+SIZES = {"vocab_size": 700, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
+SIZES |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+
+
+def planted(n, temperature=1.0, seed=0, options=4, spread=2.0):
+    """Logits and labels that are calibrated after dividing by this temperature."""
+    rng = np.random.default_rng(seed)
+    truth = rng.normal(0, spread, (n, options))
+    labels = (softmax(truth, axis=1).cumsum(axis=1) < rng.random((n, 1))).sum(axis=1)
+    return truth * temperature, labels
+
+
+def planted_scores(n, temperature=1.0, seed=0, tasks="logits", **options):
+    return Scores.from_logits(*planted(n, temperature, seed, **options), tasks=tasks)
+
+
+def sample_of(logits, labels):
+    return by_task(Scores.from_logits(logits, labels))["logits"]
+
+
+def write_csv(path, rows):
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(rows)
+    return path
+
+
+def read_csv(path):
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def write_questions(path, count, start=0):
+    path.write_text("".join(json.dumps(row) + "\n" for row in STARTER[start : start + count]))
+    return str(path)
+
+
+def ask(context, *continuations, **options):
+    return Request((context,) * len(continuations), continuations, **options)
+
+
+def logprobs_of(adapter, requests):
+    replies = dict(adapter.score(requests))
+    return np.concatenate([replies[index].logprobs for index in range(len(requests))])
+
+
+@cache
+def _trained(sentencepiece):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = (
+        pre_tokenizers.Metaspace() if sentencepiece else pre_tokenizers.ByteLevel(add_prefix_space=False)
+    )
+    core.decoder = decoders.Metaspace() if sentencepiece else decoders.ByteLevel()
+    text = [f"Question: {q['question']}\nAnswer: {' '.join(q['choices'])} A B C D" for q in STARTER]
+    trainer = trainers.BpeTrainer(
+        vocab_size=SIZES["vocab_size"],
+        special_tokens=["<pad>", "<s>", "</s>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    core.train_from_iterator(text, trainer)
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    return core.to_str()
+
+
+def tiny_tokenizer(sentencepiece=False, chat_template=CHAT_TEMPLATE):
+    from tokenizers import Tokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(_trained(sentencepiece)),
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=chat_template,
+    )
+
+
+def tiny_model(kind="llama", seed=0, sizes=SIZES, **changes):
+    """The weights are large, so that a wrong mask or position moves the scores by far more than 1e-3."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(kind, **(sizes | changes))
+    maker = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    model = maker.from_config(config, attn_implementation="eager").eval()
+    for name, parameter in model.named_parameters():
+        if parameter.ndim > 1 and "A_log" not in name:
+            parameter.data.normal_(0, 0.25)
+    return model
+
+
+def forward_logprob(model, context, continuation, temperature=1.0):
+    """The oracle: one unpadded forward pass, with all of its logits."""
+    import torch
+
+    with torch.no_grad():
+        if model.config.is_encoder_decoder:
+            logits = model(input_ids=torch.tensor([context]), labels=torch.tensor([continuation])).logits[0]
+        else:
+            ids = torch.tensor([context + continuation[:-1]])
+            logits = model(input_ids=ids, use_cache=False).logits[0, -len(continuation) :]
+    return float((logits.double() / temperature).log_softmax(-1)[range(len(continuation)), continuation].sum())
+
+
+def forward_logprobs(adapter, requests, temperature=1.0):
+    encoded = adapter.encoder.encode(requests)
+    pairs = [pair for e in encoded for pair in zip(e.contexts, e.continuations, strict=True)]
+    return np.array([forward_logprob(adapter.model, *pair, temperature) for pair in pairs])

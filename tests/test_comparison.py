@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+from scipy.special import expit
+from scipy.stats import binom
+
+import llmcal
+from llmcal import LlmcalError, Scores
+from tests.helpers import planted_scores, tiny_model, tiny_tokenizer
+
+
+def grid_of(report):
+    return {row["sampling_temperature"]: row for row in report["pooled"]["sampling"]["grid"]}
+
+
+def assert_predicted(report):
+    (task,) = report["tasks"].values()
+    seen = task["sampling"]["observed"]
+    for row in seen["grid"]:
+        for rate in (row["accuracy"], row["off_option"]):
+            error = np.sqrt(rate["predicted"] * (1 - rate["predicted"]) / (seen["questions"] * seen["samples"]))
+            assert rate["observed"] == pytest.approx(rate["predicted"], abs=3.5 * error + 1e-3), row
+
+
+def test_sampling_and_voting_against_their_closed_forms():
+    report = llmcal.compare(Scores.from_logits([[1, 0]] * 40, [0] * 40), votes=3)
+    for tau in (0.3, 1.0, 2.0):
+        p, row = expit(1 / tau), grid_of(report)[tau]
+        assert (row["accuracy"], row["ece"], row["nll"]) == pytest.approx((p, 1 - p, -np.log(p)))
+        assert row["vote_accuracy"] == pytest.approx(binom.sf(1, 3, p), abs=0.01)
+    assert report["pooled"]["sampling"]["whole_vocabulary"] is False
+
+
+def test_tau_changes_sampled_accuracy_and_t_changes_no_answer():
+    report = llmcal.compare(planted_scores(500, 2))
+    accuracies = [row["accuracy"] for row in grid_of(report).values()]
+    assert accuracies[0] == report["pooled"]["accuracy"] == report["pooled"]["calibrators"]["temperature"]["accuracy"]
+    assert accuracies[0] - accuracies[-1] > 0.05
+
+
+@pytest.mark.parametrize("name", ["smol", "flan"])
+def test_real_samples_match_the_prediction_whatever_the_generation_config(name, request, monkeypatch):
+    adapter = request.getfixturevalue(name)
+    for key, value in {"top_k": 2, "repetition_penalty": 3.0, "do_sample": True}.items():
+        monkeypatch.setattr(adapter.model.generation_config, key, value)
+    loaded = {"model": adapter.model, "tokenizer": adapter.tokenizer}
+    scores = llmcal.score(task="starter", style="letter", limit=4, **loaded)
+    report = llmcal.compare(scores, sample=True, samples=100, **loaded)
+    assert_predicted(report)
+    assert grid_of(report)[2.0]["off_option"] > grid_of(report)[1.0]["off_option"] + 0.05
+    assert adapter.model.generation_config.top_k == 2
+
+
+def test_options_of_several_tokens_are_sampled_whole(tmp_path):
+    model, tokenizer = tiny_model(), tiny_tokenizer()
+    (path := tmp_path / "q.csv").write_text("question,A,B,answer\nWhy?,A B,B A,A B\nHow?,A A,B,B\n")
+    head = type(model.lm_head)(model.lm_head.in_features, model.lm_head.out_features)
+    head.bias.data[tokenizer(" A B", add_special_tokens=False)["input_ids"]] = 7
+    model.lm_head = head
+    scores = llmcal.score(model, path, tokenizer=tokenizer, style="cloze", store_grid=True)
+    report = llmcal.compare(scores, sample=True, samples=400, model=model, tokenizer=tokenizer)
+    assert_predicted(report)
+    assert 0.05 < grid_of(report)[1.0]["accuracy"] < 0.9
+
+
+def test_top_k_applies_when_asked_for(smol):
+    loaded = {"model": smol.model, "tokenizer": smol.tokenizer}
+    scores = llmcal.score(task="starter", style="letter", limit=3, **loaded)
+    report = llmcal.compare(scores, sample=True, samples=5, top_k=1, **loaded)
+    rows = report["tasks"]["starter"]["sampling"]["observed"]["grid"]
+    assert len({(row["accuracy"]["observed"], row["off_option"]["observed"]) for row in rows}) == 1
+
+
+def test_real_samples_need_the_stored_grid():
+    with pytest.raises(LlmcalError, match="--store-grid"):
+        llmcal.compare(planted_scores(40), sample=True)
