@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+
+.PHONY: demo test lint bench-tools check-install check-server
+
+demo: .venv/.core
+	$(BIN)/llmcal score --config demo
+
+test: .venv/.dev
+	$(BIN)/pytest
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/deptry .
+
+bench-tools: .venv/.bench
+
+check-install: .venv/.dev
+	PYTHON=$(abspath $(BIN))/python checks/install.sh
+
+check-server: .venv/.bench
+	$(BIN)/python checks/llama_server.py
+
+.venv/.core: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(INSTALL) -e .
+	touch $@
+
+.venv/.dev .venv/.bench: .venv/.%: .venv/.core
+	$(INSTALL) -e '.[$*]'
+	touch $@

@@ -1,0 +1,111 @@
+import json
+import os
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from PIL import Image
+from playwright.sync_api import sync_playwright
+
+import llmcal
+from llmcal import Scores
+from llmcal.report import canvas, plots
+from llmcal.report.content import overall
+from tests.helpers import planted, planted_scores, read_csv
+
+NAMES = ["<script>alert(1)</script>", "$x^2$ and $\\bad{$", "=1+1", "../a|b"]
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    scores = planted_scores(200, 2, tasks=np.repeat(NAMES, 50))
+    scores = replace(scores, questions=np.array(['<img src=x onerror="alert(2)">'] * 200, object))
+    (report := llmcal.evaluate(scores)).write(folder := tmp_path_factory.mktemp("report"))
+    return report, folder
+
+
+def test_report_json_has_the_promised_shape_and_opens_again(written):
+    report, folder = written
+    stored = json.loads((folder / "report.json").read_text())
+    assert stored["format_version"] == 1
+    for entry in (stored["pooled"], *stored["tasks"].values()):
+        assert entry["calibration_temperature"] > 1
+        assert {"ece", "nll", "brier", "confidence", "auroc"} <= entry["before"].keys() & entry["after"].keys()
+    assert str(llmcal.load_report(folder)) == str(report)
+
+
+def test_names_stay_text_in_the_tables_and_stay_in_the_folder(written):
+    report, folder = written
+    rows = read_csv(folder / "report.csv")
+    assert [row["task"] for row in rows[:4]] == [NAMES[0], NAMES[1], "'=1+1", NAMES[3]]
+    assert float(rows[0]["ece_after"]) == report["tasks"][NAMES[0]]["after"]["ece"]
+    markdown = (folder / "report.md").read_text()
+    assert "\\<script\\>" in markdown and "a\\|b" in markdown
+    diagrams = list((folder / "plots").glob("*.reliability.png"))
+    assert [Image.open(path).size for path in diagrams] == [(1080, 540)] * 4
+
+
+@pytest.mark.parametrize("kind", [*plots.PANELS, "transfer"])
+def test_figures_show_names_as_text(written, kind, tmp_path):
+    figure = written[0].figure(kind, NAMES[1])
+    figure.savefig(tmp_path / "figure.svg")
+    texts = [t for t in figure.findobj(lambda artist: hasattr(artist, "get_text")) if "x^2" in t.get_text()]
+    assert texts and not any(text.get_parse_math() for text in texts)
+
+
+def test_a_reused_frame_paints_what_a_fresh_figure_would(written):
+    (entry,), painter = overall(written[0]), canvas.Painter()
+    painter.paint(plots.reliability(replace(entry, figures=written[0]["tasks"]["=1+1"]))[0])
+    panel = plots.reliability(entry)[0]
+    different = np.abs(painter.paint(panel).astype(int) - canvas.pixels(canvas.to_figure([panel]))).max(axis=2) > 40
+    assert different.mean() < 5e-4
+
+
+def test_the_page_in_a_real_browser(written):
+    browser_path = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
+    if not browser_path:
+        pytest.skip("needs Chromium on the PATH, or its path in $CHROMIUM")
+    url, events = (written[1] / "report.html").as_uri(), []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=browser_path).new_page(viewport={"width": 375, "height": 700})
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, lambda item: events.append(item))
+        page.on("request", lambda request: request.url == url or events.append(request.url))
+        page.goto(url)
+        page.get_by_role("link", name=NAMES[1]).click()
+        text = page.inner_text("body")
+        assert all(name in text for name in NAMES)
+        assert '<img src=x onerror="alert(2)">' in text
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    assert events == []
+
+
+def test_runs_stand_side_by_side_and_are_paired_on_shared_questions(tmp_path):
+    logits, labels = planted(300)
+    noisy = logits + np.random.default_rng(1).normal(0, 3, logits.shape)
+    runs = {"good": Scores.from_logits(logits, labels), "noisy": Scores.from_logits(noisy[:200], labels[:200])}
+    report = llmcal.evaluate(runs)
+    assert "pooled" not in report
+    assert [run["pooled"]["n"] for run in report["runs"].values()] == [300, 200]
+    pair = report["paired"]["noisy"]["logits"]
+    change = np.mean(noisy[:200].argmax(1) == labels[:200]) - np.mean(logits[:200].argmax(1) == labels[:200])
+    assert (pair["n"], pair["accuracy"]["difference"]) == (200, pytest.approx(change))
+    assert pair["accuracy"]["interval"][1] < 0
+    report.write(tmp_path)
+    assert (tmp_path / "plots/noisy/logits.reliability.png").exists()
+
+
+def test_unrelated_tables_are_not_paired():
+    report = llmcal.evaluate({"a": planted_scores(50), "b": planted_scores(50, seed=1)})
+    assert "nothing is paired" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("logits", "labels"),
+    [([[1, 0]], [0]), ([[0, 0]] * 40, [0, 1] * 20), ([[900, 0]] * 40, [0] * 40), ([[900, 0]] * 40, [1] * 40)],
+)
+def test_extreme_scores_give_a_finite_report(tmp_path, logits, labels):
+    llmcal.evaluate(Scores.from_logits(logits, labels)).write(tmp_path)
+    assert "nan" not in (tmp_path / "report.md").read_text()
