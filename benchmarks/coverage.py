@@ -1,0 +1,111 @@
+"""Simulate models whose true figures are known, and count how often llmcal's statements about them hold."""
+
+import argparse
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+
+import numpy as np
+from scipy.special import softmax
+from tabulate import tabulate
+
+import llmcal
+from llmcal.stats import metrics
+from llmcal.stats.sample import Sample, by_task
+from llmcal.stats.summary import figures, gain, scaled_out_of_sample
+from llmcal.stats.intervals import wilson
+from llmcal.stats.temperature import Likelihood, fit_temperature, temperature_interval
+from llmcal.stats.verdicts import CALIBRATED, CHANCE, verdicts
+
+SIZES = (100, 300, 3000)
+POPULATION = 400_000
+# From the true logits of four options, what the model reports.
+MODELS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "calibrated": lambda z: z,
+    "T = 1.25": lambda z: 1.25 * z,
+    "T = 2.5": lambda z: 2.5 * z,
+    "T = 0.6": lambda z: 0.6 * z,
+    "no one T fits": lambda z: 3 * np.tanh(z),
+}
+rng = np.random.default_rng(1)
+
+
+def draw(model: str, n: int, spread: float = 2.0) -> llmcal.Scores:
+    truth = rng.normal(0, spread, (n, 4))
+    labels = (softmax(truth, axis=1).cumsum(axis=1) < rng.random((n, 1))).sum(axis=1)
+    return llmcal.Scores.from_logits(MODELS[model](truth), labels)
+
+
+def sample(model: str, n: int) -> Sample:
+    return by_task(draw(model, n))["logits"]
+
+
+def intervals(model: str, n: int, trials: int) -> list[str]:
+    """Each cell: coverage, and the mean width over that of the estimates' own central 95%."""
+    population = sample(model, POPULATION)
+    whole = Likelihood(population)
+    truth = metrics.headline(population) | {"T": fit_temperature(whole, guard=False)}
+    truth["ece"] *= model != "calibrated"
+    grid = np.geomspace(0.1, 10, 200)
+    gains = [(whole.loss(1) - whole.loss(1 / t)) / POPULATION for t in grid]
+    found = defaultdict(list)
+    for _ in range(trials):
+        own = sample(model, n)
+        likelihood, point, paired = Likelihood(own), figures(own, 10, "width"), gain(own, scaled_out_of_sample(own))
+        plain, fitted = fit_temperature(likelihood, guard=False), fit_temperature(likelihood)
+        truth["gain"] = np.interp(fitted, grid, gains)  # of the T that would be deployed
+        stated = {
+            "accuracy": (own.correct.mean(), wilson(own.correct.sum(), n)),
+            **{name: (point[name], point["intervals"][name]) for name in ("ece", "nll", "brier")},
+            "T": (plain, temperature_interval(likelihood, plain, fitted)),
+            "gain": (paired["nll"], paired["intervals"]["nll"]),
+        }
+        for name, (estimate, (low, high)) in stated.items():
+            found[name].append((low <= truth[name] <= high, high - low, estimate - truth[name]))
+    columns = [np.array(rows).T for rows in found.values()]
+    return [f"{c.mean():.1%} ({w.mean() / np.ptp(np.quantile(e, [0.025, 0.975])):.1f})" for c, w, e in columns]
+
+
+def false_alarms(n: int, tasks: int, trials: int) -> str:
+    alarms = 0
+    for _ in range(trials):
+        samples = [sample("calibrated", n) for _ in range(tasks)]
+        said = verdicts(samples, [metrics.binned(s.confidence, s.correct) for s in samples])
+        alarms += any(verdict.label not in (CALIBRATED, CHANCE) for verdict in said)
+    return f"{alarms / trials:.1%}"
+
+
+def guarantees(model: str, n: int, trials: int) -> list[str]:
+    new, rows = draw(model, 20_000, 4), []
+    for _ in range(trials):
+        result = llmcal.fit(draw(model, n, 4), max_error=0.1, coverage=0.9).predict(new)
+        wrong = (result.answers != new.labels)[~result.abstain]
+        covered = result.answer_sets[np.arange(len(new)), new.labels].mean()
+        rows.append((wrong.sum() > 0.1 * len(wrong), len(wrong) / len(new), covered))
+    return [f"{value:.1%}" for value in np.mean(rows, axis=0)]
+
+
+def show(title: str, headers: list[str], rows: list[list[object]]) -> None:
+    print(f"\n{title}\n{tabulate(rows, headers, 'github')}", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=1000)
+    trials = parser.parse_args().trials
+    warnings.simplefilter("ignore", llmcal.LlmcalWarning)
+    show(
+        "Coverage of the 95% intervals (width, over that of the estimate's own central 95%)",
+        ["model", "n", "accuracy", "ECE", "NLL", "Brier", "T", "gain in NLL"],
+        [[model, n, *intervals(model, n, trials)] for model in MODELS for n in SIZES],
+    )
+    show(
+        "Reports that call any calibrated task miscalibrated",
+        ["n", "1 task", "5 tasks"],
+        [[n, *(false_alarms(n, tasks, trials) for tasks in (1, 5))] for n in SIZES],
+    )
+    show(
+        "Abstention at --max-error 0.1 --delta 0.05, and answer sets at --coverage 0.9",
+        ["model", "n", "target missed", "answered", "sets that cover"],
+        [[model, n, *guarantees(model, n, trials // 2)] for model in ("T = 2.5", "no one T fits") for n in SIZES],
+    )
