@@ -11,9 +11,9 @@ from tabulate import tabulate
 
 import llmcal
 from llmcal.stats import metrics
+from llmcal.stats.intervals import wilson
 from llmcal.stats.sample import Sample, by_task
 from llmcal.stats.summary import figures, gain, scaled_out_of_sample
-from llmcal.stats.intervals import wilson
 from llmcal.stats.temperature import Likelihood, fit_temperature, temperature_interval
 from llmcal.stats.verdicts import CALIBRATED, CHANCE, verdicts
 
@@ -51,7 +51,11 @@ def intervals(model: str, n: int, trials: int) -> list[str]:
     found = defaultdict(list)
     for _ in range(trials):
         own = sample(model, n)
-        likelihood, point, paired = Likelihood(own), figures(own, 10, "width"), gain(own, scaled_out_of_sample(own))
+        likelihood, point, paired = (
+            Likelihood(own),
+            figures(own, 10, "width"),
+            gain(own, scaled_out_of_sample(own)),
+        )
         plain, fitted = fit_temperature(likelihood, guard=False), fit_temperature(likelihood)
         truth["gain"] = np.interp(fitted, grid, gains)  # of the T that would be deployed
         stated = {
@@ -63,7 +67,9 @@ def intervals(model: str, n: int, trials: int) -> list[str]:
         for name, (estimate, (low, high)) in stated.items():
             found[name].append((low <= truth[name] <= high, high - low, estimate - truth[name]))
     columns = [np.array(rows).T for rows in found.values()]
-    return [f"{c.mean():.1%} ({w.mean() / np.ptp(np.quantile(e, [0.025, 0.975])):.1f})" for c, w, e in columns]
+    return [
+        f"{c.mean():.1%} ({w.mean() / np.ptp(np.quantile(e, [0.025, 0.975])):.1f})" for c, w, e in columns
+    ]
 
 
 def false_alarms(n: int, tasks: int, trials: int) -> str:
@@ -107,5 +113,9 @@ if __name__ == "__main__":
     show(
         "Abstention at --max-error 0.1 --delta 0.05, and answer sets at --coverage 0.9",
         ["model", "n", "target missed", "answered", "sets that cover"],
-        [[model, n, *guarantees(model, n, trials // 2)] for model in ("T = 2.5", "no one T fits") for n in SIZES],
+        [
+            [model, n, *guarantees(model, n, trials // 2)]
+            for model in ("T = 2.5", "no one T fits")
+            for n in SIZES
+        ],
     )

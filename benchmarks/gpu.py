@@ -24,7 +24,10 @@ def words(count: int) -> str:
 
 def make_requests(count: int, shots: int, question: int, option: int) -> list[Request]:
     preamble = words(shots)
-    return [Request((words(question),) * 4, tuple(words(option) for _ in range(4)), preamble) for _ in range(count)]
+    return [
+        Request((words(question),) * 4, tuple(words(option) for _ in range(4)), preamble)
+        for _ in range(count)
+    ]
 
 
 def timed(adapter: CausalAdapter, requests: list[Request]) -> tuple[float, float, np.ndarray]:
@@ -33,7 +36,11 @@ def timed(adapter: CausalAdapter, requests: list[Request]) -> tuple[float, float
     start = time.perf_counter()
     chunks = (requests[at : at + adapter.chunk_size] for at in range(0, len(requests), adapter.chunk_size))
     values = np.array([reply.logprobs for chunk in chunks for _, reply in adapter.score(chunk)])
-    return time.perf_counter() - start, torch.cuda.max_memory_allocated() / 2**30 if on_cuda else np.nan, values
+    return (
+        time.perf_counter() - start,
+        torch.cuda.max_memory_allocated() / 2**30 if on_cuda else np.nan,
+        values,
+    )
 
 
 def main() -> None:
@@ -46,11 +53,20 @@ def main() -> None:
     core = Tokenizer(models.WordLevel({f"w{token}": token for token in range(VOCABULARY)}, unk_token="w0"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core)
-    shape = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
-    config = LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=arguments.layers, tie_word_embeddings=True, **shape)
+    shape = {
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+    }
+    config = LlamaConfig(
+        vocab_size=VOCABULARY, num_hidden_layers=arguments.layers, tie_word_embeddings=True, **shape
+    )
     with torch.device(arguments.device):
         model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, arguments.dtype))
-    print(torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else model.device, model.dtype)
+    print(
+        torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else model.device, model.dtype
+    )
     for name, lengths in WORKLOADS.items():
         requests, runs = make_requests(arguments.questions, *lengths), {True: [], False: []}
         for _ in range(3):

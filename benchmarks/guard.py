@@ -26,7 +26,10 @@ def planted(n: int, temperature: float, spread: float, seed: int) -> list[float]
 
 def row(name: str, losses: list[list[float]]) -> list[str]:
     raw, *fits = np.array(losses).T
-    cells = [[f"{np.mean(f - raw > 0.02):.1%}", f"{np.max(f - raw):+.3f}", f"{np.mean(raw - f):+.3f}"] for f in fits]
+    cells = [
+        [f"{np.mean(f - raw > 0.02):.1%}", f"{np.max(f - raw):+.3f}", f"{np.mean(raw - f):+.3f}"]
+        for f in fits
+    ]
     return [name, *(" / ".join(pair) for pair in zip(*cells, strict=True))]
 
 

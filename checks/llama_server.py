@@ -87,7 +87,10 @@ def serving(program: str, weights: Path) -> Iterator[str]:
 def main() -> None:
     if not (program := shutil.which("llama-server")):
         sys.exit("llama-server is not on the PATH. conda-forge has it, as llama.cpp")
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32"), AutoTokenizer.from_pretrained(MODEL)
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32"),
+        AutoTokenizer.from_pretrained(MODEL),
+    )
     with tempfile.TemporaryDirectory() as folder:
         write_gguf(model, tokenizer, weights := Path(folder, "model.gguf"))
         with serving(program, weights) as url:
@@ -96,7 +99,9 @@ def main() -> None:
                 served = llmcal.score("smol", base_url=url, top_logprobs=200, **job)
                 local = llmcal.score(model, tokenizer=tokenizer, **job)
                 gap = np.abs(softmax(served.logprobs, axis=1) - softmax(local.logprobs, axis=1)).max()
-                print(f"chat={chat}: probabilities differ by {gap:.4f} at most; {served.bounded.sum()} bounded")
+                print(
+                    f"chat={chat}: probabilities differ by {gap:.4f} at most; {served.bounded.sum()} bounded"
+                )
                 if gap > TOLERANCE:
                     sys.exit(f"that is over {TOLERANCE}")
 

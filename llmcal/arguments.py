@@ -1,6 +1,13 @@
 """The commands' flags. A flag that is not given is left out, so that each default stands in one place."""
 
-from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, RawDescriptionHelpFormatter
+from argparse import (
+    SUPPRESS,
+    Action,
+    ArgumentParser,
+    ArgumentTypeError,
+    BooleanOptionalAction,
+    RawDescriptionHelpFormatter,
+)
 from typing import Any, NoReturn
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -13,7 +20,10 @@ class _Parser(ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today would break when a flag is added.
         super().__init__(
-            allow_abbrev=False, argument_default=SUPPRESS, formatter_class=RawDescriptionHelpFormatter, **options
+            allow_abbrev=False,
+            argument_default=SUPPRESS,
+            formatter_class=RawDescriptionHelpFormatter,
+            **options,
         )
 
     def error(self, message: str) -> NoReturn:
@@ -37,22 +47,42 @@ def parser() -> ArgumentParser:
     root.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, add_flags, about, example in (
-        ("score", _score, "score a model on tasks, fit T and report", f" --model {MODEL} --task arc_easy --limit 200 --out runs/smol"),
+        (
+            "score",
+            _score,
+            "score a model on tasks, fit T and report",
+            f" --model {MODEL} --task arc_easy --limit 200 --out runs/smol",
+        ),
         ("report", _report, "report on stored scores, or set several runs side by side", " runs/smol"),
         ("fit", _fit, "fit a calibrator to deploy", " runs/smol --max-error 0.1 --out calibrator.json"),
-        ("predict", _predict, "apply a calibrator", f" --calibrator calibrator.json new.csv --model {MODEL} --out answers.csv"),
+        (
+            "predict",
+            _predict,
+            "apply a calibrator",
+            f" --calibrator calibrator.json new.csv --model {MODEL} --out answers.csv",
+        ),
         ("compare", _compare, "compare the sampling and the calibration temperature", " runs/smol --sample"),
         ("tasks", lambda _: None, "list the built-in tasks", ""),
     ):
         description = f"{about[0].upper()}{about[1:]}."
-        add_flags(commands.add_parser(name, help=about, description=description, epilog=f"example:\n  llmcal {name}{example}"))
+        add_flags(
+            commands.add_parser(
+                name, help=about, description=description, epilog=f"example:\n  llmcal {name}{example}"
+            )
+        )
     return root
 
 
 def _score(command: ArgumentParser) -> None:
     add = command.add_argument
     add("--model", metavar="ID_OR_DIR", help="a Hugging Face model, a folder, or a served model's name")
-    add("--task", metavar="NAME_OR_FILE[,…]", action="extend", type=lambda text: text.split(","), help="see `llmcal tasks`; or a file of questions, or a task's YAML")
+    add(
+        "--task",
+        metavar="NAME_OR_FILE[,…]",
+        action="extend",
+        type=lambda text: text.split(","),
+        help="see `llmcal tasks`; or a file of questions, or a task's YAML",
+    )
     add("--out", metavar="DIR", help="the run's folder; the same command resumes in it")
     add("--config", metavar="FILE", help="these settings as YAML, or a shipped config's name; flags win")
     add("--shots", metavar="K", type=int, help="examples before each question (default 0)")
@@ -60,9 +90,17 @@ def _score(command: ArgumentParser) -> None:
     add("--style", choices=["letter", "cloze"], help="score the options' letters, or their text")
     add("--chat", action=BooleanOptionalAction, help="use the model's chat template")
     add("--chat-args", metavar="KEY=VALUE[,…]", type=_pairs, help="for the template: enable_thinking=false")
-    add("--data-dir", metavar="DIR", help="local copies of the data sets (default: $LLMCAL_DATA_DIR, or the Hub)")
+    add(
+        "--data-dir",
+        metavar="DIR",
+        help="local copies of the data sets (default: $LLMCAL_DATA_DIR, or the Hub)",
+    )
     add("--overwrite", action="store_true", help="replace all scores in the folder")
-    add("--store-grid", action=BooleanOptionalAction, help="store what `compare` needs to be exact (default: in letter style)")
+    add(
+        "--store-grid",
+        action=BooleanOptionalAction,
+        help="store what `compare` needs to be exact (default: in letter style)",
+    )
     add("--sampling-temperatures", metavar="TAU[,…]", help="add these to that grid")
     add = _file_flags(command).add_argument
     add("--answer-column", metavar="NAME", help="default: answer or label")
@@ -160,7 +198,11 @@ def _server_flags(command: ArgumentParser) -> None:
 
 
 def _answer_format(add: Any) -> None:
-    add("--answer-format", choices=["letter", "text", "index0", "index1"], help="where the answers leave a doubt")
+    add(
+        "--answer-format",
+        choices=["letter", "text", "index0", "index1"],
+        help="where the answers leave a doubt",
+    )
 
 
 def _sampling_temperature(add: Any) -> None:

@@ -39,7 +39,9 @@ def score(config: str | None = None, **flags: Any) -> None:
     _show(result, text.summary(result), run.out)
 
 
-def report(sources: list[str], out: str | None = None, answer_format: str | None = None, **flags: Any) -> None:
+def report(
+    sources: list[str], out: str | None = None, answer_format: str | None = None, **flags: Any
+) -> None:
     result = evaluate(load_runs(sources, answer_format), **flags)
     _show(result, text.summary(result), out or _run_folder(sources))
 
@@ -51,13 +53,20 @@ def compare(source: str, out: str | None = None, answer_format: str | None = Non
 
 def fit(sources: list[str], out: str, answer_format: str | None = None, **flags: Any) -> None:
     _keep_inputs(out, sources)
-    fitted = calibration.fit([load_scores(source, answer_format=answer_format) for source in sources], **flags)
+    fitted = calibration.fit(
+        [load_scores(source, answer_format=answer_format) for source in sources], **flags
+    )
     fitted.save(out)
     print(f"{deployment.describe(fitted)}\n\nWrote {out}")
 
 
 def predict(
-    calibrator: str, source: str, out: str, sampling_temperature: float = 1.0, force: bool = False, **flags: Any
+    calibrator: str,
+    source: str,
+    out: str,
+    sampling_temperature: float = 1.0,
+    force: bool = False,
+    **flags: Any,
 ) -> None:
     table_suffix(out)
     _keep_inputs(out, [calibrator, source])
@@ -92,14 +101,20 @@ def _show(result: Report, printed: str, out: str | None) -> None:
     print(printed, flush=True)
     if out:
         result.write(out)
-        print(f"\nWrote {Path(out, 'report.html')}, and beside it report.json, report.csv, report.md and plots/")
+        print(
+            f"\nWrote {Path(out, 'report.html')}, and beside it report.json, report.csv, report.md and plots/"
+        )
     else:
         print("\nAdd --out DIR to write report.html, report.json and the plots.")
 
 
 def _run_folder(sources: list[str]) -> str | None:
     """A run's report goes beside its scores. Other people's folders are left as they are."""
-    return sources[0] if len(sources) == 1 and Path(sources[0]).is_dir() and RunFolder(sources[0]).finished() else None
+    return (
+        sources[0]
+        if len(sources) == 1 and Path(sources[0]).is_dir() and RunFolder(sources[0]).finished()
+        else None
+    )
 
 
 def _keep_inputs(out: str, inputs: list[str]) -> None:

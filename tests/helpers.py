@@ -124,7 +124,9 @@ def forward_logprob(model, context, continuation, temperature=1.0):
         else:
             ids = torch.tensor([context + continuation[:-1]])
             logits = model(input_ids=ids, use_cache=False).logits[0, -len(continuation) :]
-    return float((logits.double() / temperature).log_softmax(-1)[range(len(continuation)), continuation].sum())
+    return float(
+        (logits.double() / temperature).log_softmax(-1)[range(len(continuation)), continuation].sum()
+    )
 
 
 def forward_logprobs(adapter, requests, temperature=1.0):

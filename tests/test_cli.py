@@ -21,7 +21,9 @@ def table(tmp_path):
 
 def modules_after(code, folder):
     script = f"import sys\nfrom llmcal.cli import main\n{code}\nprint(*sys.modules, file=sys.stderr)"
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=folder, check=True)
+    result = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, cwd=folder, check=True
+    )
     return set(result.stderr.split())
 
 
@@ -34,7 +36,10 @@ def test_nothing_but_a_model_imports_torch(table):
 
 
 def test_help_imports_nothing_slow(tmp_path):
-    assert not modules_after("try: main(['score', '--help'])\nexcept SystemExit: pass", tmp_path) & {"numpy", "pydantic"}
+    assert not modules_after("try: main(['score', '--help'])\nexcept SystemExit: pass", tmp_path) & {
+        "numpy",
+        "pydantic",
+    }
 
 
 @pytest.mark.parametrize("command", COMMANDS)

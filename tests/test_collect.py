@@ -68,7 +68,9 @@ def test_the_file_has_a_row_per_question_in_order(tiny_folder, tmp_path):
 def test_runs_killed_at_several_points_resume(tiny_folder, tmp_path, scored):
     own = write_questions(tmp_path / "own.jsonl", 100)
     command = "score", "--model", tiny_folder, "--task", f"starter,{own}", "--out", tmp_path / "run"
-    killed = subprocess.run([sys.executable, "-c", KILLER, *command], capture_output=True, text=True, timeout=200)
+    killed = subprocess.run(
+        [sys.executable, "-c", KILLER, *command], capture_output=True, text=True, timeout=200
+    )
     assert killed.stdout.split() == [str(-signal.SIGKILL)] * 4, killed.stderr
     resumed = llmcal.score(tiny_folder, ["starter", own], out=tmp_path / "run")
     assert 0 < len(scored) < 100
@@ -84,7 +86,9 @@ def test_a_full_disk_or_ctrl_c_keeps_what_was_stored(tiny_folder, tmp_path, cli,
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", fsync)
         full = isinstance(fault, OSError)
-        result = cli("score", "--model", tiny_folder, "--task", "starter", "--out", tmp_path, status=1 if full else 130)
+        result = cli(
+            "score", "--model", tiny_folder, "--task", "starter", "--out", tmp_path, status=1 if full else 130
+        )
     assert ("No space left" if full else "interrupted") in result.err
     assert "unfinished" in cli("report", tmp_path, status=1).err
     scored.clear()
@@ -132,20 +136,27 @@ def test_two_runs_cannot_share_a_folder(tiny_folder, tmp_path):
         llmcal.score(tiny_folder, "starter", limit=2, out=tmp_path)
 
 
-@pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:900] + bytes(300) + b[1200:]])
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:900] + bytes(300) + b[1200:]]
+)
 def test_a_damaged_file_is_named(tiny_folder, tmp_path, cli, damage):
     llmcal.score(tiny_folder, "starter", limit=40, out=tmp_path)
     file = tmp_path / "starter.parquet"
     file.write_bytes(damage(file.read_bytes()))
-    for command in (("report", tmp_path), ("score", "--model", tiny_folder, "--task", "starter", "--out", tmp_path)):
+    for command in (
+        ("report", tmp_path),
+        ("score", "--model", tiny_folder, "--task", "starter", "--out", tmp_path),
+    ):
         assert "starter.parquet is truncated or corrupt" in cli(*command, status=1).err
 
 
 def test_two_processes_score_each_question_once(tiny_folder, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    launch = f"accelerate.commands.accelerate_cli launch --multi_gpu --num_processes 2 --main_process_port {port}"
-    score = "-m llmcal score --task starter --limit 131 --device cpu --model".split()
+    launch = (
+        f"accelerate.commands.accelerate_cli launch --multi_gpu --num_processes 2 --main_process_port {port}"
+    )
+    score = ["-m", "llmcal", "score", "--task", "starter", "--limit", "131", "--device", "cpu", "--model"]
     command = [sys.executable, "-m", *launch.split(), *score, tiny_folder, "--out", tmp_path]
     result = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert result.returncode == 0, result.stderr

@@ -17,7 +17,9 @@ def assert_predicted(report):
     seen = task["sampling"]["observed"]
     for row in seen["grid"]:
         for rate in (row["accuracy"], row["off_option"]):
-            error = np.sqrt(rate["predicted"] * (1 - rate["predicted"]) / (seen["questions"] * seen["samples"]))
+            error = np.sqrt(
+                rate["predicted"] * (1 - rate["predicted"]) / (seen["questions"] * seen["samples"])
+            )
             assert rate["observed"] == pytest.approx(rate["predicted"], abs=3.5 * error + 1e-3), row
 
 
@@ -33,7 +35,11 @@ def test_sampling_and_voting_against_their_closed_forms():
 def test_tau_changes_sampled_accuracy_and_t_changes_no_answer():
     report = llmcal.compare(planted_scores(500, 2))
     accuracies = [row["accuracy"] for row in grid_of(report).values()]
-    assert accuracies[0] == report["pooled"]["accuracy"] == report["pooled"]["calibrators"]["temperature"]["accuracy"]
+    assert (
+        accuracies[0]
+        == report["pooled"]["accuracy"]
+        == report["pooled"]["calibrators"]["temperature"]["accuracy"]
+    )
     assert accuracies[0] - accuracies[-1] > 0.05
 
 

@@ -15,7 +15,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def commands(block):
     lines = (shlex.split(line, comments=True) for line in block.replace("\\\n", " ").splitlines())
-    return [words[words.index("llmcal") + 1 :] for words in lines if "llmcal" in words[:1] or "launch" in words]
+    return [
+        words[words.index("llmcal") + 1 :] for words in lines if "llmcal" in words[:1] or "launch" in words
+    ]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -36,7 +38,9 @@ def test_the_examples_run_and_the_links_lead_somewhere(page, cli, tiny_folder, t
                 parser().parse_args(arguments)
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         assert (target := page.parent / (path or page.name)).exists(), path
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in target.read_text(encoding="utf-8").lower(), anchor
+        assert (
+            not anchor or f"# {anchor.replace('-', ' ')}\n" in target.read_text(encoding="utf-8").lower()
+        ), anchor
 
 
 def test_the_public_names_are_the_documented_ones():

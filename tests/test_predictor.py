@@ -26,16 +26,32 @@ def test_a_service_gets_what_the_batch_got(tiny_folder, tmp_path):
 )
 def test_classification_through_score_fit_and_predict(tiny_folder, tmp_path, cli, labels, style):
     texts = [row["question"] for row in STARTER[:40]]
-    known = write_csv(tmp_path / "known.csv", [["text", "label"], *([t, labels[i % 3]] for i, t in enumerate(texts))])
+    known = write_csv(
+        tmp_path / "known.csv", [["text", "label"], *([t, labels[i % 3]] for i, t in enumerate(texts))]
+    )
     new = write_csv(tmp_path / "new.csv", [["Text"], *([text] for text in texts[::-1])])
     flags = "--labels", ",".join(labels), "--instruction", "Sort it.", "--style", style
     cli("score", "--model", tiny_folder, "--task", known, *flags, "--out", tmp_path / "run")
-    cli("fit", tmp_path / "run", "--cost-wrong", 5, "--cost-abstain", 1, "--out", calibrator := tmp_path / "c.json")
+    cli(
+        "fit",
+        tmp_path / "run",
+        "--cost-wrong",
+        5,
+        "--cost-abstain",
+        1,
+        "--out",
+        calibrator := tmp_path / "c.json",
+    )
     cli("predict", "--calibrator", calibrator, tmp_path / "run", "--out", tmp_path / "stored.csv")
     cli("predict", "--calibrator", calibrator, new, "--model", tiny_folder, "--out", tmp_path / "asked.csv")
     stored, asked = read_csv(tmp_path / "stored.csv"), read_csv(tmp_path / "asked.csv")[::-1]
     assert [row["question"] for row in asked] == texts
     for first, second in zip(stored, asked, strict=True):
         assert (first["answer"], first["abstain"]) == (second["answer"], second["abstain"])
-        assert float(first[f"prob_{labels[1]}"]) == pytest.approx(float(second[f"prob_{labels[1]}"]), abs=1e-4)
-    assert "add --model" in cli("predict", "--calibrator", calibrator, new, "--out", tmp_path / "x.csv", status=1).err
+        assert float(first[f"prob_{labels[1]}"]) == pytest.approx(
+            float(second[f"prob_{labels[1]}"]), abs=1e-4
+        )
+    assert (
+        "add --model"
+        in cli("predict", "--calibrator", calibrator, new, "--out", tmp_path / "x.csv", status=1).err
+    )

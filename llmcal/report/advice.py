@@ -17,7 +17,9 @@ def tally(run: Json) -> list[str]:
     if counts.total() < 2:
         return []
     listed = "; ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
-    caveat = f" At chance, {CHANCE_CAVEAT}." if CHANCE in counts and run["pooled"]["verdict"] != CHANCE else ""
+    caveat = (
+        f" At chance, {CHANCE_CAVEAT}." if CHANCE in counts and run["pooled"]["verdict"] != CHANCE else ""
+    )
     return [f"Of {counts.total()} tasks: {listed}.{caveat}"]
 
 

@@ -39,6 +39,8 @@ def entries(report: Json) -> Iterator[Entry]:
 def overall(report: Json) -> list[Entry]:
     """What stands for each run: its only task, or its tasks pooled."""
     return [
-        Entry(name, None, run["pooled"]) if len(run["tasks"]) > 1 else Entry(name, *[*run["tasks"].items()][0])
+        Entry(name, None, run["pooled"])
+        if len(run["tasks"]) > 1
+        else Entry(name, *[*run["tasks"].items()][0])
         for name, run in runs(report).items()
     ]

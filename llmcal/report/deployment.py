@@ -23,7 +23,9 @@ def describe(calibrator: Calibrator) -> str:
         row["T"] = number(getattr(fit.parameters, "calibration_temperature", None))
         for key, heading in (("accuracy", "accuracy"), ("ece", "ECE"), ("nll", "NLL"), ("brier", "Brier")):
             for stage in ("before", "after"):
-                row[f"{heading} {stage}"] = number(fit.out_of_sample[stage][key] if fit.out_of_sample else None)
+                row[f"{heading} {stage}"] = number(
+                    fit.out_of_sample[stage][key] if fit.out_of_sample else None
+                )
         rows.append(row)
         lines += [f"{name}: {rule}" if len(fits) > 1 else rule for rule in _rules(fit)]
     return f"{terminal(rows)}\n\n{paragraphs(lines)}"
@@ -42,7 +44,9 @@ def _rules(fit: Fit) -> list[str]:
     elif rule:
         lines.append("It abstains on everything: these questions cannot guarantee the target.")
     if sets := fit.conformal:
-        lines.append(f"Its answer sets hold the right option at least {100 * sets.coverage:.3g}% of the time.")
+        lines.append(
+            f"Its answer sets hold the right option at least {100 * sets.coverage:.3g}% of the time."
+        )
     if fit.n_fitted < fit.n:
         lines.append(
             f"{fit.n_fitted:,} questions fitted the calibrator; the other {fit.n - fit.n_fitted:,} give the figures "
@@ -62,7 +66,9 @@ def prediction_rows(scores: Scores, predictions: Predictions) -> list[dict[str, 
     if has_options := not is_top_only(scores):
         columns["answer"] = [names[slot] for slot in predictions.answers]
         if scores.options is not None and not shared:
-            columns["answer_text"] = [o and o[i] for o, i in zip(scores.options, predictions.answers, strict=True)]
+            columns["answer_text"] = [
+                o and o[i] for o, i in zip(scores.options, predictions.answers, strict=True)
+            ]
     columns["confidence"] = predictions.confidence.tolist()
     if predictions.abstain is not None:
         columns["abstain"] = predictions.abstain.tolist()

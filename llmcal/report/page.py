@@ -37,15 +37,21 @@ class _Gallery:
 
     def transfer(self, name: str, run: Json) -> list[Picture]:
         description = "the change in NLL when the T of one task is used on another"
-        return self._store(Entry(name, None, {}), "transfer", [canvas.pixels(plots.transfer(run))], [description])
+        return self._store(
+            Entry(name, None, {}), "transfer", [canvas.pixels(plots.transfer(run))], [description]
+        )
 
-    def _store(self, entry: Entry, kind: str, images: list[np.ndarray], descriptions: list[str]) -> list[Picture]:
+    def _store(
+        self, entry: Entry, kind: str, images: list[np.ndarray], descriptions: list[str]
+    ) -> list[Picture]:
         encoded = [canvas.png(image) for image in images]
         name = f"{kind}.png" if entry.task is None else f"{file_stem(entry.task)}.{kind}.png"
         whole = encoded[0] if len(images) == 1 else canvas.png(np.hstack(images))
         write_whole(self.folder / file_stem(entry.run) / name, whole)
         return [
-            Picture("data:image/png;base64," + base64.b64encode(data).decode(), description, *image.shape[1::-1])
+            Picture(
+                "data:image/png;base64," + base64.b64encode(data).decode(), description, *image.shape[1::-1]
+            )
             for data, description, image in zip(encoded, descriptions, images, strict=True)
         ]
 
@@ -67,7 +73,9 @@ def write_page(report: Json, folder: Path) -> None:
         page = templates.get_template("page.html").render(
             report=report,
             runs=list(zip(content.overall(report), runs.values(), strict=True)),
-            models=dict.fromkeys(s["model"] for r in runs.values() for s in r["provenance"].values() if s["model"]),
+            models=dict.fromkeys(
+                s["model"] for r in runs.values() for s in r["provenance"].values() if s["model"]
+            ),
             entries=list(content.entries(report)),
             by_task=by_task,
             anchors={task: f"task-{number}" for number, task in enumerate(by_task)},

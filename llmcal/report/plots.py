@@ -37,7 +37,12 @@ def reliability(entry: Entry) -> list[Panel]:
 
 def _draw_bins(bins: Json, key: Key, axes: Axes) -> None:
     count, confidence, accuracy = (np.array(bins[name]) for name in ("count", "confidence", "accuracy"))
-    axes.plot(*_uprights(confidence, binom.ppf([0.025, 0.975], count[:, None], confidence[:, None]) / count[:, None]), **NOISE.style)
+    axes.plot(
+        *_uprights(
+            confidence, binom.ppf([0.025, 0.975], count[:, None], confidence[:, None]) / count[:, None]
+        ),
+        **NOISE.style,
+    )
     axes.plot([0, 1], [0, 1], **IDEAL.style)
     axes.plot(*_uprights(confidence, wilson(accuracy * count, count)), color=key.color, linewidth=0.9)
     axes.plot(confidence, accuracy, clip_on=False, **key.style)
@@ -54,7 +59,9 @@ def _uprights(x: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def histogram(entry: Entry) -> list[Panel]:
-    shares = {name: np.array(stage["histogram"]) / entry.figures["n"] for name, stage in _stages(entry).items()}
+    shares = {
+        name: np.array(stage["histogram"]) / entry.figures["n"] for name, stage in _stages(entry).items()
+    }
 
     def draw(axes: Axes) -> None:
         for name, values in shares.items():
@@ -76,7 +83,9 @@ def risk_coverage(entry: Entry) -> list[Panel]:
             axes.plot(curve["coverage"], curve["risk"], clip_on=False, **key.style)
 
     top = _ceiling(max(max(curve["risk"]) for curve in curves.values()))
-    frame = Frame("coverage: share answered", "risk: error rate", tuple(CURVES[name] for name in curves), top=top)
+    frame = Frame(
+        "coverage: share answered", "risk: error rate", tuple(CURVES[name] for name in curves), top=top
+    )
     return [Panel(frame, entry.title, "answering the surest questions first", draw)]
 
 
@@ -88,7 +97,9 @@ def temperatures(entry: Entry) -> list[Panel]:
     taus = [row["sampling_temperature"] for row in grid]
 
     def panel(ylabel: str, subtitle: str, columns: dict[Key, str], scaled: float | None) -> Panel:
-        lines = {key: [row[name] for row in grid] for key, name in columns.items() if grid[0][name] is not None}
+        lines = {
+            key: [row[name] for row in grid] for key, name in columns.items() if grid[0][name] is not None
+        }
         lines |= {} if scaled is None else {SCALED: [scaled] * len(grid)}
 
         def draw(axes: Axes) -> None:
@@ -102,7 +113,12 @@ def temperatures(entry: Entry) -> list[Panel]:
     rates = {ONE: "accuracy", VOTE: "vote_accuracy", OFF: "off_option"}
     return [
         panel("accuracy, or share", "τ changes the answers; T does not", rates, task["accuracy"]),
-        panel("ECE", "each one taken as confidence", {ONE: "ece", VOTE: "vote_ece"}, (task["after"] or {}).get("ece")),
+        panel(
+            "ECE",
+            "each one taken as confidence",
+            {ONE: "ece", VOTE: "vote_ece"},
+            (task["after"] or {}).get("ece"),
+        ),
     ]
 
 

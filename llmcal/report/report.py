@@ -33,7 +33,9 @@ class Report(dict[str, Any]):
         write_whole(Path(folder, "report.md"), text.markdown(self))
         write_page(self, Path(folder))
 
-    def figure(self, kind: str = "reliability", task: str | None = None, *, run: str | None = None) -> "Figure":
+    def figure(
+        self, kind: str = "reliability", task: str | None = None, *, run: str | None = None
+    ) -> "Figure":
         """A plot, of the tasks pooled unless one is named. `run` chooses among several runs."""
         from llmcal.report import canvas, plots
 

@@ -44,11 +44,16 @@ def summary(report: Json) -> Table:
     for entry in listed:
         task = entry.figures
         row = {"task": words(entry.name)} | ({"run": words(entry.run)} if entry.run else {})
-        row |= {"n": number(task["n"], form=","), "accuracy": number(task["accuracy"], task["accuracy_interval"])}
+        row |= {
+            "n": number(task["n"], form=","),
+            "accuracy": number(task["accuracy"], task["accuracy_interval"]),
+        }
         if has_norm:
             row["acc_norm"] = number(task["accuracy_norm"])
         row["confidence"] = _figure(task["before"], "confidence")
-        row["T"] = number(task["calibration_temperature"], task.get("calibration_temperature_interval"), ".2f")
+        row["T"] = number(
+            task["calibration_temperature"], task.get("calibration_temperature_interval"), ".2f"
+        )
         for name, heading in (("ece", "ECE"), ("nll", "NLL"), ("brier", "Brier")):
             row |= {f"{heading} {stage}": _figure(task[stage], name) for stage in ("before", "after")}
             if name == "ece":
@@ -81,7 +86,12 @@ def flat_summary(report: Json) -> list[dict[str, Any]]:
 
 def details(entry: Entry) -> Table:
     task = entry.figures
-    headings = {"confidence": "confidence", "ece": "ECE", "ece_floor": "ECE floor", "smooth_ece": "smooth ECE"}
+    headings = {
+        "confidence": "confidence",
+        "ece": "ECE",
+        "ece_floor": "ECE floor",
+        "smooth_ece": "smooth ECE",
+    }
     headings |= {"nll": "NLL", "brier": "Brier", "auroc": "AUROC"}
     rows = [
         {"": words(stage)} | {heading: _figure(task[stage], name) for name, heading in headings.items()}
@@ -89,7 +99,9 @@ def details(entry: Entry) -> Table:
         if task[stage]
     ]
     if gain := task["gain"]:
-        cells = {heading: _figure(gain, name) if name in gain else Cell("") for name, heading in headings.items()}
+        cells = {
+            heading: _figure(gain, name) if name in gain else Cell("") for name, heading in headings.items()
+        }
         rows.append({"": words("gain, paired")} | cells)
     return rows
 
@@ -168,7 +180,9 @@ def provenance(run: Json) -> dict[str, str]:
     for task, source in run["provenance"].items():
         prompt, extra = source["prompt"] or {}, source["details"]
         facts = {name: source[name] for name in ("model", "revision", "dtype")}
-        facts |= {name: prompt.get(name) for name in ("style", "chat", "chat_args", "instruction", "template")}
+        facts |= {
+            name: prompt.get(name) for name in ("style", "chat", "chat_args", "instruction", "template")
+        }
         facts |= {"shots": len(prompt["shots"]) if prompt else None, **extra.get("versions", {})}
         facts |= {name: value for name, value in extra.items() if name not in ("setup", "versions")}
         for name, value in facts.items():
@@ -176,6 +190,8 @@ def provenance(run: Json) -> dict[str, str]:
                 text = repr(value) if name == "template" else str(value)
                 settings.setdefault(name.replace("_", " "), {}).setdefault(text, []).append(task)
     return {
-        name: "\n".join(f"{text} ({', '.join(tasks)})" if len(values) > 1 else text for text, tasks in values.items())
+        name: "\n".join(
+            f"{text} ({', '.join(tasks)})" if len(values) > 1 else text for text, tasks in values.items()
+        )
         for name, values in settings.items()
     }

@@ -58,10 +58,15 @@ def comparison(report: Json) -> str:
     for entry in entries(report):
         seen = tables.observed(entry)
         if seen or entry.task is None or len(report["tasks"]) <= COMPARED_SINGLY:
-            parts += [printable(f"{entry.title} (n = {entry.figures['n']:,})"), terminal(tables.temperatures(entry))]
+            parts += [
+                printable(f"{entry.title} (n = {entry.figures['n']:,})"),
+                terminal(tables.temperatures(entry)),
+            ]
             parts += [paragraphs([advice.drawn(entry)]), terminal(seen, intervals=True)] if seen else []
     (whole,) = overall(report)
-    warnings = [f"warning: {e.title}: {warning}" for e in entries(report) for warning in e.figures["warnings"]]
+    warnings = [
+        f"warning: {e.title}: {warning}" for e in entries(report) for warning in e.figures["warnings"]
+    ]
     closing = [f"In plain words, for {whole.title}:", *(f"- {line}" for line in advice.temperatures(whole))]
     return "\n\n".join(filter(None, [*parts, paragraphs(warnings), paragraphs(closing)]))
 
@@ -88,5 +93,6 @@ def _escaped(text: str) -> str:
 
 def paragraphs(lines: Iterable[str]) -> str:
     return "\n".join(
-        textwrap.fill(printable(line), WIDTH, subsequent_indent="  ", break_on_hyphens=False) for line in lines
+        textwrap.fill(printable(line), WIDTH, subsequent_indent="  ", break_on_hyphens=False)
+        for line in lines
     )

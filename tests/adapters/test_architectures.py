@@ -10,7 +10,10 @@ from tests.helpers import SIZES, STARTER, ask, forward_logprobs, logprobs_of, ti
 
 SHOTS = tuple((f"Question: {q['question']}\nAnswer:", " " + q["choices"][0]) for q in STARTER[:2])
 REQUESTS = [
-    *(ask(f"Question: {q['question']}\nAnswer:", *(" " + c for c in q["choices"]), shots=SHOTS) for q in STARTER[2:7]),
+    *(
+        ask(f"Question: {q['question']}\nAnswer:", *(" " + c for c in q["choices"]), shots=SHOTS)
+        for q in STARTER[2:7]
+    ),
     ask("Short?", " A", " B", " B"),
     Request(("The cat", "The bird"), (" can fly.", " can fly.")),
 ]
@@ -22,7 +25,8 @@ SHARING = {
     "qwen2": {"use_sliding_window": True, "max_window_layers": 1, "sliding_window": 9},
     "qwen3": {"head_dim": 16},
     "mistral": WINDOW,
-    "gemma2": WINDOW | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 5},
+    "gemma2": WINDOW
+    | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 5},
     "gemma3_text": WINDOW | MIXED,
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {},
@@ -40,8 +44,21 @@ PLAIN = {
 }
 TOKENS = {name: SIZES[name] for name in ("vocab_size", "bos_token_id", "eos_token_id", "pad_token_id")}
 SEQ2SEQ = {
-    "t5": {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0},
-    "bart": {"d_model": 32, "encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48},
+    "t5": {
+        "d_model": 32,
+        "d_kv": 8,
+        "d_ff": 48,
+        "num_layers": 2,
+        "num_heads": 4,
+        "decoder_start_token_id": 0,
+    },
+    "bart": {
+        "d_model": 32,
+        "encoder_layers": 2,
+        "decoder_layers": 2,
+        "encoder_ffn_dim": 48,
+        "decoder_ffn_dim": 48,
+    },
 }
 
 
@@ -54,7 +71,7 @@ def assert_exact(adapter):
 
 
 def test_every_trusted_architecture_is_tested_here():
-    assert causal.TESTED <= SHARING.keys()
+    assert SHARING.keys() >= causal.TESTED
 
 
 @pytest.mark.parametrize("pass_tokens", [13, 1024])
@@ -111,7 +128,9 @@ def test_a_long_prefix_and_either_matrix_product(monkeypatch):
     for onednn in {False, torch.backends.mkldnn.is_available()}:
         monkeypatch.setattr(patches, "onednn_is_faster", lambda onednn=onednn: onednn)
         adapter = adapter_for(tiny_model(max_position_embeddings=1024))
-        np.testing.assert_allclose(logprobs_of(adapter, requests), forward_logprobs(adapter, requests), atol=1e-3)
+        np.testing.assert_allclose(
+            logprobs_of(adapter, requests), forward_logprobs(adapter, requests), atol=1e-3
+        )
 
 
 def test_shots_are_computed_once_and_logits_only_where_read():

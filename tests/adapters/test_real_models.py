@@ -8,7 +8,16 @@ import pytest
 import llmcal
 from tests.helpers import STARTER, forward_logprob
 
-LOGGED = ["mmlu_anatomy", "arc_easy", "arc_challenge", "commonsense_qa", "openbookqa", "piqa", "winogrande", "boolq"]
+LOGGED = [
+    "mmlu_anatomy",
+    "arc_easy",
+    "arc_challenge",
+    "commonsense_qa",
+    "openbookqa",
+    "piqa",
+    "winogrande",
+    "boolq",
+]
 
 
 def score(adapter, task, **options):
@@ -37,7 +46,9 @@ def test_flan_t5_matches_a_forward_pass(flan):
     tokenize = flan.tokenizer.encode
     expected = [
         [
-            forward_logprob(flan.model, tokenize(f"Question: {q['question']}\nAnswer:"), tokenize(choice)[:-1])
+            forward_logprob(
+                flan.model, tokenize(f"Question: {q['question']}\nAnswer:"), tokenize(choice)[:-1]
+            )
             for choice in q["choices"]
         ]
         for q in STARTER[:5]

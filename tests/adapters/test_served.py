@@ -76,7 +76,10 @@ def score(server, **options):
 
 def expected(scores):
     prompt = scores.provenance["starter"].prompt
-    return [truth(prompt.request(*pair).contexts[0])[:4] for pair in zip(scores.questions, scores.options, strict=True)]
+    return [
+        truth(prompt.request(*pair).contexts[0])[:4]
+        for pair in zip(scores.questions, scores.options, strict=True)
+    ]
 
 
 @pytest.mark.parametrize("chat", [False, True])
@@ -110,7 +113,13 @@ def test_a_passing_fault_is_retried(server, fault):
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [(429, "429.*--concurrency"), (500, "500"), ("slow", "timed out"), ("die", "cannot reach"), ("bare", "without top")],
+    [
+        (429, "429.*--concurrency"),
+        (500, "500"),
+        ("slow", "timed out"),
+        ("die", "cannot reach"),
+        ("bare", "without top"),
+    ],
 )
 def test_a_lasting_fault_is_explained_and_loses_nothing(server, tmp_path, fault, message):
     server.fault = lambda count, _: fault if count > 7 else None

@@ -34,14 +34,20 @@ def test_a_token_that_spans_the_join_is_scored():
     assert [TOKENIZERS[0].decode(ids) for ids in encoded.continuations] == [" the", " that"]
 
 
-WORDS = st.lists(st.sampled_from(["the", " ", "\n", "What", "a" * 90, "is", ":", "er", "  "]), max_size=40).map("".join)
+WORDS = st.lists(
+    st.sampled_from(["the", " ", "\n", "What", "a" * 90, "is", ":", "er", "  "]), max_size=40
+).map("".join)
 
 
 @given(WORDS, st.lists(WORDS, min_size=1, max_size=3), WORDS, st.sampled_from(TOKENIZERS))
 def test_tokenising_only_the_tail_gives_the_whole_text_s_tokens(preamble, contexts, option, tokenizer):
     requests = [ask(f"Q{context}", f"{option}x", " A", preamble=preamble) for context in contexts]
-    for request, encoded in zip(requests, Encoder(tokenizer, 10**5, seq2seq=False).encode(requests), strict=True):
-        for text, context, ids in zip(request.continuations, encoded.contexts, encoded.continuations, strict=True):
+    for request, encoded in zip(
+        requests, Encoder(tokenizer, 10**5, seq2seq=False).encode(requests), strict=True
+    ):
+        for text, context, ids in zip(
+            request.continuations, encoded.contexts, encoded.continuations, strict=True
+        ):
             assert context + ids == tokenizer(preamble + request.contexts[0] + text)["input_ids"]
 
 
@@ -65,4 +71,7 @@ def test_chat_prompts_have_a_fixed_date_and_take_arguments():
 @pytest.mark.parametrize(("chat", "end"), [(False, "\n"), (True, "</s>")])
 def test_a_label_that_is_a_prefix_of_another_is_closed(chat, end):
     encoded = encode(PromptFormat("cloze", "{{ question }}:", chat=chat).request("Hi", ["card", "card lost"]))
-    assert [TOKENIZERS[0].decode(ids).lstrip() for ids in encoded.continuations] == ["card" + end, "card lost" + end]
+    assert [TOKENIZERS[0].decode(ids).lstrip() for ids in encoded.continuations] == [
+        "card" + end,
+        "card lost" + end,
+    ]

@@ -54,11 +54,18 @@ def test_the_odd_rows_of_real_benchmarks(shared, tiny_folder):
 
 def test_arc_keys_may_be_digits(tmp_path):
     rows = [
-        {"id": key, "question": "Q?", "choices": {"text": ["x", "y", "z"], "label": list(keys)}, "answerKey": key}
+        {
+            "id": key,
+            "question": "Q?",
+            "choices": {"text": ["x", "y", "z"], "label": list(keys)},
+            "answerKey": key,
+        }
         for keys, key in (("ABC", "C"), ("123", "2"))
     ]
     data = hub_copy(tmp_path, "allenai/ai2_arc", test=rows)
-    card = "---\nconfigs:\n- config_name: ARC-Easy\n  data_files:\n  - {split: test, path: test.parquet}\n---\n"
+    card = (
+        "---\nconfigs:\n- config_name: ARC-Easy\n  data_files:\n  - {split: test, path: test.parquet}\n---\n"
+    )
     (tmp_path / "allenai/ai2_arc/README.md").write_text(card)
     assert [question.label for question in load("arc_easy", data_dir=data).questions] == [2, 1]
 
@@ -69,7 +76,10 @@ def test_hellaswag(tmp_path, tiny_folder):
     data = hub_copy(tmp_path, "Rowan/hellaswag", validation=[row])
     task = load("hellaswag", data_dir=data)
     request = task.request(task.questions[0])
-    assert (request.contexts[0], request.continuations[0]) == ("Tea: How to brew. Boil water. Then she", " pours it.")
+    assert (request.contexts[0], request.continuations[0]) == (
+        "Tea: How to brew. Boil water. Then she",
+        " pours it.",
+    )
     assert llmcal.score(tiny_folder, "hellaswag", data_dir=data).labels.tolist() == [1]
 
 
@@ -82,7 +92,12 @@ def test_a_hidden_label_is_never_the_last_option(tmp_path, hidden):
 
 def test_mmlu_pro(tmp_path, tiny_folder):
     rows = [
-        {"question": f"Which is {n - 1}?", "options": list(map(str, range(n))), "answer_index": n - 1, "category": "math"}
+        {
+            "question": f"Which is {n - 1}?",
+            "options": list(map(str, range(n))),
+            "answer_index": n - 1,
+            "category": "math",
+        }
         for n in (10, 3, 4)
     ]
     data = hub_copy(tmp_path, "TIGER-Lab/MMLU-Pro", test=rows[:2], validation=rows[2:])
@@ -117,7 +132,9 @@ def test_a_blank_varies_the_context(tmp_path):
 
 
 def test_templates_are_sandboxed_and_never_evaluate_the_data(tmp_path):
-    (tmp_path / "d.jsonl").write_text('{"question": "{{ 6 * 7 }}", "choices": ["{{ 1 }}", "b"], "answer": "A"}')
+    (tmp_path / "d.jsonl").write_text(
+        '{"question": "{{ 6 * 7 }}", "choices": ["{{ 1 }}", "b"], "answer": "A"}'
+    )
     (spec := tmp_path / "t.yaml").write_text('file: d.jsonl\nquestion: "Say {{ question }}"\n')
     task = load(spec)
     assert "Say {{ 6 * 7 }}\nA. {{ 1 }}" in task.request(task.questions[0]).contexts[0]

@@ -38,12 +38,20 @@ SAVED = {
     "semicolons.csv": joined(";"),
     "tabs.tsv": joined("\t"),
     "excel.csv": "\ufeffMy quiz;;\r\n;;\r\n" + joined(";", "\r\n\r\n") + "\r\n;;;;;\r\n",
-    "typed.csv": joined(" ; ", grid=[[c.swapcase() for c in GRID[0]], *([*r[:-1], r[-1].lower()] for r in GRID[1:])]),
-    "from_one.csv": joined(";", grid=[GRID[0], *([*r[:-1], n] for r, n in zip(GRID[1:], "314", strict=True))]),
+    "typed.csv": joined(
+        " ; ", grid=[[c.swapcase() for c in GRID[0]], *([*r[:-1], r[-1].lower()] for r in GRID[1:])]
+    ),
+    "from_one.csv": joined(
+        ";", grid=[GRID[0], *([*r[:-1], n] for r, n in zip(GRID[1:], "314", strict=True))]
+    ),
     "lines.jsonl": lines(RECORDS) + "\n\n",
     "array.json": json.dumps(RECORDS, indent=1),
-    "texts.jsonl": lines({"Question": q, "options": [f" {x}" for x in o], "label": o[i]} for q, o, i in EXPECTED),
-    "pandas.tsv": joined("\t", grid=[["question", "choices", "answer"], *([q, repr(o), str(i)] for q, o, i in EXPECTED)]),
+    "texts.jsonl": lines(
+        {"Question": q, "options": [f" {x}" for x in o], "label": o[i]} for q, o, i in EXPECTED
+    ),
+    "pandas.tsv": joined(
+        "\t", grid=[["question", "choices", "answer"], *([q, repr(o), str(i)] for q, o, i in EXPECTED)]
+    ),
 }
 
 
@@ -85,8 +93,17 @@ def test_an_answer_that_reads_two_ways_needs_the_flag(tmp_path, rows, form, labe
 
 
 def test_all_bad_rows_are_reported_before_the_model_loads(tmp_path):
-    rows = [GRID[0], GRID[1], [*GRID[2][:-1], ""], [*GRID[1][:-1], "D"], ["", *GRID[3][1:]], ["q", "a", "", "c", "", "A"]]
-    with pytest.raises(LlmcalError, match=r"(?s)q.csv has 4.*3: .*no answer.*4: .*3 options.*5: .*empty.*6: option B"):
+    rows = [
+        GRID[0],
+        GRID[1],
+        [*GRID[2][:-1], ""],
+        [*GRID[1][:-1], "D"],
+        ["", *GRID[3][1:]],
+        ["q", "a", "", "c", "", "A"],
+    ]
+    with pytest.raises(
+        LlmcalError, match=r"(?s)q.csv has 4.*3: .*no answer.*4: .*3 options.*5: .*empty.*6: option B"
+    ):
         llmcal.score("no-such-model", write_csv(tmp_path / "q.csv", rows))
 
 
@@ -128,7 +145,9 @@ def test_answers_all_in_one_slot_draw_a_warning(tmp_path):
 
 
 def test_a_task_column_groups_the_report(tmp_path, tiny_folder):
-    path = write_csv(tmp_path / "q.csv", [[*row, task] for row, task in zip(GRID, ["Task", "x", "y/z", "x"], strict=True)])
+    path = write_csv(
+        tmp_path / "q.csv", [[*row, task] for row, task in zip(GRID, ["Task", "x", "y/z", "x"], strict=True)]
+    )
     llmcal.score(tiny_folder, path, out=tmp_path / "run")
     tasks = llmcal.evaluate(llmcal.load_scores(tmp_path / "run"))["tasks"]
     assert {name: task["n"] for name, task in tasks.items()} == {"x": 2, "y/z": 1}
@@ -148,7 +167,11 @@ def test_the_shared_question_files(shared):
     assert {"None", "007", "NA", "null", "[4+2]"} <= {option for _, options, _ in clean for option in options}
     for name in ("excel.csv", "from_one.csv", "answer_as_text.jsonl"):
         assert read(folder / name) == clean
-    refusals = {"ambiguous": "--answer-format", "bad_rows": "(?s)line 3.*no answer.*line 5", "windows_1252": "not UTF-8"}
+    refusals = {
+        "ambiguous": "--answer-format",
+        "bad_rows": "(?s)line 3.*no answer.*line 5",
+        "windows_1252": "not UTF-8",
+    }
     for name, message in refusals.items():
         with pytest.raises(LlmcalError, match=message):
             read(folder / f"{name}.csv")

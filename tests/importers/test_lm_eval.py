@@ -12,7 +12,9 @@ def row(number=0, logprobs=(-1.0, -2.0), **changes):
         "doc_id": number,
         "doc": {},
         "target": "0",
-        "arguments": {f"gen_args_{i}": {"arg_0": f"Q{number}", "arg_1": f" option {i}"} for i in range(len(logprobs))},
+        "arguments": {
+            f"gen_args_{i}": {"arg_0": f"Q{number}", "arg_1": f" option {i}"} for i in range(len(logprobs))
+        },
         "filtered_resps": [[str(value), "False"] for value in logprobs],
         "acc": 1.0,
     } | changes

@@ -26,7 +26,9 @@ def saved(tmp_path, text):
 @pytest.mark.parametrize("name", SAVED)
 def test_tables_as_people_save_them(tmp_path, name):
     found = figures(saved(tmp_path, SAVED[name]))
-    assert (found["accuracy"], found["before"]["confidence"], found["before"]["nll"]) == pytest.approx((2 / 3, 0.65, NLL))
+    assert (found["accuracy"], found["before"]["confidence"], found["before"]["nll"]) == pytest.approx(
+        (2 / 3, 0.65, NLL)
+    )
 
 
 @pytest.mark.parametrize(
@@ -49,7 +51,9 @@ def test_bad_tables_name_the_row_and_cause(tmp_path, text, message):
 
 def test_a_zero_for_the_answer_is_finite_and_announced(tmp_path):
     with pytest.warns(LlmcalWarning, match="1 right answer.*probability 0"):
-        assert figures(saved(tmp_path, "prob_A,prob_B,label\n1,0,B\n"))["before"]["nll"] == pytest.approx(-np.log(1e-12))
+        assert figures(saved(tmp_path, "prob_A,prob_B,label\n1,0,B\n"))["before"]["nll"] == pytest.approx(
+            -np.log(1e-12)
+        )
 
 
 def test_confidence_alone_gives_what_can_be_known(tmp_path):

@@ -19,7 +19,10 @@ def test_flags_win_over_the_file_and_the_file_over_the_environment(tmp_path, mon
 
 
 def test_a_config_as_people_type_it(tmp_path):
-    run = read(tmp_path, "\ufeffTask: a, b\r\nData-Dir: x\r\nstyle: Letter\r\nlabels: [no, 007]\r\nchat_args: {think: false}")
+    run = read(
+        tmp_path,
+        "\ufeffTask: a, b\r\nData-Dir: x\r\nstyle: Letter\r\nlabels: [no, 007]\r\nchat_args: {think: false}",
+    )
     assert (run.task, run.data_dir, run.style) == (["a", "b"], "x", "letter")
     assert (run.labels, run.chat_args) == (["no", "007"], {"think": False})
 

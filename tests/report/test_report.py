@@ -31,7 +31,9 @@ def test_report_json_has_the_promised_shape_and_opens_again(written):
     assert stored["format_version"] == 1
     for entry in (stored["pooled"], *stored["tasks"].values()):
         assert entry["calibration_temperature"] > 1
-        assert {"ece", "nll", "brier", "confidence", "auroc"} <= entry["before"].keys() & entry["after"].keys()
+        assert {"ece", "nll", "brier", "confidence", "auroc"} <= entry["before"].keys() & entry[
+            "after"
+        ].keys()
     assert str(llmcal.load_report(folder)) == str(report)
 
 
@@ -58,7 +60,9 @@ def test_a_reused_frame_paints_what_a_fresh_figure_would(written):
     (entry,), painter = overall(written[0]), canvas.Painter()
     painter.paint(plots.reliability(replace(entry, figures=written[0]["tasks"]["=1+1"]))[0])
     panel = plots.reliability(entry)[0]
-    different = np.abs(painter.paint(panel).astype(int) - canvas.pixels(canvas.to_figure([panel]))).max(axis=2) > 40
+    different = (
+        np.abs(painter.paint(panel).astype(int) - canvas.pixels(canvas.to_figure([panel]))).max(axis=2) > 40
+    )
     assert different.mean() < 5e-4
 
 
@@ -68,7 +72,9 @@ def test_the_page_in_a_real_browser(written):
         pytest.skip("needs Chromium on the PATH, or its path in $CHROMIUM")
     url, events = (written[1] / "report.html").as_uri(), []
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=browser_path).new_page(viewport={"width": 375, "height": 700})
+        page = playwright.chromium.launch(executable_path=browser_path).new_page(
+            viewport={"width": 375, "height": 700}
+        )
         for event in ("console", "pageerror", "dialog"):
             page.on(event, lambda item: events.append(item))
         page.on("request", lambda request: request.url == url or events.append(request.url))
@@ -85,7 +91,10 @@ def test_the_page_in_a_real_browser(written):
 def test_runs_stand_side_by_side_and_are_paired_on_shared_questions(tmp_path):
     logits, labels = planted(300)
     noisy = logits + np.random.default_rng(1).normal(0, 3, logits.shape)
-    runs = {"good": Scores.from_logits(logits, labels), "noisy": Scores.from_logits(noisy[:200], labels[:200])}
+    runs = {
+        "good": Scores.from_logits(logits, labels),
+        "noisy": Scores.from_logits(noisy[:200], labels[:200]),
+    }
     report = llmcal.evaluate(runs)
     assert "pooled" not in report
     assert [run["pooled"]["n"] for run in report["runs"].values()] == [300, 200]

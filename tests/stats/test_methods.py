@@ -49,11 +49,15 @@ def test_the_unguarded_t_is_scikit_learn_s():
     logits, labels = planted(400, 2.2)
     theirs = CalibratedClassifierCV(FrozenEstimator(Identity().fit(logits, labels)), method="temperature")
     ours = llmcal.fit(Scores.from_logits(logits, labels), guard=False)
-    np.testing.assert_allclose(ours.predict_proba(logits), theirs.fit(logits, labels).predict_proba(logits), atol=1e-5)
+    np.testing.assert_allclose(
+        ours.predict_proba(logits), theirs.fit(logits, labels).predict_proba(logits), atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("guard", [True, False])
-@pytest.mark.parametrize(("labels", "message"), [([0] * 40, "every answer is right"), ([0, 1] * 20, "chance")])
+@pytest.mark.parametrize(
+    ("labels", "message"), [([0] * 40, "every answer is right"), ([0, 1] * 20, "chance")]
+)
 def test_t_stays_finite_and_says_why(labels, message, guard):
     with pytest.warns(LlmcalWarning, match=message):
         assert 1e-3 <= fitted([[2, 0]] * 40, labels, guard=guard) <= 1e3

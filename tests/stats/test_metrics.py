@@ -57,7 +57,9 @@ def test_smooth_ece_is_the_fixed_point_of_a_directly_summed_kernel():
     sample = sample_of(*planted(300, 2.5))
     width, grid = metrics.smooth_ece(sample.confidence, sample.correct), np.linspace(0, 1, 1001)
     images = (sample.confidence, -sample.confidence, 2 - sample.confidence)
-    smoothed = sum(norm.pdf(grid[:, None], x, width) for x in images) @ (sample.correct - sample.confidence) / 300
+    smoothed = (
+        sum(norm.pdf(grid[:, None], x, width) for x in images) @ (sample.correct - sample.confidence) / 300
+    )
     assert np.trapezoid(abs(smoothed), grid) == pytest.approx(width, abs=1e-3)
 
 
@@ -87,7 +89,8 @@ def test_risk_against_coverage():
 
 
 @pytest.mark.parametrize(
-    ("temperature", "verdict"), [(3, "overconfident"), (0.4, "underconfident"), (1, "not distinguishable from calibrated")]
+    ("temperature", "verdict"),
+    [(3, "overconfident"), (0.4, "underconfident"), (1, "not distinguishable from calibrated")],
 )
 def test_verdicts(temperature, verdict):
     assert llmcal.evaluate(planted_scores(600, temperature))["pooled"]["verdict"] == verdict
