@@ -1,4 +1,4 @@
-"""What the guard costs and saves: test NLL over 200 splits, on real classifiers and on planted temperatures."""
+"""What the guard costs and saves: test NLL over 200 splits, on real classifiers and planted T."""
 
 import runpy
 import warnings

@@ -20,9 +20,10 @@ MODELS = {
 
 
 def logits(model: Any, x: np.ndarray) -> np.ndarray:
-    if hasattr(model, "decision_function"):
-        return np.column_stack([np.zeros(len(x)), model.decision_function(x)])
-    return model.predict_log_proba(x)
+    if not hasattr(model, "decision_function"):
+        return model.predict_log_proba(x)
+    z = model.decision_function(x)  # with two classes, one column: the log-odds
+    return z if z.ndim == 2 else np.column_stack([np.zeros(len(z)), z])
 
 
 def losses(model: Any, seed: int, data: tuple[np.ndarray, np.ndarray] = DATA) -> list[float]:

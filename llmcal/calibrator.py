@@ -129,10 +129,11 @@ class Calibrator:
         elif source.prompt:
             differences = [mine.prompt.differences(source.prompt) for mine in own if mine.prompt]
             if differences and all(differences):
-                problem = f"it belongs to another prompt format ({'; '.join(min(differences, key=len))})"
+                nearest = min(differences, key=len)
+                problem = f"it belongs to another prompt format ({'; '.join(nearest)})"
         if problem and not force:
             raise LlmcalError(
-                f"the calibrator does not fit: {problem}. Fit a new one, or pass --force (force=True in Python)"
+                f"the calibrator does not fit: {problem}. Fit a new one, or pass --force (force=True)"
             )
         if problem:
             warn(f"the calibrator is applied by force: {problem}")
@@ -267,13 +268,13 @@ def _fit(
     conformal = decisions.fit_conformal(after, coverage) if coverage else None
     if abstention and abstention.threshold is None:
         outlook = (
-            f"About {abstention.questions_needed:,} labelled questions would, if the error rates seen here hold"
+            f"About {abstention.questions_needed:,} labelled questions would, if these error rates hold"
             if abstention.questions_needed
             else "More questions would not help: even its surest answers are wrong more often than that"
         )
         notes.append(
-            f"these {len(sample):,} questions cannot guarantee an error under {abstention.max_error:.3g}, so "
-            f"the calibrator abstains on everything. {outlook}"
+            f"these {len(sample):,} questions cannot guarantee an error under {abstention.max_error:.3g}, "
+            f"so the calibrator abstains on everything. {outlook}"
         )
     if conformal and conformal.threshold == 0:
         notes.append(

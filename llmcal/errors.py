@@ -2,7 +2,7 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 MAX_LISTED_PROBLEMS = 50
 
@@ -31,7 +31,7 @@ def refuse_rows(source: object, problems: Sequence[tuple[int, str]], unit: str =
     raise LlmcalError(f"{source} has {len(problems):,} problems:\n  " + "\n  ".join(lines))
 
 
-def require_choice(what: str, value: object, allowed: Iterable[str]) -> None:
+def require_choice(what: str, value: object, allowed: Collection[str]) -> None:
     if value not in allowed:
         raise LlmcalError(f"{what} must be one of {', '.join(allowed)}, not {value!r}")
 

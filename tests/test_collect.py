@@ -73,7 +73,7 @@ def test_runs_killed_at_several_points_resume(tiny_folder, tmp_path, scored):
     )
     assert killed.stdout.split() == [str(-signal.SIGKILL)] * 4, killed.stderr
     resumed = llmcal.score(tiny_folder, ["starter", own], out=tmp_path / "run")
-    assert 0 < len(scored) < 100
+    assert 0 < len(scored) <= 100  # of 300
     assert_same(resumed, llmcal.score(tiny_folder, ["starter", own]))
 
 

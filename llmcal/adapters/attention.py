@@ -1,7 +1,8 @@
 """Attention over a depth-first trie, registered with transformers as an attention implementation.
 
 Each layer keeps the keys and values of one root-to-node path. Nodes are taken in small blocks, and a
-block attends to its first node's ancestors and to itself, so the cost follows a node's depth and not the pass's size.
+block attends to its first node's ancestors and to itself, so the cost follows a node's depth and not the
+pass's size.
 """
 
 from collections.abc import Iterator

@@ -1,6 +1,7 @@
 """Causal models: shared prefixes where they give the plain forward pass's numbers, else that pass."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -35,14 +36,14 @@ class CausalAdapter(LocalAdapter):
         plain = np.array([not self.share_prefixes or _length(pair) > self._rope_limit for pair in pairs])
         if not plain.all():
             try:
-                totals[~plain] = self._fast([pairs[i] for i in np.flatnonzero(~plain)], temperatures)
+                totals[~plain] = self._fast(list(compress(pairs, ~plain)), temperatures)
             except Exception as error:  # unknown model code can fail in any way on a trie
                 if is_out_of_memory(error):
                     raise
                 warn(f"{self.name} is scored on the slower plain path: {first_line(error)}")
                 self.share_prefixes, self._shared, plain[:] = False, None, True
         if plain.any():
-            totals[plain] = self._plain([pairs[i] for i in np.flatnonzero(plain)], temperatures)
+            totals[plain] = self._plain(list(compress(pairs, plain)), temperatures)
         return totals
 
     def _plain(self, pairs: Sequence[Pair], temperatures: Sequence[float]) -> np.ndarray:

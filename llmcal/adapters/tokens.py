@@ -1,6 +1,7 @@
 """Requests to token ids: chat templates, the join between context and option, and the length limit."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,6 +12,7 @@ from llmcal.prompts import Request
 
 # Some chat templates print today's date. This one stands in, so that a run is the same on any day.
 FIXED_DAY = datetime(2025, 1, 1)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 # Text added to a long string changes only its last tokens, so only this much of it is tokenised again.
 TAIL_CHARACTERS = 80
 AGREEING_TOKENS = 4
@@ -73,10 +75,16 @@ class Encoder:
     def _chat(self, request: Request, messages: list[dict[str, str]], open_turn: bool) -> str:
         if not self.tokenizer.chat_template:
             raise LlmcalError("this model has no chat template: leave out --chat")
-        arguments = {"strftime_now": FIXED_DAY.strftime, **request.chat_args}
         try:
+            template = _TODAY.sub(
+                lambda call: repr(FIXED_DAY.strftime(call[2])), self.tokenizer.get_chat_template()
+            )
             return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=open_turn, **arguments
+                messages,
+                chat_template=template,
+                tokenize=False,
+                add_generation_prompt=open_turn,
+                **request.chat_args,
             )
         except Exception as error:  # a template can raise anything
             raise LlmcalError(f"the model's chat template fails: {first_line(error)}") from error

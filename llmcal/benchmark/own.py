@@ -65,8 +65,8 @@ def _answer_column(table: Table, options: TaskOptions) -> str:
     if column := table.column(wanted, "--answer-column"):
         return column
     raise LlmcalError(
-        f"{table.path} has no column named {' or '.join(wanted[:2])}; it has {some(table.names.values(), 10)}. "
-        "Name it with --answer-column, or pass --unlabelled"
+        f"{table.path} has no column named {' or '.join(wanted[:2])}; it has "
+        f"{some(table.names.values(), 10)}. Name it with --answer-column, or pass --unlabelled"
     )
 
 

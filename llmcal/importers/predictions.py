@@ -152,7 +152,9 @@ def _logits_problem(values: list[float]) -> str | None:
 
 def _probabilities_problem(values: list[float]) -> str | None:
     if not all(0 <= value <= 1 for value in values):
-        return "its values lie outside 0 to 1: name the columns logit_* if they are logits, or write percentages as 72%"
+        return (
+            "its values lie outside 0 to 1: name the columns logit_* for logits, or write percentages as 72%"
+        )
     if not 0 < sum(values) <= 1 + PROBABILITY_SUM_SLACK:
         return f"its probabilities sum to {sum(values):.3g}"
     return _logits_problem(values)

@@ -85,4 +85,5 @@ def _cause(answer: str, options: Sequence[str], reading: str, others_fit: bool) 
     if reading == "text" or not others_fit:
         return f"the answer {shown} is none of its {len(options)} options ({some(o[:20] for o in options)})"
     span = {"letter": f"A to {option_name(len(options) - 1)}", "index0": f"0 to {len(options) - 1}"}
-    return f"the answer is {shown}, but there are {len(options)} options, {span.get(reading, f'1 to {len(options)}')}"
+    span["index1"] = f"1 to {len(options)}"
+    return f"the answer is {shown}, but there are {len(options)} options, {span[reading]}"

@@ -246,7 +246,9 @@ def _from_grid(path: PathLike, unit: str, grid: Numbered, is_header: IsHeader) -
     top = list(islice(rows, HEADER_WITHIN))
     headers = [i for i, (_, cells) in enumerate(top) if is_header(_keys(cells))]
     if not headers:
-        widest = max((cells for _, cells in top[:3]), key=lambda cells: sum(map(bool, cells)), default=[])
+        widest: list[str] = max(
+            (cells for _, cells in top[:3]), key=lambda cells: sum(map(bool, cells)), default=[]
+        )
         return Table(path, unit, {column_key(cell): cell[:40] for cell in widest if cell})
     # A title can be a column's name too, such as "Text": the header is the first of the fullest.
     first = max(headers, key=lambda i: sum(map(bool, top[i][1])))

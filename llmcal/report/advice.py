@@ -70,12 +70,14 @@ def temperatures(entry: Entry) -> list[str]:
         return []
     grid = {row["sampling_temperature"]: row for row in sampling["grid"]}
     sampled = [tau for tau in grid if tau]
-    single = max(grid, key=lambda tau: grid[tau]["accuracy"])
+    # The lowest τ that is near the best: a smaller lead is noise.
+    near = max(row["accuracy"] for row in grid.values()) - 0.25 / task["n"] ** 0.5
+    single = min(tau for tau in grid if grid[tau]["accuracy"] >= near)
     vote = max(sampled, key=lambda tau: grid[tau]["vote_accuracy"])
     shares = min(sampled, key=lambda tau: grid[tau]["vote_nll"])
     lines = [
         f"For one right answer, take the top option ({task['accuracy']:.1%}). If you must generate it, "
-        f"{'τ = ' * bool(single)}{temperature_name(single)} does best here ({grid[single]['accuracy']:.1%}, "
+        f"{'τ = ' * bool(single)}{temperature_name(single)} is as good as any ({grid[single]['accuracy']:.1%}, "
         f"where τ = 1 gives {grid[1]['accuracy']:.1%}). That changes which answers you get, not what the "
         "model knows.",
         f"For a majority of {sampling['votes']} samples, τ = {vote:g} is the most accurate "
@@ -89,17 +91,18 @@ def temperatures(entry: Entry) -> list[str]:
     else:
         tau = EXAMPLE_SAMPLING_TEMPERATURE
         lines += [
-            f"To report confidence, divide the options' log-probabilities by T = {fitted:.2f} and renormalise. "
-            f"No answer changes, and ECE goes from {task['before']['ece']:.3f} to {task['after']['ece']:.3f} "
-            "out of sample.",
-            f"If the log-probabilities already include τ, divide by T/τ instead: {fitted / tau:.2f} at τ = {tau}. "
-            "That holds for single-token options, without top-k or top-p. `fit` and `predict` undo the τ "
-            "given as --sampling-temperature.",
+            f"To report confidence, divide the options' log-probabilities by T = {fitted:.2f} and "
+            f"renormalise. No answer changes, and ECE goes from {task['before']['ece']:.3f} to "
+            f"{task['after']['ece']:.3f} out of sample.",
+            f"If the log-probabilities already include τ, divide by T/τ instead: {fitted / tau:.2f} at "
+            f"τ = {tau}. That holds for single-token options, without top-k or top-p. `fit` and `predict` "
+            "undo the τ given as --sampling-temperature.",
         ]
     if not sampling["whole_vocabulary"]:
         lines.append(
-            "These scores lack the log-probabilities under each τ, so this compares among the options alone, "
-            "as if every sample were one of them. A local run stores them in letter style, or with --store-grid."
+            "These scores lack the log-probabilities under each τ, so this compares among the options "
+            "alone, as if every sample were one of them. A local run stores them in letter style, or with "
+            "--store-grid."
         )
     return lines
 
@@ -108,6 +111,6 @@ def drawn(entry: Entry) -> str:
     seen = entry.figures["sampling"]["observed"]
     filters = " and ".join(f"{name} = {seen[name]}" for name in ("top_k", "top_p") if seen[name])
     return (
-        f"Real samples: {seen['samples']} for each of the first {seen['questions']} questions, with 95% intervals."
+        f"Observed: {seen['samples']} real samples for each of the first {seen['questions']} questions."
         + (f" They were drawn with {filters}, which the prediction leaves out." if filters else "")
     )

@@ -17,6 +17,7 @@ from llmcal.report.text import printable
 INCHES, DPI = 3.6, 150
 BOX = 0.16, 0.235, 0.8, 0.64  # the axes within a panel: left, bottom, width, height
 TITLE_CHARACTERS = 40
+STRIP = 0.1  # its height
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Frame:
     keys: tuple[Key, ...]
     right: float = 1.0
     top: float = 1.0
+    strip: str = ""  # names a row of text below the plot
 
 
 @dataclass(frozen=True)
@@ -89,8 +91,9 @@ class Painter:
             self._frames[panel.frame] = canvas, axes, canvas.copy_from_bbox(figure.bbox)
         canvas, axes, background = self._frames[panel.frame]
         canvas.restore_region(background)
+        framing = set(axes.get_children())
         _fill(axes, panel)
-        added = [*axes.collections, *axes.patches, *axes.lines, *axes.texts]
+        added = [artist for artist in axes.get_children() if artist not in framing]
         for artist in sorted(added, key=lambda artist: artist.get_zorder()):
             axes.draw_artist(artist)
             artist.remove()
@@ -105,8 +108,10 @@ def _framed(frames: Sequence[Frame]) -> tuple[Figure, list[Axes]]:
         axes.set(xlim=(0, frame.right), ylim=(0, frame.top), xlabel=frame.xlabel, ylabel=frame.ylabel)
         axes.tick_params(labelsize=9)
         axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(color="0.93")
-        axes.set_axisbelow(True)
+        if frame.strip:
+            axes.set(yticks=axes.get_yticks(), ylim=(-STRIP, frame.top))
+            axes.axhline(0, color="0.8", linewidth=0.6)
+            axes.text(-0.045, -STRIP / 2, frame.strip, size=9, color="0.3", ha="right", va="center")
         axes.legend(
             handles=[Line2D([], [], **key.style) for key in frame.keys],
             loc="upper center",

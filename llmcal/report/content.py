@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 Json = dict[str, Any]
-POOLED = "all tasks, pooled"
+POOLED = "All tasks, pooled"
 
 
 @dataclass(frozen=True)

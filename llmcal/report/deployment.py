@@ -37,9 +37,9 @@ def _rules(fit: Fit) -> list[str]:
         lines.append(f"At these costs, it abstains below a confidence of {fit.costs.threshold:.3f}.")
     if (rule := fit.abstention) and rule.threshold is not None:
         lines.append(
-            f"It abstains below a confidence of {rule.threshold:.3f}. With probability {1 - rule.delta:.3g}, at "
-            f"most {100 * rule.max_error:.3g}% of its answers are wrong. Of {rule.n:,} held-out questions it "
-            f"answered {rule.answered:,}, with {rule.errors:,} wrong."
+            f"It abstains below a confidence of {rule.threshold:.3f}. With probability {1 - rule.delta:.3g}, "
+            f"at most {100 * rule.max_error:.3g}% of its answers are wrong. Of {rule.n:,} held-out questions "
+            f"it answered {rule.answered:,}, with {rule.errors:,} wrong."
         )
     elif rule:
         lines.append("It abstains on everything: these questions cannot guarantee the target.")
@@ -49,9 +49,9 @@ def _rules(fit: Fit) -> list[str]:
         )
     if fit.n_fitted < fit.n:
         lines.append(
-            f"{fit.n_fitted:,} questions fitted the calibrator; the other {fit.n - fit.n_fitted:,} give the figures "
-            "above and set the guarantee. It assumes that new questions are drawn like these, independently, "
-            "and put to the same model with the same prompt."
+            f"{fit.n_fitted:,} questions fitted the calibrator; the other {fit.n - fit.n_fitted:,} give the "
+            "figures above and set the guarantee. It assumes that new questions are drawn like these, "
+            "independently, and put to the same model with the same prompt."
         )
     return lines
 

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.stats import binom
 
-from llmcal.report.canvas import DPI, Frame, Key, Panel, shortened
+from llmcal.report.canvas import DPI, STRIP, Frame, Key, Panel, shortened
 from llmcal.report.content import Entry, Json
 from llmcal.stats.intervals import wilson
 
@@ -21,14 +21,15 @@ IDEAL = Key("calibrated", GREY, linestyle=":", linewidth=1)
 NOISE = Key("95% noise band", "#DDDDDD", linewidth=8)
 ONE, VOTE = Key("one sample", VERMILION, "o"), Key("majority vote", GREEN, "^")
 OFF, SCALED = Key("not an option", GREY, "x", ":"), Key("calibration T", BLUE, linestyle="--")
-COUNTS_SHOWN_UP_TO, CELLS_WRITTEN_UP_TO, NAMES_SHOWN_UP_TO = 20, 8, 100
+COUNTS_SHOWN_UP_TO, CELLS_WRITTEN_UP_TO, NAMES_SHOWN_UP_TO = 12, 8, 100
+COUNT_WIDTH = 0.082
 
 
 def reliability(entry: Entry) -> list[Panel]:
     task, panels = entry.figures, []
     for name, stage in _stages(entry).items():
-        keys = replace(STAGES[name], label="bin, with 95% interval"), Key("n in the bin", GREY, "$n$", "")
-        frame = Frame("confidence", "accuracy", (*keys, IDEAL, NOISE))
+        keys = replace(STAGES[name], label="bin, with 95% interval"), IDEAL, NOISE
+        frame = Frame("confidence", "accuracy", keys, strip="n")
         start = "before" if name == "before" else f"after T = {task['calibration_temperature']:.2f}"
         subtitle = f"{start}: ECE {stage['ece']:.3f}, floor {stage['ece_floor']:.3f}"
         panels.append(Panel(frame, entry.title, subtitle, partial(_draw_bins, stage["bins"], STAGES[name])))
@@ -46,11 +47,13 @@ def _draw_bins(bins: Json, key: Key, axes: Axes) -> None:
     axes.plot([0, 1], [0, 1], **IDEAL.style)
     axes.plot(*_uprights(confidence, wilson(accuracy * count, count)), color=key.color, linewidth=0.9)
     axes.plot(confidence, accuracy, clip_on=False, **key.style)
-    for i in range(len(count)) if len(count) <= COUNTS_SHOWN_UP_TO else ():
-        # Upright, and at the edge that the point is not near, so that neighbours do not collide.
-        low = accuracy[i] > 0.3
-        place: dict[str, Any] = {"ha": "right", "va": "bottom" if low else "top", "rotation": 90}
-        axes.text(confidence[i] - 0.004, 0.015 if low else 0.99, str(count[i]), size=7.5, color=GREY, **place)
+    if len(count) <= COUNTS_SHOWN_UP_TO:
+        # Labels are moved apart where bins lie close together.
+        steps = COUNT_WIDTH * np.arange(len(count))
+        places = np.minimum(np.maximum.accumulate(confidence - steps), 0.98 - steps[-1]) + steps
+        for x, n in zip(places, count, strict=True):
+            label = str(n) if n < 1000 else f"{n / 1000:.0f}k"
+            axes.text(x, -STRIP * 0.55, label, size=7.5, color="0.3", ha="center", va="center")
 
 
 def _uprights(x: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -26,7 +26,9 @@ def words(text: str) -> Cell:
 def number(value: float | None, interval: Sequence[float] | None = None, form: str = "z.3f") -> Cell:
     if value is None:
         return Cell(MISSING)
-    return Cell(format(value, form), " to ".join(format(end, form) for end in interval or ()))
+    ends = [format(end, form) for end in interval or ()]
+    signed = any(end[0] in "+-" for end in ends)
+    return Cell(format(value, form), (" to " if signed else "–").join(ends))
 
 
 def temperature_name(sampling_temperature: float) -> str:

@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections.abc import Iterable
 
-from tabulate import tabulate
+from tabulate import SEPARATING_LINE, tabulate
 
 from llmcal.report import advice, tables
 from llmcal.report.content import Json, entries, overall, runs
@@ -21,8 +21,10 @@ def printable(text: str) -> str:
 
 def terminal(table: Table, intervals: bool = False) -> str:
     rows = [[printable(_shown(cell, intervals)) for cell in row.values()] for row in table]
-    headings = ["\n".join(heading.rsplit(" ", 1)) for heading in table[0]]
-    return tabulate(rows, headings, colalign=_alignment(table), disable_numparse=True)
+    # Headings take two rows and no padding, which keeps a wide table within a terminal.
+    headings = list(zip(*(heading.rpartition(" ")[::2] for heading in table[0]), strict=True))
+    rows = [*(list(row) for row in headings if any(row)), SEPARATING_LINE, *rows]
+    return tabulate(rows, colalign=_alignment(table), disable_numparse=True)
 
 
 def markdown(report: Json) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from llmcal.errors import some
 from llmcal.scores import Scores
 
-LOW_MASS = 0.1
+LOW_MASS = 0.02  # a sound small model can give the letters as little as 0.04
 NO_MASS = 1e-6
 # Sound models give natural text -2 a character or more; a broken one gives -90 or less.
 BROKEN_PER_CHARACTER = -10.0

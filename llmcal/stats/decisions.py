@@ -74,7 +74,9 @@ def _questions_needed(
     fitting: Sample, held_out: Sample, thresholds: np.ndarray, max_error: float, delta: float
 ) -> int | None:
     """The size at which some threshold would pass, if the error rates seen so far hold."""
-    answered, errors = np.add(*(_answered_and_errors(part, thresholds) for part in (fitting, held_out)))
+    answered, errors = np.sum(
+        [_answered_and_errors(part, thresholds) for part in (fitting, held_out)], axis=0
+    )
     n = len(fitting) + len(held_out)
     rate = (errors + 0.5 * max_error) / (answered + 0.5)  # no errors in a few answers is not a rate of 0
     for growth in 1.25 ** np.arange(1, 42):

@@ -11,7 +11,7 @@ import numpy as np
 
 from llmcal.stats.sample import Sample
 
-T_RANGE = (1e-3, 1e3)
+LOWEST, HIGHEST = 1e-3, 1e3  # where T stops if the data set no limit
 # The guard. Sharpening makes the rare confident error, which a small set may not hold, very costly. So
 # T falls below 1 only as far as it would with so many more errors, spread evenly over the questions.
 GUARD_ERRORS = 1.5
@@ -32,6 +32,7 @@ class Likelihood:
         self.gaps = gaps if self.present is None else np.where(finite, gaps, 0)
         self.truth = gaps[sample.labels, np.arange(len(sample))]
         self.truth_total = float(self.truth.sum())
+        self.highest = max(HIGHEST, -10 * float(self.gaps.mean()))  # logits can be on any scale
 
     def moments(self, sharpness: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each question: the normaliser, and the mean and the variance of its logit."""
@@ -67,12 +68,12 @@ class Likelihood:
 
 
 def fit_temperature(likelihood: Likelihood, guard: bool = True, start: float = 1.0) -> float:
-    low, high = 1 / T_RANGE[1], 1 / T_RANGE[0]
+    low, high = 1 / likelihood.highest, 1 / LOWEST
     slope, curvature = likelihood.slope(1.0)
     if curvature == 0 and slope == 0:  # all options tie
         return 1.0
     if not guard and likelihood.truth_total == 0:
-        return T_RANGE[0]  # every answer is right: the loss falls for ever
+        return LOWEST  # every answer is right: the loss falls for ever
     extra_slope = GUARD_ERRORS * likelihood.mean_margin() if guard and slope < 0 else 0.0
     if slope <= 0 <= slope + extra_slope:
         return 1.0
@@ -118,7 +119,7 @@ def temperature_interval(likelihood: Likelihood, plain: float, fitted: float) ->
         low, high = sorted([1 / plain, 1 / limit])
         return 1 / _root(excess, low, high, 1 / plain + sign * reach)
 
-    return [min(edge(T_RANGE[0], 1), fitted), max(edge(T_RANGE[1], -1), fitted)]
+    return [min(edge(LOWEST, 1), fitted), max(edge(likelihood.highest, -1), fitted)]
 
 
 @dataclass(frozen=True)
@@ -135,16 +136,16 @@ class TemperatureFit:
 def explained_fit(likelihood: Likelihood, guard: bool) -> TemperatureFit:
     value = fit_temperature(likelihood, guard)
     fit = TemperatureFit(value, fit_temperature(likelihood, False, value) if guard else value, [])
-    if fit.plain <= T_RANGE[0] * 1.001 and likelihood.truth_total == 0:
+    if fit.plain <= LOWEST * 1.001 and likelihood.truth_total == 0:
         fit.notes.append(
             f"every answer is right, so the data put no lower limit on T; it stops at {value:.3g}"
         )
-    elif fit.plain >= T_RANGE[1] / 1.001:
+    elif fit.plain >= likelihood.highest / 1.001:
         fit.notes.append(
-            f"the scores do no better than chance, so the data put no upper limit on T; it stops at {value:.3g}"
+            f"the scores do no better than chance, so T has no upper limit; it stops at {value:.3g}"
         )
     elif fit.guard_acted:
         fit.notes.append(
-            f"the guard holds T at {value:.3g}: these questions are too few to trust the plain fit, {fit.plain:.3g}"
+            f"the guard holds T at {value:.3g}: the questions are too few for the plain fit, {fit.plain:.3g}"
         )
     return fit

@@ -1,5 +1,6 @@
 """Whether a calibration temperature carries over from one task to another."""
 
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ def transfer(
     return {
         "tasks": names,
         "nll_change": change.tolist(),
-        "harmful": sorted(harmful, key=lambda pair: -float(pair["nll_change"])),  # type: ignore[arg-type]
+        "harmful": sorted(harmful, key=itemgetter("nll_change"), reverse=True),
         "nll_pooled_temperature": float(with_shared.mean()),
         "nll_temperature_per_task": float(with_own.mean()),
         "per_task_gain_interval": mean_interval(with_shared - with_own),

@@ -63,7 +63,8 @@ def _calibration(bins: Bins, tasks: int) -> Verdict:
     level = ALPHA / (2 * tasks)  # Bonferroni, over two tests for each task
     null = calibrated_null(bins, max(NULL_DRAWS, min(int(10 / level), 400_000)))
     gaps = (bins.accuracy - bins.confidence) * bins.weights
-    rates = f"{bins.confidence @ bins.weights:.1%} sure on average, and right {bins.accuracy @ bins.weights:.1%} of the time"
+    sure, right = bins.confidence @ bins.weights, bins.accuracy @ bins.weights
+    rates = f"{sure:.1%} sure on average, and right {right:.1%} of the time"
     noise = f"ECE is {bins.ece:.3f}, where noise alone gives {null.floor:.3f}"
     minor_side = (bins.ece - abs(gaps.sum())) / 2
     if null.p_gap <= level or (null.p_ece <= level and minor_side < null.floor / 4):

@@ -7,10 +7,12 @@ from llmcal import LlmcalError, LlmcalWarning
 NLL = -np.log([0.7, 0.25, 0.5]).mean()
 SAVED = {
     "clean": "prob_A,prob_B,prob_C,label\n0.7,0.2,0.1,A\n0.75,0.25,,B\n0.2,0.3,0.5,C\n",
-    "excel": "\ufeffResults;;\r\n\r\nProb A; PROB_B;prob_c;Label\r\n0,7;0,2;0,1;a\r\n;;;\r\n0,75;0,25;;b \r\n0,2;0,3;0,5;C",
+    "excel": "\ufeffResults;;\r\n\r\nProb A; PROB_B;prob_c;Label\r\n"
+    "0,7;0,2;0,1;a\r\n;;;\r\n0,75;0,25;;b \r\n0,2;0,3;0,5;C",
     "percent": "prob_C,prob_A,prob_B,label\n10%,70%,20%,0\n,75 %,25%,1\n50%,20%,30%,2\n",
     "named": "prob_no,prob_yes,prob_maybe,label\n.7,.2,.1,No\n.75,.25,,yes\n.2,.3,.5,maybe\n",
-    "logits": f"logit_0,logit_1,logit_2,label\n{np.log(7)},{np.log(2)},0,0\n{np.log(3)},0,,1\n0,{np.log(1.5)},{np.log(2.5)},2",
+    "logits": f"logit_0,logit_1,logit_2,label\n"
+    f"{np.log(7)},{np.log(2)},0,0\n{np.log(3)},0,,1\n0,{np.log(1.5)},{np.log(2.5)},2",
 }
 
 

@@ -87,6 +87,10 @@ def test_neither_row_order_nor_a_constant_changes_anything(seed):
     assert first.pooled.out_of_sample["after"] == pytest.approx(second.pooled.out_of_sample["after"])
 
 
+def test_logits_on_a_huge_scale_are_not_taken_for_chance():
+    assert fitted(*planted(5000, 1e6)) == pytest.approx(1e6, rel=0.06)
+
+
 def test_the_guard_does_no_harm_on_breast_cancer():
     found = {name: np.array([losses(make(), seed) for seed in range(200)]) for name, make in MODELS.items()}
     assert found["naive Bayes"][0, :2] == pytest.approx([0.631, 0.160], abs=1e-3)
@@ -99,7 +103,7 @@ def test_the_guard_does_no_harm_on_breast_cancer():
 
 def test_the_guard_fades_and_says_when_it_acts():
     with pytest.warns(LlmcalWarning, match="the guard holds T"):
-        fitted(*planted(40, 0.3))
+        fitted(*planted(40, 0.3, spread=6))
     large = planted(20_000, 0.3)
     assert fitted(*large) == pytest.approx(fitted(*large, guard=False), rel=0.005)
 
