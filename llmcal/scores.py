@@ -143,7 +143,8 @@ class Scores:
         arrays |= {name: arrays[name][:, :width] for name in _PER_OPTION if name in arrays}
         kept = set(arrays["tasks"])
         changes: dict[str, Any] = {"provenance": {t: p for t, p in self.provenance.items() if t in kept}}
-        return replace(self, **(changes | arrays))
+        changes |= arrays
+        return replace(self, **changes)
 
     def task_rows(self) -> dict[str, np.ndarray]:
         if len(self.provenance) == 1:

@@ -132,29 +132,25 @@ class ServedAdapter:
         return None
 
     def _top(self, request: Request, shots: int, temperature: float) -> dict[str, float]:
-        shared = {"model": self.model, "max_tokens": 1, "temperature": temperature, "top_p": 1.0}
-        context = request.contexts[0]
+        body = {
+            "model": self.model,
+            "max_tokens": 1,
+            "temperature": temperature,
+            "top_p": 1.0,
+            **self._extras,
+        }
+        if request.chat:
+            body |= {"messages": request.messages(request.contexts[0], shots)}
+            body |= {"logprobs": True, "top_logprobs": self.top_logprobs}
+            body |= {"chat_template_kwargs": request.chat_args} if request.chat_args else {}
+        else:
+            body |= {"prompt": request.text(request.contexts[0], shots), "logprobs": self.top_logprobs}
         try:
-            if request.chat:
-                template = {"chat_template_kwargs": request.chat_args} if request.chat_args else {}
-                reply = self._client.chat.completions.with_raw_response.create(
-                    messages=request.messages(context, shots),
-                    logprobs=True,
-                    top_logprobs=self.top_logprobs,
-                    extra_body=self._extras | template,
-                    **shared,
-                )
-            else:
-                reply = self._client.completions.with_raw_response.create(
-                    prompt=request.text(context, shots),
-                    logprobs=self.top_logprobs,
-                    extra_body=self._extras,
-                    **shared,
-                )
+            # Untyped, because servers differ from OpenAI in the shape of their log-probabilities.
+            reply = self._client.post("/chat" * request.chat + "/completions", body=body, cast_to=object)
+            return _parse(reply["choices"][0]["logprobs"])
         except openai.OpenAIError as error:
             raise self._explained(error) from None  # the cause may quote the key
-        try:
-            return _parse(reply.http_response.json()["choices"][0]["logprobs"])
         except (LookupError, TypeError, ValueError, AttributeError):
             advice = "" if request.chat else ". Some servers give them only with --chat"
             raise LlmcalError(f"{self.url} replied without top log-probabilities{advice}") from None

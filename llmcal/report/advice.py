@@ -58,7 +58,9 @@ def transfer(run: Json) -> list[str]:
         f"{found['nll_temperature_per_task']:.3f} with a T for each task: {choice}."
     ]
     if harmful := found["harmful"]:
-        worst = (f"{h['fitted_on']}'s T on {h['judged_on']} (NLL {h['nll_change']:+.2f})" for h in harmful)
+        worst = (
+            f"the T of {h['fitted_on']} on {h['judged_on']} (NLL {h['nll_change']:+.2f})" for h in harmful
+        )
         lines.append(f"T does not carry over. Clearly worse than no scaling: {some(worst, 3)}.")
     return lines
 
@@ -77,9 +79,9 @@ def temperatures(entry: Entry) -> list[str]:
     shares = min(sampled, key=lambda tau: grid[tau]["vote_nll"])
     lines = [
         f"For one right answer, take the top option ({task['accuracy']:.1%}). If you must generate it, "
-        f"{'τ = ' * bool(single)}{temperature_name(single)} is as good as any ({grid[single]['accuracy']:.1%}, "
-        f"where τ = 1 gives {grid[1]['accuracy']:.1%}). That changes which answers you get, not what the "
-        "model knows.",
+        f"{'τ = ' * bool(single)}{temperature_name(single)} is as good as any "
+        f"({grid[single]['accuracy']:.1%}, where τ = 1 gives {grid[1]['accuracy']:.1%}). "
+        "Lowering τ changes which answers you get, not what the model knows.",
         f"For a majority of {sampling['votes']} samples, τ = {vote:g} is the most accurate "
         f"({grid[vote]['vote_accuracy']:.1%}). If the vote shares are to be the confidence, τ = {shares:g} "
         "has the lowest NLL.",

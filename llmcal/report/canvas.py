@@ -66,16 +66,26 @@ def to_figure(panels: Sequence[Panel]) -> Figure:
     return figure
 
 
-def pixels(figure: Figure) -> np.ndarray:
-    """(height, width, 3)"""
+def pixels(figure: Figure) -> Image.Image:
     (canvas := FigureCanvasAgg(figure)).draw()
-    return np.asarray(canvas.buffer_rgba())[..., :3]
+    return _image(canvas)
 
 
-def png(image: np.ndarray) -> bytes:
-    few_colours = Image.fromarray(image).quantize(method=Image.Quantize.FASTOCTREE)
-    few_colours.save(buffer := io.BytesIO(), "PNG", compress_level=4)
+def side_by_side(images: Sequence[Image.Image]) -> Image.Image:
+    """With a palette, which makes a PNG several times smaller."""
+    whole = Image.new("RGB", (sum(image.width for image in images), images[0].height))
+    for place, image in enumerate(images):
+        whole.paste(image, (place * image.width, 0))
+    return whole.quantize(method=Image.Quantize.FASTOCTREE)
+
+
+def png(image: Image.Image) -> bytes:
+    image.save(buffer := io.BytesIO(), "PNG", compress_level=4)
     return buffer.getvalue()
+
+
+def _image(canvas: FigureCanvasAgg) -> Image.Image:
+    return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
 
 
 class Painter:
@@ -84,7 +94,7 @@ class Painter:
     def __init__(self) -> None:
         self._frames: dict[Frame, tuple[FigureCanvasAgg, Axes, Any]] = {}
 
-    def paint(self, panel: Panel) -> np.ndarray:
+    def paint(self, panel: Panel) -> Image.Image:
         if panel.frame not in self._frames:
             figure, (axes,) = _framed([panel.frame])
             (canvas := FigureCanvasAgg(figure)).draw()
@@ -97,7 +107,7 @@ class Painter:
         for artist in sorted(added, key=lambda artist: artist.get_zorder()):
             axes.draw_artist(artist)
             artist.remove()
-        return np.asarray(canvas.buffer_rgba())[..., :3].copy()
+        return _image(canvas)
 
 
 def _framed(frames: Sequence[Frame]) -> tuple[Figure, list[Axes]]:

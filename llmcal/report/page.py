@@ -1,13 +1,14 @@
 """Draw every plot into its file, and put it all in one HTML page that needs nothing else."""
 
-import base64
 import warnings
+from base64 import b64encode
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib import style
+from PIL.Image import Image
 
 from llmcal.files import file_stem, write_whole
 from llmcal.report import advice, canvas, content, plots, tables, text
@@ -15,6 +16,7 @@ from llmcal.report.content import Entry, Json
 
 TASK_PLOTS = ("reliability", "histogram", "risk_coverage")
 UNFOLDED_UP_TO = 4  # tasks
+STYLE: Any = ["default", {"text.hinting": "no_hinting"}]  # hinting is slow
 
 
 @dataclass(frozen=True)
@@ -41,19 +43,18 @@ class _Gallery:
             Entry(name, None, {}), "transfer", [canvas.pixels(plots.transfer(run))], [description]
         )
 
-    def _store(
-        self, entry: Entry, kind: str, images: list[np.ndarray], descriptions: list[str]
-    ) -> list[Picture]:
-        encoded = [canvas.png(image) for image in images]
+    def _store(self, entry: Entry, kind: str, images: list[Image], descriptions: list[str]) -> list[Picture]:
         name = f"{kind}.png" if entry.task is None else f"{file_stem(entry.task)}.{kind}.png"
-        whole = encoded[0] if len(images) == 1 else canvas.png(np.hstack(images))
-        write_whole(self.folder / file_stem(entry.run) / name, whole)
-        return [
-            Picture(
-                "data:image/png;base64," + base64.b64encode(data).decode(), description, *image.shape[1::-1]
+        whole, (width, height) = canvas.side_by_side(images), images[0].size
+        write_whole(self.folder / file_stem(entry.run) / name, data := canvas.png(whole))
+        pictures = []
+        for place, description in enumerate(descriptions):
+            if len(images) > 1:
+                data = canvas.png(whole.crop((place * width, 0, (place + 1) * width, height)))
+            pictures.append(
+                Picture(f"data:image/png;base64,{b64encode(data).decode()}", description, width, height)
             )
-            for data, description, image in zip(encoded, descriptions, images, strict=True)
-        ]
+        return pictures
 
 
 def write_page(report: Json, folder: Path) -> None:
@@ -68,7 +69,7 @@ def write_page(report: Json, folder: Path) -> None:
         lstrip_blocks=True,
     )
     runs = content.runs(report)
-    with style.context("default"), warnings.catch_warnings():
+    with style.context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the page's own text has the name in full
         page = templates.get_template("page.html").render(
             report=report,

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from scipy.stats import binom
+from scipy.special import bdtrik
 
 from llmcal.report.canvas import DPI, STRIP, Frame, Key, Panel, shortened
 from llmcal.report.content import Entry, Json
@@ -38,12 +37,9 @@ def reliability(entry: Entry) -> list[Panel]:
 
 def _draw_bins(bins: Json, key: Key, axes: Axes) -> None:
     count, confidence, accuracy = (np.array(bins[name]) for name in ("count", "confidence", "accuracy"))
-    axes.plot(
-        *_uprights(
-            confidence, binom.ppf([0.025, 0.975], count[:, None], confidence[:, None]) / count[:, None]
-        ),
-        **NOISE.style,
-    )
+    # The binomial quantiles of the number right, if the bin were calibrated.
+    band = np.ceil(bdtrik([0.025, 0.975], count[:, None], confidence[:, None].clip(1e-9, 1 - 1e-9)))
+    axes.plot(*_uprights(confidence, band / count[:, None]), **NOISE.style)
     axes.plot([0, 1], [0, 1], **IDEAL.style)
     axes.plot(*_uprights(confidence, wilson(accuracy * count, count)), color=key.color, linewidth=0.9)
     axes.plot(confidence, accuracy, clip_on=False, **key.style)

@@ -94,15 +94,20 @@ class Platt:
 
     @classmethod
     def fit(cls, sample: Sample, guard: bool = True) -> Self:
-        from sklearn.linear_model import LogisticRegression
+        from scipy.optimize import minimize
+        from scipy.special import expit
 
         # Platt's targets stop short of 0 and 1, so that the fit is finite on any data.
         right = sample.correct.sum()
         targets = np.where(sample.correct, (right + 1) / (right + 2), 1 / (len(sample) - right + 2))
-        odds = np.tile(_log_odds(sample.confidence), 2)[:, None]
-        outcomes, weights = np.repeat([1, 0], len(sample)), np.concatenate([targets, 1 - targets])
-        curve = LogisticRegression(C=1e4, tol=1e-6, max_iter=1000).fit(odds, outcomes, weights)
-        return cls(float(curve.coef_[0, 0]), float(curve.intercept_[0]), sample.top_only)
+        x = np.stack([_log_odds(sample.confidence), np.ones(len(sample))])  # (2, n)
+
+        def objective(weights: np.ndarray) -> tuple[float, np.ndarray]:
+            z = weights @ x
+            return np.mean(np.logaddexp(0, z) - targets * z), x @ (expit(z) - targets) / len(z)
+
+        slope, intercept = minimize(objective, np.zeros(2), jac=True, method="L-BFGS-B", tol=1e-9).x
+        return cls(float(slope), float(intercept), sample.top_only)
 
     def apply(self, logp: np.ndarray) -> np.ndarray:
         top = _Top(logp, self.top_only)
@@ -125,13 +130,15 @@ class Isotonic:
 
     @classmethod
     def fit(cls, sample: Sample, guard: bool = True) -> Self:
-        from sklearn.isotonic import IsotonicRegression
+        from scipy.optimize import isotonic_regression
 
         margin = 1 / (len(sample) + 2)  # n questions cannot show a surer rate than this
-        curve = IsotonicRegression(y_min=margin, y_max=1 - margin).fit(
-            sample.confidence, sample.correct * 1.0
+        levels, index, counts = np.unique(sample.confidence, return_inverse=True, return_counts=True)
+        curve = isotonic_regression(np.bincount(index, sample.correct) / counts, weights=counts)
+        corners = np.union1d(curve.blocks[:-1], curve.blocks[1:] - 1)
+        return cls(
+            levels[corners].tolist(), curve.x[corners].clip(margin, 1 - margin).tolist(), sample.top_only
         )
-        return cls(curve.X_thresholds_.tolist(), curve.y_thresholds_.tolist(), sample.top_only)
 
     def apply(self, logp: np.ndarray) -> np.ndarray:
         top = _Top(logp, self.top_only)

@@ -7,7 +7,7 @@ import numpy as np
 from llmcal.stats.metrics import binned, headline
 from llmcal.stats.sample import SEED, Sample, log_softmax
 
-SIMULATED_VOTES = 20_000  # in all, spread over the questions
+SIMULATED_VOTES = 10_000  # in all, spread over the questions
 
 
 def among_options(sample: Sample, temperature: float) -> np.ndarray:
@@ -43,11 +43,11 @@ def _majority_vote(sample: Sample, p: np.ndarray, votes: int) -> dict[str, float
     rows = np.tile(np.arange(len(sample)), repeats)
     columns = np.arange(len(rows))
     edges = p.cumsum(axis=1).T.take(rows, axis=1)  # (K, ballots)
-    below = np.zeros(edges.shape, np.int32)
+    below = np.zeros(edges.shape, np.int16)
     rng = np.random.default_rng(SEED)
     for _ in range(votes):
         below += rng.random(len(rows)) < edges
-    counts = np.diff(below, axis=0, prepend=0)
+    counts = np.diff(below, axis=0, prepend=np.int16(0))
     valid, most, for_truth = below[-1], counts.max(axis=0), counts[sample.labels[rows], columns]
     correct = ((for_truth == most) & (most > 0)) / (counts == most).sum(axis=0)
     options = (sample.logp > -np.inf).sum(axis=1)[rows]

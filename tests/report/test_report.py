@@ -61,7 +61,10 @@ def test_a_reused_frame_paints_what_a_fresh_figure_would(written):
     painter.paint(plots.reliability(replace(entry, figures=written[0]["tasks"]["=1+1"]))[0])
     panel = plots.reliability(entry)[0]
     different = (
-        np.abs(painter.paint(panel).astype(int) - canvas.pixels(canvas.to_figure([panel]))).max(axis=2) > 40
+        np.abs(np.array(painter.paint(panel), int) - np.array(canvas.pixels(canvas.to_figure([panel])))).max(
+            axis=2
+        )
+        > 40
     )
     assert different.mean() < 5e-4
 

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.special import log_softmax, softmax
+from scipy.special import log_softmax, logit, softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.frozen import FrozenEstimator
+from sklearn.isotonic import IsotonicRegression
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 import llmcal
@@ -128,6 +130,18 @@ def test_the_contract_of_every_method(method, tmp_path):
 def test_the_other_options_share_the_rest_in_proportion(method):
     p = llmcal.fit(planted_scores(500, 3), method=method).predict_proba([5.0, 2, 1, 0])
     np.testing.assert_allclose(p[1:] / p[1:].sum(), softmax([2, 1, 0]))
+
+
+def test_platt_and_isotonic_agree_with_scikit_learn():
+    sample = sample_of(*planted(3000, 3, options=2))
+    x, y = sample.confidence, sample.correct
+    mapped = {m: np.exp(METHODS[m].fit(sample).apply(sample.logp)).max(axis=1) for m in ("platt", "isotonic")}
+    odds = logit(x.clip(max=1 - 1e-12))[:, None]
+    curve = LogisticRegression(C=1e9).fit(odds, y).predict_proba(odds)[:, 1]
+    np.testing.assert_allclose(mapped["platt"], curve.clip(0.5), atol=3e-3)
+    np.testing.assert_allclose(
+        mapped["isotonic"], IsotonicRegression().fit_transform(x, y).clip(0.5), atol=1e-3
+    )
 
 
 def test_vector_scaling_removes_a_liking_for_a():
