@@ -52,7 +52,8 @@ class Predictor:
                 "this calibrator belongs to a served model: give its --base-url, or pass --force"
             )
         if isinstance(model, str) and model == source.model and not options.get("base_url"):
-            options = {"revision": source.revision, "dtype": source.dtype} | options
+            fitted_with = {"revision": source.revision, "dtype": source.dtype}
+            options = fitted_with | {"max_length": source.details.get("max_length")} | options
         self._adapter = open_adapter(
             model, tokenizer, prompt.chat, validated(ModelOptions, options).model_dump()
         )

@@ -1,0 +1,66 @@
+"""For each task on which a run is at chance: does the model do better when it writes its own answer?
+
+It is shown the lettered options, and decodes greedily through plain transformers.
+"""
+
+import argparse
+import re
+from collections import Counter
+
+import numpy as np
+from tabulate import tabulate
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+
+import llmcal
+from llmcal.benchmark.load import load_tasks
+from llmcal.config import run_config
+from llmcal.stats.verdicts import CHANCE
+
+BATCH = 10
+
+
+def replies(name: str, prompts: list[str]) -> list[str]:
+    seq2seq = AutoConfig.from_pretrained(name).is_encoder_decoder
+    model = (AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM).from_pretrained(name, dtype="float32")
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="right" if seq2seq else "left")
+    texts = []
+    for start in range(0, len(prompts), BATCH):
+        inputs = tokenizer(prompts[start : start + BATCH], padding=True, return_tensors="pt")
+        output = model.generate(**inputs, max_new_tokens=5, do_sample=False)
+        texts += tokenizer.batch_decode(output[:, 0 if seq2seq else inputs.input_ids.shape[1] :], skip_special_tokens=True)
+    return texts
+
+
+def chosen(reply: str, options: list[str]) -> int:
+    """The option whose letter or text starts the reply; -1 if none does."""
+    if letter := re.match(r"\s*([A-Z])($|[.)\n])", reply):
+        return ord(letter[1]) - ord("A")
+    return next((i for i, option in enumerate(options) if reply.strip().lower().startswith(option.lower())), -1)
+
+
+def check(scores: llmcal.Scores, name: str, limit: int) -> list[str]:
+    own = scores.take(scores.task_rows()[name][:limit])
+    model, top = str(own.provenance[name].model), own.logprobs.argmax(axis=1)
+    (task,) = load_tasks([name], run_config(None, {"style": "letter"}))
+    questions = task.questions[:limit]
+    texts = replies(model, [(request := task.request(q)).text(request.contexts[0], 0) for q in questions])
+    written = np.array([chosen(text, q.options) for text, q in zip(texts, questions, strict=True)])
+    shortest = [len(q.options[i]) == min(map(len, q.options)) for q, i in zip(questions, top, strict=True)]
+    favourite, count = Counter(top).most_common(1)[0]
+    rates = top == own.labels, written == own.labels, written < 0, written == top, shortest
+    return [model, name, *(f"{np.mean(rate):.0%}" for rate in rates), f"{'ABCDEFGHIJ'[favourite]}, {count / len(top):.0%}"]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="+")
+    parser.add_argument("--limit", type=int, default=100)
+    arguments = parser.parse_args()
+    rows = [
+        check(llmcal.load_scores(run), name, arguments.limit)
+        for run in arguments.runs
+        for name, task in llmcal.load_report(run)["tasks"].items()
+        if task["verdict"] == CHANCE
+    ]
+    headers = ["scored right", "written right", "wrote no option", "same answer", "top is shortest", "top slot"]
+    print(tabulate(rows, ["model", "task", *headers], "github"))
