@@ -5,6 +5,7 @@ scoring is timed: tokenising and the model, not loading. Needs the `bench` extra
 """
 
 import argparse
+import importlib
 import multiprocessing
 import os
 import time
@@ -106,8 +107,13 @@ def needed_gflop(model: str, dtype: str, requests: list[Request]) -> float:
     return 2 * (weights * len(tree.tokens) + attention + logits) / 1e9
 
 
+def import_datasets() -> None:
+    """A real run of either tool holds this library in memory."""
+    importlib.import_module("datasets")
+
+
 def worker() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), import_datasets)
 
 
 def compare(task: str, arguments: argparse.Namespace) -> list[Any]:
