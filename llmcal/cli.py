@@ -1,5 +1,6 @@
 """The entry point: run a command, and turn faults into one message and an exit status."""
 
+import io
 import os
 import sys
 import warnings
@@ -15,6 +16,8 @@ QUIET |= {"HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # not every terminal's encoding has τ
+        sys.stdout.reconfigure(errors="backslashreplace")
     flags = vars(parser().parse_args(argv))
     command = flags.pop("command")
     for name, value in QUIET.items():

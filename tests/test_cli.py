@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -33,6 +34,12 @@ def test_nothing_but_a_model_imports_torch(table):
     modules = modules_after(f"assert not any(main(c.split()) for c in {commands})", table.parent)
     assert "numpy" in modules
     assert not modules & {"torch", "transformers", "datasets"}
+
+
+def test_a_terminal_without_greek_letters(table):
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    output = subprocess.check_output([sys.executable, "-m", "llmcal", "compare", table], env=environment)
+    assert b"In plain words" in output
 
 
 def test_help_imports_nothing_slow(tmp_path):

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import unicodedata
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
@@ -110,6 +111,9 @@ def _labels_found(
             f"{table.path} has no options. Give it a `choices` column or columns A, B, …, name its own with "
             "--option-columns, or list the labels of a classification task with --labels"
         )
+    bare = [unicodedata.normalize("NFKC", loose(label)).rstrip(".,;:!") for label in labels]
+    if twins := [repr(label) for label, key in zip(labels, bare, strict=True) if bare.count(key) > 1]:
+        raise LlmcalError(f"{table.path}: the labels {some(twins)} look alike. Mend them, or give --labels")
     warn(f"the labels come from {table.path}: {some(labels, 20)}. Give --labels to catch misspelt ones")
     return labels
 

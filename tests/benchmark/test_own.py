@@ -160,6 +160,11 @@ def test_labels_are_matched_whatever_their_case_and_a_misspelt_one_is_refused(tm
         read(write_csv(tmp_path / "m.csv", [*rows, ["d", "crad"]]), labels="card,card lost")
 
 
+def test_labels_that_are_found_in_the_file_may_not_look_alike(tmp_path):
+    with pytest.raises(LlmcalError, match="'bill', 'bill.' look alike"):
+        read(write_csv(tmp_path / "m.csv", [["text", "label"], ["a", "bill"], ["b", "bill."], ["c", "post"]]))
+
+
 def test_the_shared_question_files(shared):
     folder = shared / "inputs/questions"
     clean = read(folder / "clean.csv")
