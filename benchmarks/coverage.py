@@ -82,12 +82,15 @@ def false_alarms(n: int, tasks: int, trials: int) -> str:
 
 
 def guarantees(model: str, n: int, trials: int) -> list[str]:
-    new, rows = draw(model, 20_000, 4), []
+    # New questions are judged by their true probabilities: drawn labels would add noise of their own.
+    truth, rows = rng.normal(0, 4, (100_000, 4)), []
+    new, p = llmcal.Scores.from_logits(MODELS[model](truth)), softmax(truth, axis=1)
     for _ in range(trials):
         result = llmcal.fit(draw(model, n, 4), max_error=0.1, coverage=0.9).predict(new)
-        wrong = (result.answers != new.labels)[~result.abstain]
-        covered = result.answer_sets[np.arange(len(new)), new.labels].mean()
-        rows.append((wrong.sum() > 0.1 * len(wrong), len(wrong) / len(new), covered))
+        wrong = 1 - p[np.arange(len(p)), result.answers][~result.abstain]
+        rows.append(
+            (wrong.sum() > 0.1 * len(wrong), len(wrong) / len(p), p[result.answer_sets].sum() / len(p))
+        )
     return [f"{value:.1%}" for value in np.mean(rows, axis=0)]
 
 
@@ -113,9 +116,5 @@ if __name__ == "__main__":
     show(
         "Abstention at --max-error 0.1 --delta 0.05, and answer sets at --coverage 0.9",
         ["model", "n", "target missed", "answered", "sets that cover"],
-        [
-            [model, n, *guarantees(model, n, trials // 2)]
-            for model in ("T = 2.5", "no one T fits")
-            for n in SIZES
-        ],
+        [[model, n, *guarantees(model, n, trials)] for model in ("T = 2.5", "no one T fits") for n in SIZES],
     )

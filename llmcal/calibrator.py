@@ -89,6 +89,10 @@ class Calibrator:
         if self.normalize != "none":
             raise LlmcalError("this calibrator needs each option's length: give Scores to predict()")
         values = as_logits(logits, one_row=True) * checked_temperature(sampling_temperature)
+        sources = [self.provenance[task]] if task in self.provenance else self.provenance.values()
+        widths = {len(source.prompt.labels or ()) if source.prompt else 0 for source in sources}
+        if 0 not in widths and values.shape[-1] not in widths:
+            raise LlmcalError(f"this calibrator belongs to {some(widths)} labels, not {values.shape[-1]}")
         logp = self._fit_for(task).parameters.apply(log_softmax(np.atleast_2d(values)))
         return _probabilities(logp).reshape(values.shape)
 
@@ -160,6 +164,8 @@ def _probabilities(logp: np.ndarray) -> np.ndarray:
 
 def load_calibrator(path: PathLike) -> Calibrator:
     content = read_versioned_json(path, FORMAT_VERSION)
+    if "method" not in content:
+        raise LlmcalError(f"{path} is not a calibrator: `llmcal fit` makes one")
     try:
         calibrator = TypeAdapter(Calibrator).validate_python(content)
         require_choice(f"{path}: method", calibrator.method, METHODS)
@@ -203,7 +209,10 @@ def fit(
         if value is not None and not 0 < value < 1:
             raise LlmcalError(f"{name} must lie between 0 and 1, not {value}")
     costs = _costs(cost_wrong, cost_abstain, max_error)
-    scores = pool([scores] if isinstance(scores, Scores) else scores)
+    parts = scores if isinstance(scores, list | tuple) else [scores]
+    if not all(isinstance(part, Scores) for part in parts):
+        raise LlmcalError("fit takes Scores, or a list of them: see load_scores and Scores.from_logits")
+    scores = pool(parts)  # type: ignore[arg-type]
     if is_top_only(scores) and (METHODS[method].needs_all_options or coverage):
         raise LlmcalError(
             "with only confidence and correct, use --method platt or isotonic, and no --coverage"
@@ -270,7 +279,8 @@ def _fit(
         outlook = (
             f"About {abstention.questions_needed:,} labelled questions would, if these error rates hold"
             if abstention.questions_needed
-            else "More questions would not help: even its surest answers are wrong more often than that"
+            else "Even its surest answers here are wrong more often than that, so more labels are "
+            "unlikely to help. A stronger model, --shots or --method vector may"
         )
         notes.append(
             f"these {len(sample):,} questions cannot guarantee an error under {abstention.max_error:.3g}, "

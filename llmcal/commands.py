@@ -12,7 +12,6 @@ from llmcal.benchmark.spec import built_in
 from llmcal.config import ModelOptions, run_config
 from llmcal.errors import LlmcalError
 from llmcal.importers.sources import load_runs, load_scores
-from llmcal.inputs.tables import NoHeaderError
 from llmcal.outputs import table_suffix, write_table
 from llmcal.report import deployment, text
 from llmcal.report.report import Report, evaluate
@@ -53,9 +52,9 @@ def compare(source: str, out: str | None = None, answer_format: str | None = Non
 
 def fit(sources: list[str], out: str, answer_format: str | None = None, **flags: Any) -> None:
     _keep_inputs(out, sources)
-    fitted = calibration.fit(
-        [load_scores(source, answer_format=answer_format) for source in sources], **flags
-    )
+    if Path(out).exists() and Path(out).suffix.lower() != ".json":
+        raise LlmcalError(f"--out {out} exists, and is no calibrator: choose a name that ends in .json")
+    fitted = calibration.fit([load_scores(path, answer_format=answer_format) for path in sources], **flags)
     fitted.save(out)
     print(f"{deployment.describe(fitted)}\n\nWrote {out}")
 
@@ -71,20 +70,20 @@ def predict(
     table_suffix(out)
     _keep_inputs(out, [calibrator, source])
     fitted = calibration.load_calibrator(calibrator)
+    others: list[dict[str, str]] = []
     if model := flags.pop("model", None):
+        if Path(source).is_dir():
+            raise LlmcalError(f"{source} is a folder: stored scores need no --model")
         if sampling_temperature != 1:
             raise LlmcalError("with --model the scores are raw: leave out --sampling-temperature")
         options = {name: flags.pop(name) for name in ModelOptions.model_fields if name in flags}
-        scores = predictor.score_new_questions(fitted, source, model, force, flags, options)
+        scores, others = predictor.score_new_questions(fitted, source, model, force, flags, options)
     elif flags:
         raise LlmcalError(f"--{next(iter(flags)).replace('_', '-')} applies to new questions: add --model")
     else:
-        try:
-            scores = load_scores(source, labelled=False)
-        except NoHeaderError as error:
-            raise LlmcalError(f"{error}. If these are new questions, add --model") from error
+        scores = load_scores(source, labelled=False)
     predictions = fitted.predict(scores, sampling_temperature=sampling_temperature, force=force)
-    write_table(out, deployment.prediction_rows(scores, predictions))
+    write_table(out, deployment.prediction_rows(scores, predictions, others))
     abstained = "" if predictions.abstain is None else f", abstaining on {predictions.abstain.sum():,}"
     print(f"Wrote {len(scores):,} predictions to {out}{abstained}")
 

@@ -62,9 +62,15 @@ class Predictor:
     def ask(self, question: str, options: Sequence[str] | None = None, *, task: str | None = None) -> Answer:
         """`options` default to the labels of a classification task."""
         prompt = prompt_for(self.calibrator, task)
-        choices = [str(option).strip() for option in options or prompt.labels or ()]
+        if not isinstance(question, str) or not question.strip():
+            raise LlmcalError(f"ask takes one question as text, not {question!r:.40}")
+        if isinstance(options, str):
+            raise LlmcalError("give the options as a list")
+        choices = [str(option).strip() for option in (prompt.labels or () if options is None else options)]
         if problem := option_problem(choices):
             raise LlmcalError(f"cannot ask this question: {problem}")
+        if prompt.labels and choices != prompt.labels and not self._force:
+            raise LlmcalError(f"this calibrator belongs to the labels {some(prompt.labels)}: give no options")
         asked = Question("0", question.strip(), choices, None)
         job = Task(task or next(iter(self.calibrator.provenance)), prompt, [asked])
         ((_, reply),) = self._adapter.score([request := job.request(asked)])
@@ -109,8 +115,8 @@ def score_new_questions(
     force: bool,
     reading: dict[str, Any],
     options: dict[str, Any],
-) -> Scores:
-    """Score a file of questions, in its own order. It is checked before the model loads."""
+) -> tuple[Scores, list[dict[str, str]]]:
+    """A file's scores and its other cells, in its own order. It is checked before the model loads."""
     default = next(iter(calibrator.provenance))
     labels = prompt_for(calibrator, default).labels
     questions, _ = read_questions(
@@ -128,4 +134,4 @@ def score_new_questions(
             task.request(question)
     scores = Predictor(calibrator, model, force=force, **options)._score(tasks)
     order = [row for rows in groups.values() for row in rows]
-    return scores.take(sorted(range(len(order)), key=order.__getitem__))
+    return scores.take(sorted(range(len(order)), key=order.__getitem__)), [q.others for q in questions]

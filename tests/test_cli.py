@@ -118,6 +118,12 @@ def test_predictions_can_be_reported_on_in_every_format(cli, table, tmp_path, su
     assert confidence == pytest.approx(expected.confidence.tolist())
 
 
+def test_fit_never_replaces_another_kind_of_file(cli, table, tmp_path):
+    (other := tmp_path / "labels.xlsx").write_text("precious")
+    assert ".json" in cli("fit", table, "--out", other, status=1).err
+    assert other.read_text() == "precious"
+
+
 def test_a_workbook_keeps_formulas_as_text(tmp_path):
     write_table(tmp_path / "p.xlsx", [{"text": "=1+1", "p": -0.5}])
     text, number = openpyxl.load_workbook(tmp_path / "p.xlsx").active[2]

@@ -10,6 +10,7 @@ import llmcal
 from llmcal.arguments import parser
 from tests.helpers import ROOT, SMOL
 
+MODELS = re.compile(f"{SMOL}|google/flan-t5-base")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -24,7 +25,7 @@ def commands(block):
 def test_the_examples_run_and_the_links_lead_somewhere(page, cli, tiny_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = page.read_text(encoding="utf-8")
-    blocks = re.findall(r"^```(\w+)(?: file=(\S+))?\n(.*?)^```", text.replace(SMOL, tiny_folder), re.M | re.S)
+    blocks = re.findall(r"^```(\w+)(?: file=(\S+))?\n(.*?)^```", MODELS.sub(tiny_folder, text), re.M | re.S)
     for language, file, block in blocks:
         if file:
             Path(file).write_text(block, encoding="utf-8")

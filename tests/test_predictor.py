@@ -29,7 +29,10 @@ def test_classification_through_score_fit_and_predict(tiny_folder, tmp_path, cli
     known = write_csv(
         tmp_path / "known.csv", [["text", "label"], *([t, labels[i % 3]] for i, t in enumerate(texts))]
     )
-    new = write_csv(tmp_path / "new.csv", [["Text"], *([text] for text in texts[::-1])])
+    new = write_csv(
+        tmp_path / "new.csv",
+        [["Ticket", "Text", "Answer"], *([f"0{i}", texts[i], "?"] for i in range(39, -1, -1))],
+    )
     flags = "--labels", ",".join(labels), "--instruction", "Sort it.", "--style", style
     cli("score", "--model", tiny_folder, "--task", known, *flags, "--out", tmp_path / "run")
     cli(
@@ -46,11 +49,24 @@ def test_classification_through_score_fit_and_predict(tiny_folder, tmp_path, cli
     cli("predict", "--calibrator", calibrator, new, "--model", tiny_folder, "--out", tmp_path / "asked.csv")
     stored, asked = read_csv(tmp_path / "stored.csv"), read_csv(tmp_path / "asked.csv")[::-1]
     assert [row["question"] for row in asked] == texts
+    assert (asked[7]["Ticket"], asked[7]["input_Answer"]) == ("07", "?")
     for first, second in zip(stored, asked, strict=True):
         assert (first["answer"], first["abstain"]) == (second["answer"], second["abstain"])
         assert float(first[f"prob_{labels[1]}"]) == pytest.approx(
             float(second[f"prob_{labels[1]}"]), abs=1e-4
         )
+    predictor = llmcal.Predictor(calibrator)
+    assert predictor.ask(texts[0]).confidence == pytest.approx(float(stored[0]["confidence"]), abs=1e-4)
+    for question, options in [
+        (texts[0], "a, b"),
+        (texts[0], ["other", "labels"]),
+        ("", None),
+        (float("nan"), None),
+    ]:
+        with pytest.raises(LlmcalError):
+            predictor.ask(question, options)
+    with pytest.raises(LlmcalError, match="labels, not 2"):
+        predictor.calibrator.predict_proba([1, 2])
     assert (
         "add --model"
         in cli("predict", "--calibrator", calibrator, new, "--out", tmp_path / "x.csv", status=1).err

@@ -19,6 +19,7 @@ from llmcal.prompts import MAX_OPTIONS, option_name
 QUESTION_COLUMNS = ("question", "text")
 LIST_COLUMNS = ("choices", "options")
 ANSWER_COLUMNS = ("answer", "label", "answerkey", "answer_key", "correct_answer")
+NEW_QUESTIONS = "For questions without answers, use `llmcal predict --model`"
 _SLOT_COLUMN = re.compile(r"(?:(?:option|choice|answer)_?)?([a-z])|(?:option|choice)_?([0-9]{1,3})")
 
 
@@ -32,6 +33,8 @@ def read_questions(path: str, options: TaskOptions) -> tuple[list[Question], lis
     columns = [] if options.labels else _option_columns(table, options, {text_column, answer_column})
     labels = None if columns else options.labels or _labels_found(table, text_column, answer_column, options)
     id_column, group_column = table.column(["id"]), table.column(["task"])
+    used = {text_column, id_column, group_column, *columns}
+    spare = {key: name for key, name in table.names.items() if options.unlabelled and key not in used}
     questions, answers, seen = [], [], set()
     for position, (number, row) in enumerate(table.rows):
         try:
@@ -45,7 +48,8 @@ def read_questions(path: str, options: TaskOptions) -> tuple[list[Question], lis
             table.problems.append((number, str(error)))
             continue
         seen.add((group, name))
-        questions.append(Question(name, text, choices, None, group))
+        others = {header: cell_text(row.get(key)) for key, header in spare.items()}
+        questions.append(Question(name, text, choices, None, group, others))
         answers.append((number, cell_text(row.get(answer_column or "")), choices))
     if not answer_column:
         table.refuse_problems()
@@ -104,6 +108,8 @@ def _labels_found(
     for label, _ in written.most_common():
         spellings.setdefault(loose(label), label)
     labels = [spellings[key] for key in sorted(spellings) if key]
+    if answer_column and not labels:
+        raise LlmcalError(f"{table.path}: the column {table.names[answer_column]} is empty. {NEW_QUESTIONS}")
     classifying = text_column != "question" or options.instruction
     coded = all(len(label) == 1 or re.fullmatch(r"-?[\d.]+", label) for label in labels)
     if not classifying or coded or not 2 <= len(labels) <= MAX_OPTIONS:

@@ -1,6 +1,6 @@
 """A task's questions, and the choices that users make about how they are read and asked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 import yaml
@@ -26,6 +26,7 @@ class Question:
     options: list[str]
     label: int | None
     group: str | None = None  # from a `task` column
+    others: dict[str, str] = field(default_factory=dict)  # an unlabelled row's other cells, by header
 
     @property
     def key(self) -> str:

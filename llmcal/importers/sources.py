@@ -6,6 +6,7 @@ from llmcal.errors import LlmcalError, some, warn
 from llmcal.files import PathLike
 from llmcal.importers.lm_eval import UnsuitableLog, is_log, read_log
 from llmcal.importers.predictions import read_predictions
+from llmcal.inputs.tables import NoHeaderError
 from llmcal.scores import NotScoresError, Scores, pool, read_scores
 from llmcal.store import RunFolder
 
@@ -25,7 +26,11 @@ def load_scores(source: PathLike, *, answer_format: str | None = None, labelled:
             return read_scores(path)
         except NotScoresError:
             pass
-    return read_log(path) if is_log(path) else read_predictions(path, answer_format, labelled)
+    try:
+        return read_log(path) if is_log(path) else read_predictions(path, answer_format, labelled)
+    except NoHeaderError as error:
+        advice = "run `llmcal score` on them first" if labelled else "add --model"
+        raise LlmcalError(f"{error}. If these are questions, {advice}") from error
 
 
 def load_runs(sources: list[str], answer_format: str | None = None) -> dict[str, Scores]:

@@ -35,11 +35,18 @@ def scaling(entry: Entry) -> list[str]:
         return [f"No T is fitted: that takes {MIN_QUESTIONS} distinct questions or more."]
     low, high = task["gain"]["intervals"]["nll"]
     effect = "helps" if low > 0 else "hurts" if high < 0 else "makes no clear difference"
-    return [
+    lines = [
         f"Scaling by T = {task['calibration_temperature']:.2f} {effect}: out of sample, ECE goes from "
         f"{task['before']['ece']:.3f} to {task['after']['ece']:.3f}, and the gain in NLL is "
         f"{task['gain']['nll']:z.3f} ({low:z.3f} to {high:z.3f})."
     ]
+    vector = task["calibrators"]["vector"]
+    if vector["accuracy"] > task["accuracy_interval"][1] and vector["nll"] < task["after"]["nll"]:
+        lines.append(
+            "The model favours some options over others: `llmcal fit --method vector` corrects that, and "
+            f"lifts accuracy to {vector['accuracy']:.1%} out of sample."
+        )
+    return lines
 
 
 def transfer(run: Json) -> list[str]:
@@ -86,16 +93,23 @@ def temperatures(entry: Entry) -> list[str]:
         f"({grid[vote]['vote_accuracy']:.1%}). If the vote shares are to be the confidence, τ = {shares:g} "
         "has the lowest NLL.",
     ]
+    if (grid[1]["off_option"] or 0) > 0.5:
+        lines[1] = (
+            "Most samples are not an option word for word, and count as wrong here even if they mean the "
+            "right one. In letter style, a capable model keeps to the options."
+        )
     if task["verdict"] == CHANCE:
         lines = ["The model does no better than chance here, so no sampling temperature makes it reliable."]
     if (fitted := task["calibration_temperature"]) is None:
         lines += scaling(entry)
     else:
-        tau = EXAMPLE_SAMPLING_TEMPERATURE
+        tau, (low, _) = EXAMPLE_SAMPLING_TEMPERATURE, task["gain"]["intervals"]["nll"]
         lines += [
             f"To report confidence, divide the options' log-probabilities by T = {fitted:.2f} and "
             f"renormalise. No answer changes, and ECE goes from {task['before']['ece']:.3f} to "
-            f"{task['after']['ece']:.3f} out of sample.",
+            f"{task['after']['ece']:.3f} out of sample."
+            + " The gain is within noise, so T = 1 would do too."
+            * (low <= 0),
             f"If the log-probabilities already include τ, divide by T/τ instead: {fitted / tau:.2f} at "
             f"τ = {tau}. That holds for single-token options, without top-k or top-p. `fit` and `predict` "
             "undo the τ given as --sampling-temperature.",

@@ -1,5 +1,6 @@
 """A calibrator in words, and its predictions as the rows of a table."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ def describe(calibrator: Calibrator) -> str:
     rows, lines = [], ["The figures after calibration are out of sample."]
     for name, fit in fits.items():
         row = {"task": words(name), "method": words(calibrator.method), "n": number(fit.n, form=",")}
+        if fit.n_fitted < fit.n:
+            row["judged on"] = number(fit.n - fit.n_fitted, form=",")
         row["T"] = number(getattr(fit.parameters, "calibration_temperature", None))
         for key, heading in (("accuracy", "accuracy"), ("ece", "ECE"), ("nll", "NLL"), ("brier", "Brier")):
             for stage in ("before", "after"):
@@ -36,8 +39,11 @@ def _rules(fit: Fit) -> list[str]:
     if fit.costs:
         lines.append(f"At these costs, it abstains below a confidence of {fit.costs.threshold:.3f}.")
     if (rule := fit.abstention) and rule.threshold is not None:
+        policy = (
+            f"abstains below a confidence of {rule.threshold:.3f}" if rule.threshold else "never abstains"
+        )
         lines.append(
-            f"It abstains below a confidence of {rule.threshold:.3f}. With probability {1 - rule.delta:.3g}, "
+            f"It {policy}. With probability {1 - rule.delta:.3g}, "
             f"at most {100 * rule.max_error:.3g}% of its answers are wrong. Of {rule.n:,} held-out questions "
             f"it answered {rule.answered:,}, with {rule.errors:,} wrong."
         )
@@ -56,7 +62,9 @@ def _rules(fit: Fit) -> list[str]:
     return lines
 
 
-def prediction_rows(scores: Scores, predictions: Predictions) -> list[dict[str, Any]]:
+def prediction_rows(
+    scores: Scores, predictions: Predictions, others: Sequence[dict[str, str]] = ()
+) -> list[dict[str, Any]]:
     """Options are named by their text where all questions share them, as labels do, and else by letter."""
     shared = _shared_options(scores)
     names = shared or [option_name(slot) for slot in range(scores.logprobs.shape[1])]
@@ -79,6 +87,9 @@ def prediction_rows(scores: Scores, predictions: Predictions) -> list[dict[str, 
             columns["label"] = [names[slot] for slot in scores.labels]
         values = np.where(scores.mask, predictions.probabilities.astype(object), None)  # type: ignore[call-overload]
         columns |= {f"prob_{name}": column for name, column in zip(names, values.T, strict=False)}
+    ours = set(map(column_key, columns))
+    for header in others[0] if others else ():
+        columns[f"input_{header}" if column_key(header) in ours else header] = [row[header] for row in others]
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 

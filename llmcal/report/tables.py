@@ -134,14 +134,14 @@ def temperatures(entry: Entry) -> Table:
     headings = {"accuracy": "accuracy", "off_option": "not an option", "ece": "ECE", "nll": "NLL"}
     headings |= {"vote_accuracy": f"{vote} accuracy", "vote_ece": f"{vote} ECE", "vote_nll": f"{vote} NLL"}
     rows = {
-        f"sampling, τ = {tau:g}" if (tau := row["sampling_temperature"]) else "sampling, greedy": row
-        for row in sampling["grid"]
+        f"τ = {tau:g}" if (tau := row["sampling_temperature"]) else "greedy": row for row in sampling["grid"]
     }
     if task["after"]:
-        name = f"calibration, T = {task['calibration_temperature']:.2f}"
+        name = f"T = {task['calibration_temperature']:.2f}"
         rows[name] = task["after"] | {"accuracy": task["accuracy"]}
     return [
-        {"temperature": words(name)} | {heading: number(row.get(key)) for key, heading in headings.items()}
+        {"temperature": words(name), "kind": words("calibration" if name[0] == "T" else "sampling")}
+        | {heading: number(row.get(key)) for key, heading in headings.items()}
         for name, row in rows.items()
     ]
 
