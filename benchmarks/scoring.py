@@ -56,6 +56,23 @@ def time_llmcal(model: str, dtype: str, requests: list[Request], grid: tuple[flo
     return seconds, np.concatenate([found[i] for i in range(len(requests))]), peak_megabytes()
 
 
+def profile(model: str, dtype: str, requests: list[Request], grid: tuple[float, ...]) -> str:
+    """The share of llmcal's time in the linear layers, and in attention's products."""
+    import torch
+
+    with torch.profiler.profile() as profiler:
+        seconds = time_llmcal(model, dtype, requests, grid)[0]
+    parts = {
+        "linear": ("_linear_pointwise", "::mm", "::addmm"),
+        "attention": ("::bmm", "attention", "_softmax"),
+    }
+    spent = {event.key: event.self_cpu_time_total / 1e6 / seconds for event in profiler.key_averages()}
+    return ", ".join(
+        f"{part} {sum(share for key, share in spent.items() if any(sign in key for sign in signs)):.0%}"
+        for part, signs in parts.items()
+    )
+
+
 @cache
 def harness(model: str, dtype: str) -> Any:
     from lm_eval.models.huggingface import HFLM
@@ -142,6 +159,7 @@ def compare(task: str, arguments: argparse.Namespace) -> list[Any]:
                 bare.append(ours.submit(time_llmcal, *job, requests, ()).result()[0])
             rates.append(theirs.submit(best_gflops, arguments.dtype).result())
         gflop = ours.submit(needed_gflop, *job, requests).result()
+        print(f"{task}: {gflop:.0f} GFLOP; {ours.submit(profile, *job, requests, grid).result()}")
     seconds, peer_seconds = (median(timing[0] for timing in timings) for timings in (mine, peer))
     print(f"{task}: llmcal {[round(t[0], 1) for t in mine]} s, lm-eval {[round(t[0], 1) for t in peer]} s,")
     print(f"  lm-eval by batch size { {size: round(t[0], 1) for size, t in trials.items()} }", flush=True)
