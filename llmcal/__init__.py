@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 from llmcal.errors import LlmcalError, LlmcalWarning
 
 if TYPE_CHECKING:
-    from llmcal.calibrator import Calibrator, fit, load_calibrator
+    from llmcal.calibrator import Calibrator, load_calibrator
     from llmcal.collect import score
     from llmcal.comparison import compare
+    from llmcal.fitting import fit
     from llmcal.importers.sources import load_scores
     from llmcal.predictor import Predictor
     from llmcal.report.report import Report, evaluate, load_report
@@ -32,9 +33,10 @@ __all__ = [
 
 # Each name is imported on first use, which keeps `llmcal --help` instant.
 _HOMES = {
-    "calibrator": ("Calibrator", "fit", "load_calibrator"),
+    "calibrator": ("Calibrator", "load_calibrator"),
     "collect": ("score",),
     "comparison": ("compare",),
+    "fitting": ("fit",),
     "importers.sources": ("load_scores",),
     "predictor": ("Predictor",),
     "report.report": ("Report", "evaluate", "load_report"),

@@ -19,7 +19,8 @@ from llmcal.config import ModelOptions, RunConfig, run_config
 from llmcal.errors import LlmcalError, warn
 from llmcal.files import PathLike, file_stem
 from llmcal.prompts import Request
-from llmcal.scores import SAMPLING_GRID, UNLABELLED, Provenance, Scores, concat, from_columns
+from llmcal.provenance import Provenance
+from llmcal.scores import SAMPLING_GRID, UNLABELLED, Scores, concat, from_columns
 from llmcal.store import RunFolder
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from tabulate import tabulate
 
-from llmcal import calibrator as calibration
-from llmcal import collect, comparison, predictor
+from llmcal import collect, comparison, fitting, predictor
 from llmcal.adapters.team import is_main_process
 from llmcal.benchmark.spec import built_in
+from llmcal.calibrator import load_calibrator
 from llmcal.config import ModelOptions, run_config
 from llmcal.errors import LlmcalError
 from llmcal.importers.sources import load_runs, load_scores
@@ -23,6 +23,7 @@ def score(config: str | None = None, **flags: Any) -> None:
     run = run_config(config, flags)
     if not run.out:
         raise LlmcalError("give a folder for the results with --out")
+    _keep_inputs(_report_files(run.out), run.task)
     scores = collect.execute(run)
     if not is_main_process():
         return
@@ -41,20 +42,22 @@ def score(config: str | None = None, **flags: Any) -> None:
 def report(
     sources: list[str], out: str | None = None, answer_format: str | None = None, **flags: Any
 ) -> None:
+    _keep_inputs(_report_files(out), sources)
     result = evaluate(load_runs(sources, answer_format), **flags)
     _show(result, text.summary(result), out or _run_folder(sources))
 
 
 def compare(source: str, out: str | None = None, answer_format: str | None = None, **flags: Any) -> None:
+    _keep_inputs(_report_files(out), [source])
     result = comparison.compare(load_scores(source, answer_format=answer_format), **flags)
     _show(result, text.comparison(result), out or _run_folder([source]))
 
 
 def fit(sources: list[str], out: str, answer_format: str | None = None, **flags: Any) -> None:
-    _keep_inputs(out, sources)
+    _keep_inputs([Path(out)], sources)
     if Path(out).exists() and Path(out).suffix.lower() != ".json":
         raise LlmcalError(f"--out {out} exists, and is no calibrator: choose a name that ends in .json")
-    fitted = calibration.fit([load_scores(path, answer_format=answer_format) for path in sources], **flags)
+    fitted = fitting.fit([load_scores(path, answer_format=answer_format) for path in sources], **flags)
     fitted.save(out)
     print(f"{deployment.describe(fitted)}\n\nWrote {out}")
 
@@ -68,8 +71,8 @@ def predict(
     **flags: Any,
 ) -> None:
     table_suffix(out)
-    _keep_inputs(out, [calibrator, source])
-    fitted = calibration.load_calibrator(calibrator)
+    _keep_inputs([Path(out)], [calibrator, source])
+    fitted = load_calibrator(calibrator)
     others: list[dict[str, str]] = []
     if model := flags.pop("model", None):
         if Path(source).is_dir():
@@ -116,6 +119,12 @@ def _run_folder(sources: list[str]) -> str | None:
     )
 
 
-def _keep_inputs(out: str, inputs: list[str]) -> None:
-    if Path(out).resolve() in [Path(path).resolve() for path in inputs]:
-        raise LlmcalError(f"--out {out} would replace an input: choose another name")
+def _report_files(out: str | None) -> list[Path]:
+    """Those that have the suffix of a possible input."""
+    return [Path(out, name) for name in ("report.csv", "report.json")] if out else []
+
+
+def _keep_inputs(outputs: list[Path], inputs: list[str]) -> None:
+    for output in outputs:
+        if output.resolve() in [Path(path).resolve() for path in inputs]:
+            raise LlmcalError(f"writing {output} would replace an input: choose another --out")

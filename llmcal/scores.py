@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from llmcal.errors import LlmcalError, first_line, some, warn
 from llmcal.files import PathLike, check_version, write_whole
-from llmcal.prompts import PromptFormat
+from llmcal.provenance import Provenance
 
 FORMAT_VERSION = 1
 UNLABELLED = -1
@@ -24,35 +24,6 @@ PROBABILITY_SUM_SLACK = 0.05  # room for probabilities that were rounded before 
 
 class NotScoresError(LlmcalError):
     """A sound Parquet file that holds something other than llmcal's scores."""
-
-
-@dataclass(frozen=True)
-class Provenance:
-    """What produced a task's scores. Whatever is unknown is None."""
-
-    model: str | None = None
-    revision: str | None = None
-    weights: str | None = None  # checksum of the weights as loaded
-    dtype: str | None = None
-    prompt: PromptFormat | None = None
-    raw: bool = False  # log-probabilities over the whole vocabulary, not bare logits
-    top_only: bool = False  # the two columns are (the answer given, any other)
-    details: dict[str, Any] = field(default_factory=dict)
-
-    @classmethod
-    def from_json(cls, content: dict[str, Any]) -> "Provenance":
-        prompt = content.get("prompt")
-        return cls(**{**content, "prompt": PromptFormat(**prompt) if prompt else None})
-
-    def same_model(self, other: "Provenance") -> bool:
-        if self.weights and other.weights and self.dtype == other.dtype:
-            return self.weights == other.weights
-        revisions = {self.revision, other.revision} - {None}
-        return self.model == other.model and len(revisions) < 2
-
-    def model_label(self) -> str:
-        version = self.revision or self.weights
-        return (self.model or "an unnamed model") + (f" ({version[:8]})" if version else "")
 
 
 # Columns that a source may lack: attribute -> (name in the file, type, value of a gap).

@@ -11,7 +11,8 @@ from filelock import FileLock, Timeout
 from llmcal.benchmark.task import Task
 from llmcal.errors import LlmcalError, some
 from llmcal.files import file_stem
-from llmcal.scores import UNLABELLED, NotScoresError, Provenance, Scores, concat, read_scores
+from llmcal.provenance import Provenance
+from llmcal.scores import UNLABELLED, NotScoresError, Scores, concat, read_scores
 
 PARTS = ".partial"
 

@@ -8,7 +8,7 @@ from scipy.special import log_softmax, softmax
 import llmcal
 from llmcal import LlmcalError, LlmcalWarning, Scores
 from llmcal.prompts import PromptFormat
-from llmcal.scores import Provenance
+from llmcal.provenance import Provenance
 from llmcal.stats.sample import by_task
 from tests.helpers import planted, planted_scores
 

@@ -79,6 +79,8 @@ def test_report_redoes_what_score_wrote(cli, tiny_folder, tmp_path):
         ("report nothing", "no such file"),
         ("report table.csv --bins 0", "bins must be"),
         ("report table.csv --normalize chars", "length"),
+        ("report report.csv --out .", "would replace an input"),
+        ("score --model m --task report.csv --out .", "would replace an input"),
         ("fit table.csv --out table.csv", "would replace an input"),
         ("fit table.csv --out c.json --max-error 5", "between 0 and 1"),
         ("predict --calibrator table.csv table.csv --out p.csv", "not valid JSON"),

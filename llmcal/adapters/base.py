@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from llmcal.prompts import Request
-from llmcal.scores import Provenance
+from llmcal.provenance import Provenance
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from llmcal.adapters.tokens import Encoder, Ids
 from llmcal.errors import LlmcalError
 from llmcal.files import digest
 from llmcal.prompts import Request
-from llmcal.scores import Provenance
+from llmcal.provenance import Provenance
 
 Pair = tuple[Ids, Ids]  # (context, continuation)
 

@@ -13,8 +13,9 @@ from llmcal.adapters.base import Scored
 from llmcal.errors import LlmcalError, warn
 from llmcal.files import digest
 from llmcal.prompts import Request
-from llmcal.scores import SMALLEST_PROBABILITY, Provenance
+from llmcal.provenance import Provenance
 
+LEAST_LEFT_OVER = 1e-12  # rounding can make the listed probabilities sum to 1
 ABSENT = -9999  # OpenAI's mark for a token outside the top k
 # Beyond OpenAI's own parameters. Other servers default to filters, or take them from the model's files.
 FILTERS_OFF = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "repeat_penalty": 1.0}
@@ -97,7 +98,7 @@ class ServedAdapter:
         # Some servers strip each token's leading space. Where they keep it, " A" and "A" differ.
         spaced = any(token[:1] == " " for token in top)
         found = [top.get(letter if spaced else letter.strip()) for letter in request.continuations]
-        left_over = max(1 - np.exp(list(top.values())).sum(), SMALLEST_PROBABILITY)
+        left_over = max(1 - np.exp(list(top.values())).sum(), LEAST_LEFT_OVER)
         # A missing option is no likelier than the last one listed, nor than all that is left.
         bound = min(*top.values(), np.log(left_over))
         return Scored(

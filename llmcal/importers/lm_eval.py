@@ -11,7 +11,8 @@ from llmcal.errors import LlmcalError, first_line, refuse_rows
 from llmcal.files import read_text
 from llmcal.inputs.tables import json_records
 from llmcal.prompts import fold_key
-from llmcal.scores import Provenance, Scores, from_columns
+from llmcal.provenance import Provenance
+from llmcal.scores import Scores, from_columns
 
 MAX_MEGABYTES = 4000
 _NAME = re.compile(r"(?:samples_)?(.*?)(?:_(\d{4}-\d\d-\d\dT.*))?")

@@ -13,7 +13,8 @@ from llmcal.errors import LlmcalError, some
 from llmcal.inputs.answers import settle
 from llmcal.inputs.tables import Table, cell_text, read_table
 from llmcal.prompts import fold_key
-from llmcal.scores import PROBABILITY_SUM_SLACK, Provenance, Scores
+from llmcal.provenance import Provenance
+from llmcal.scores import PROBABILITY_SUM_SLACK, Scores
 
 EXPECTED = "logit_* or prob_* columns and label, or else confidence and correct"
 TRUTH = dict.fromkeys(("1", "true", "yes", "y", "t", "correct", "right"), 0) | dict.fromkeys(

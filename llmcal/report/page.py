@@ -30,6 +30,10 @@ class Picture:
 class _Gallery:
     def __init__(self, folder: Path) -> None:
         self.folder, self.painter = folder, canvas.Painter()
+        # Those of an earlier report may show tasks, or a model, that this one lacks.
+        for kind in TASK_PLOTS:
+            for stale in folder.glob(f"*.{kind}.png"):
+                stale.unlink()
 
     def plot(self, entry: Entry, kind: str) -> list[Picture]:
         """The file has the panels side by side. The page has them singly, so that a phone can stack them."""
