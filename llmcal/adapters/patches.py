@@ -1,5 +1,6 @@
 """Temporary changes to a model that make scoring exact and fast. Each is undone on the way out."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -15,6 +16,11 @@ from torch.nn.functional import linear
 HEAD_SLICE = 8192  # rows of a 16-bit output layer that are held in float32 at one time
 ONEDNN_MIN_WORK = 2**22  # multiplications; with fewer, the call costs more than it saves
 ONEDNN_MIN_GAIN = 1.1
+
+# oneDNN and torch each keep a kernel for the last 1,024 shapes. Every pass has new ones, so memory would
+# grow for thousands of questions. Both read their variable on first use.
+for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_variable, "16")
 
 
 def _forward_name(module: nn.Module) -> str:
