@@ -3,10 +3,9 @@
 import argparse
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
 
 import numpy as np
-from scipy.special import softmax
+from simulated import MODELS, SIZES, draw
 from tabulate import tabulate
 
 import llmcal
@@ -17,23 +16,7 @@ from llmcal.stats.summary import figures, gain, scaled_out_of_sample
 from llmcal.stats.temperature import Likelihood, fit_temperature, temperature_interval
 from llmcal.stats.verdicts import CALIBRATED, CHANCE, verdicts
 
-SIZES = (100, 300, 3000)
 POPULATION = 400_000
-# From the true logits of four options, what the model reports.
-MODELS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "calibrated": lambda z: z,
-    "T = 1.25": lambda z: 1.25 * z,
-    "T = 2.5": lambda z: 2.5 * z,
-    "T = 0.6": lambda z: 0.6 * z,
-    "no one T fits": lambda z: 3 * np.tanh(z),
-}
-rng = np.random.default_rng(1)
-
-
-def draw(model: str, n: int, spread: float = 2.0) -> llmcal.Scores:
-    truth = rng.normal(0, spread, (n, 4))
-    labels = (softmax(truth, axis=1).cumsum(axis=1) < rng.random((n, 1))).sum(axis=1)
-    return llmcal.Scores.from_logits(MODELS[model](truth), labels)
 
 
 def sample(model: str, n: int) -> Sample:
@@ -81,19 +64,6 @@ def false_alarms(n: int, tasks: int, trials: int) -> str:
     return f"{alarms / trials:.1%}"
 
 
-def guarantees(model: str, n: int, trials: int) -> list[str]:
-    # New questions are judged by their true probabilities: drawn labels would add noise of their own.
-    truth, rows = rng.normal(0, 4, (100_000, 4)), []
-    new, p = llmcal.Scores.from_logits(MODELS[model](truth)), softmax(truth, axis=1)
-    for _ in range(trials):
-        result = llmcal.fit(draw(model, n, 4), max_error=0.1, coverage=0.9).predict(new)
-        wrong = 1 - p[np.arange(len(p)), result.answers][~result.abstain]
-        rows.append(
-            (wrong.sum() > 0.1 * len(wrong), len(wrong) / len(p), p[result.answer_sets].sum() / len(p))
-        )
-    return [f"{value:.1%}" for value in np.mean(rows, axis=0)]
-
-
 def show(title: str, headers: list[str], rows: list[list[object]]) -> None:
     print(f"\n{title}\n{tabulate(rows, headers, 'github')}", flush=True)
 
@@ -112,9 +82,4 @@ if __name__ == "__main__":
         "Reports that call any calibrated task miscalibrated",
         ["n", "1 task", "5 tasks"],
         [[n, *(false_alarms(n, tasks, trials) for tasks in (1, 5))] for n in SIZES],
-    )
-    show(
-        "Abstention at --max-error 0.1 --delta 0.05, and answer sets at --coverage 0.9",
-        ["model", "n", "target missed", "answered", "sets that cover"],
-        [[model, n, *guarantees(model, n, trials)] for model in ("T = 2.5", "no one T fits") for n in SIZES],
     )
