@@ -1,5 +1,6 @@
 """Labelled questions in the form that the statistics take, and their folds."""
 
+import zlib
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -102,7 +103,7 @@ def by_task(scores: Scores, normalize: str = "none", sampling_temperature: float
             f"{unlabelled:,} of the {len(scores):,} questions have no label: only `predict` takes those"
         )
     logp, top_only = log_softmax(logits_of(scores, normalize, sampling_temperature)), is_top_only(scores)
-    order = _canonical_rank(logp, scores.labels)
+    order, answers = _canonical_rank(logp, scores.labels), top_answers(logp, top_only)
     samples = {}
     for name, rows in scores.task_rows().items():
         keys = None if scores.fold_keys is None else scores.fold_keys[rows]
@@ -113,7 +114,7 @@ def by_task(scores: Scores, normalize: str = "none", sampling_temperature: float
         else:
             # Equal scores are not duplicates, and a hash of the outcome would sort the folds by outcome.
             rows = rows[np.argsort(order[rows])]
-            folds = np.random.default_rng(SEED).permutation(len(rows)) % FOLDS
+            folds = _dealt(scores.labels[rows], answers[rows])
         samples[name] = Sample(take_rows(logp, rows), scores.labels[rows], folds, rows, top_only)
     return samples
 
@@ -125,6 +126,16 @@ def pooled(samples: list[Sample]) -> Sample:
     columns = (np.concatenate([getattr(s, name) for s in samples]) for name in ("labels", "folds", "rows"))
     labels, folds, rows = columns
     return Sample(np.asfortranarray(logp), labels, folds, rows, samples[0].top_only)
+
+
+def _dealt(labels: np.ndarray, answers: np.ndarray) -> np.ndarray:
+    """Balanced folds for rows in their canonical order.
+
+    With one seed for all data, the same ranks would always be held out, which is no random sample and
+    voids the guarantees. So the seed follows the data: its whole numbers, which rounding leaves alone.
+    """
+    digest = zlib.crc32(np.stack([labels, answers]).astype("<i4").tobytes())
+    return np.random.default_rng([SEED, digest]).permutation(len(labels)) % FOLDS
 
 
 def _canonical_rank(logp: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -175,6 +175,12 @@ def test_duplicates_share_a_fold_across_tasks_whatever_their_labels():
     assert set(first) == set(range(5))
 
 
+def test_a_rows_rank_does_not_decide_its_fold():
+    # Split-conformal sets and the abstention test need a held-out part that is a random sample.
+    folds = np.array([sample_of(*planted(50, 2, seed)).folds for seed in range(400)])  # (sets, ranks)
+    np.testing.assert_allclose((folds < 2).mean(axis=0), 0.4, atol=0.1)
+
+
 def test_equal_scores_are_dealt_into_balanced_folds():
     sample = sample_of([[2, 0]] * 1000, np.arange(1000) % 10 < 3)
     assert np.bincount(sample.folds).tolist() == [200] * 5
