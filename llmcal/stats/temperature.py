@@ -4,7 +4,7 @@ The loss is convex in the sharpness b = 1 / T, so its slope has one root, which 
 inside a bracket.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +19,7 @@ GUARD_ERRORS = 1.5
 GUARD_SIGMA = 1.5
 NOTABLE_CHANGE = 1.1  # the ratio to the plain fit from which we say that the guard acted
 CHUNK_ELEMENTS = 2**16  # stays in the processor's cache
+UNDERFLOW = -700  # exp is many times slower below this
 CHI2_95 = 3.841458820694124
 
 
@@ -32,31 +33,40 @@ class Likelihood:
         self.gaps = gaps if self.present is None else np.where(finite, gaps, 0)
         self.truth = gaps[sample.labels, np.arange(len(sample))]
         self.truth_total = float(self.truth.sum())
+        self.widest = float(self.gaps.min())
         self.highest = max(HIGHEST, -10 * float(self.gaps.mean()))  # logits can be on any scale
 
-    def moments(self, sharpness: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each question: the normaliser, and the mean and the variance of its logit."""
+    def moments(self, sharpness: float) -> np.ndarray:
+        """(3, n): each question's normaliser, and the mean and the variance of its logit."""
+        return np.hstack(list(self._chunk_moments(sharpness)))
+
+    def _chunk_moments(self, sharpness: float) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         options, n = self.gaps.shape
-        total, mean, square = np.empty((3, n))
         for start in range(0, n, step := max(1, CHUNK_ELEMENTS // options)):
             part = slice(start, start + step)
             gaps = self.gaps[:, part]
-            weights = np.exp(np.maximum(sharpness * gaps, -700))
+            weights = sharpness * gaps
+            if sharpness * self.widest < UNDERFLOW:
+                np.maximum(weights, UNDERFLOW, out=weights)
+            np.exp(weights, out=weights)
             if self.present is not None:
                 weights *= self.present[:, part]
-            total[part] = weights.sum(axis=0)
+            total = weights.sum(axis=0)
             weights *= gaps
-            mean[part] = weights.sum(axis=0) / total[part]
-            square[part] = np.einsum("kn,kn->n", weights, gaps) / total[part] - mean[part] ** 2
-        return total, mean, square
+            mean = weights.sum(axis=0) / total
+            weights *= gaps
+            yield total, mean, weights.sum(axis=0) / total - mean**2
 
     def loss(self, sharpness: float) -> float:
-        return float(np.log(self.moments(sharpness)[0]).sum() - sharpness * self.truth_total)
+        normalisers = sum(np.log(total).sum() for total, _, _ in self._chunk_moments(sharpness))
+        return float(normalisers - sharpness * self.truth_total)
 
     def slope(self, sharpness: float) -> tuple[float, float]:
         """The first and second derivatives."""
-        _, mean, variance = self.moments(sharpness)
-        return float(mean.sum() - self.truth_total), float(variance.sum())
+        first, second = -self.truth_total, 0.0
+        for _, mean, variance in self._chunk_moments(sharpness):
+            first, second = first + float(mean.sum()), second + float(variance.sum())
+        return first, second
 
     def mean_margin(self) -> float:
         """How far, on average, the runner-up lies below the top option."""
