@@ -14,6 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 from machine import peak_megabytes, processor
@@ -76,8 +77,14 @@ def profile(model: str, dtype: str, requests: list[Request], grid: tuple[float, 
 @cache
 def harness(model: str, dtype: str) -> Any:
     from lm_eval.models.huggingface import HFLM
+    from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
-    return HFLM(pretrained=model, dtype=dtype, device="cpu")
+    if not AutoConfig.from_pretrained(model).is_encoder_decoder:
+        return HFLM(pretrained=model, dtype=dtype, device="cpu")
+    # lm-eval ties the weights again after loading, which overwrites flan-T5's output layer.
+    intact = AutoModelForSeq2SeqLM.from_pretrained(model, dtype=dtype)
+    with patch.object(intact, "tie_weights"):
+        return HFLM(pretrained=intact)
 
 
 def time_harness(model: str, dtype: str, requests: list[Request], batch_size: int) -> Timing:
