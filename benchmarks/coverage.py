@@ -1,14 +1,10 @@
 """Simulate models whose true figures are known, and count how often llmcal's statements about them hold."""
 
-import argparse
-import warnings
 from collections import defaultdict
 
 import numpy as np
-from simulated import MODELS, SIZES, draw
-from tabulate import tabulate
+from simulated import MODELS, SIZES, draw, show, start
 
-import llmcal
 from llmcal.stats import metrics
 from llmcal.stats.intervals import wilson
 from llmcal.stats.sample import Sample, by_task
@@ -64,15 +60,8 @@ def false_alarms(n: int, tasks: int, trials: int) -> str:
     return f"{alarms / trials:.1%}"
 
 
-def show(title: str, headers: list[str], rows: list[list[object]]) -> None:
-    print(f"\n{title}\n{tabulate(rows, headers, 'github')}", flush=True)
-
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=1000)
-    trials = parser.parse_args().trials
-    warnings.simplefilter("ignore", llmcal.LlmcalWarning)
+    trials = start(__doc__)
     show(
         "Coverage of the 95% intervals (width, over that of the estimate's own central 95%)",
         ["model", "n", "accuracy", "ECE", "NLL", "Brier", "T", "gain in NLL"],

@@ -1,12 +1,8 @@
 """Count how often abstention and answer sets keep their guarantees on new questions."""
 
-import argparse
-import warnings
-
 import numpy as np
 from scipy.special import softmax
-from simulated import MODELS, SIZES, draw, rng
-from tabulate import tabulate
+from simulated import MODELS, SIZES, draw, rng, show, start
 
 import llmcal
 
@@ -25,12 +21,9 @@ def guarantees(model: str, n: int, trials: int) -> list[str]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=1000)
-    trials = parser.parse_args().trials
-    warnings.simplefilter("ignore", llmcal.LlmcalWarning)
-    rows = [
-        [model, n, *guarantees(model, n, trials)] for model in ("T = 2.5", "no one T fits") for n in SIZES
-    ]
-    print("Abstention at --max-error 0.1 --delta 0.05, and answer sets at --coverage 0.9")
-    print(tabulate(rows, ["model", "n", "target missed", "answered", "sets that cover"], "github"))
+    trials = start(__doc__)
+    show(
+        "Abstention at --max-error 0.1 --delta 0.05, and answer sets at --coverage 0.9",
+        ["model", "n", "target missed", "answered", "sets that cover"],
+        [[model, n, *guarantees(model, n, trials)] for model in ("T = 2.5", "no one T fits") for n in SIZES],
+    )
