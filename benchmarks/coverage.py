@@ -5,12 +5,12 @@ from collections import defaultdict
 import numpy as np
 from simulated import MODELS, SIZES, draw, show, start
 
+from llmcal.evaluation.figures import figures, gain, scaled_out_of_sample
+from llmcal.evaluation.verdicts import CALIBRATED, CHANCE, verdicts
 from llmcal.stats import metrics
+from llmcal.stats.batch import Sample, by_task
 from llmcal.stats.intervals import wilson
-from llmcal.stats.sample import Sample, by_task
-from llmcal.stats.summary import figures, gain, scaled_out_of_sample
 from llmcal.stats.temperature import Likelihood, fit_temperature, temperature_interval
-from llmcal.stats.verdicts import CALIBRATED, CHANCE, verdicts
 
 POPULATION = 400_000
 

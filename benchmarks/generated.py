@@ -13,9 +13,9 @@ from tabulate import tabulate
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import llmcal
-from llmcal.benchmark.load import load_tasks
-from llmcal.config import run_config
-from llmcal.stats.verdicts import CHANCE
+from llmcal.evaluation.verdicts import CHANCE
+from llmcal.questions.load import load_tasks
+from llmcal.scoring.config import run_config
 
 BATCH = 10
 

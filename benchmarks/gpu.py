@@ -9,8 +9,8 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
-from llmcal.adapters.causal import CausalAdapter
-from llmcal.prompts import Request
+from llmcal.adapters.hf.causal import CausalAdapter
+from llmcal.record.prompts import Request
 
 VOCABULARY = 128_256
 # Tokens in the shots, in a question, and in each of its four options.

@@ -12,7 +12,7 @@ import llmcal
 
 
 def run(model: str, task: str, limit: int) -> tuple[float, float]:
-    from llmcal.adapters.loading import open_local
+    from llmcal.adapters.hf.loading import open_local
 
     loaded = open_local(model)
     llmcal.score(loaded.model, task, tokenizer=loaded.tokenizer, limit=2)  # imports and caches

@@ -20,7 +20,7 @@ import numpy as np
 from machine import peak_megabytes, processor
 from tabulate import tabulate
 
-from llmcal.prompts import Request
+from llmcal.record.prompts import Request
 
 # task -> (shots, questions)
 WORKLOADS = {"mmlu_anatomy": (5, 135), "arc_easy": (0, 100), "winogrande": (0, 100), "boolq": (0, 50)}
@@ -38,13 +38,13 @@ def pairs_of(requests: list[Request]) -> list[tuple[str, str]]:
 
 @cache
 def loaded(model: str, dtype: str) -> Any:
-    from llmcal.adapters.loading import open_local
+    from llmcal.adapters.hf.loading import open_local
 
     return open_local(model, dtype=dtype, device="cpu")
 
 
 def time_llmcal(model: str, dtype: str, requests: list[Request], grid: tuple[float, ...]) -> Timing:
-    from llmcal.collect import in_chunks
+    from llmcal.scoring.run import in_chunks
 
     opened = loaded(model, dtype)
     start = time.perf_counter()
@@ -102,7 +102,7 @@ def best_gflops(dtype: str) -> float:
     """The best rate of any matrix product that torch offers here, over several shapes."""
     import torch
 
-    from llmcal.adapters.patches import onednn_linear
+    from llmcal.adapters.hf.patches import onednn_linear
 
     best = 0.0
     products = [torch.nn.functional.linear] + [onednn_linear] * (dtype == "float32")
@@ -117,7 +117,7 @@ def best_gflops(dtype: str) -> float:
 
 def needed_gflop(model: str, dtype: str, requests: list[Request]) -> float:
     """The work of a causal model on the distinct tokens: its layers, attention, and logits where read."""
-    from llmcal.adapters import trie
+    from llmcal.adapters.hf.sharing import trie
 
     adapter = loaded(model, dtype)
     if adapter.model.config.is_encoder_decoder:
@@ -141,9 +141,9 @@ def worker() -> ProcessPoolExecutor:
 
 
 def compare(task: str, arguments: argparse.Namespace) -> list[Any]:
-    from llmcal.benchmark.load import load_tasks
-    from llmcal.collect import sampling_grid
-    from llmcal.config import RunConfig
+    from llmcal.questions.load import load_tasks
+    from llmcal.scoring.config import RunConfig
+    from llmcal.scoring.run import sampling_grid
 
     shots, limit = WORKLOADS[task]
     run = RunConfig(shots=shots, data_dir=arguments.data_dir)

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 from llmcal.errors import LlmcalError, LlmcalWarning
 
 if TYPE_CHECKING:
-    from llmcal.calibrator import Calibrator, load_calibrator
-    from llmcal.collect import score
-    from llmcal.comparison import compare
-    from llmcal.fitting import fit
+    from llmcal.calibration.calibrator import Calibrator, load_calibrator
+    from llmcal.calibration.fitting import fit
+    from llmcal.calibration.predictor import Predictor
+    from llmcal.evaluation.compare import compare
     from llmcal.importers.sources import load_scores
-    from llmcal.predictor import Predictor
+    from llmcal.record.scores import Scores
     from llmcal.report.report import Report, evaluate, load_report
-    from llmcal.scores import Scores
+    from llmcal.scoring.run import score
 
 __all__ = [
     "Calibrator",
@@ -33,14 +33,14 @@ __all__ = [
 
 # Each name is imported on first use, which keeps `llmcal --help` instant.
 _HOMES = {
-    "calibrator": ("Calibrator", "load_calibrator"),
-    "collect": ("score",),
-    "comparison": ("compare",),
-    "fitting": ("fit",),
+    "calibration.calibrator": ("Calibrator", "load_calibrator"),
+    "scoring.run": ("score",),
+    "evaluation.compare": ("compare",),
+    "calibration.fitting": ("fit",),
     "importers.sources": ("load_scores",),
-    "predictor": ("Predictor",),
+    "calibration.predictor": ("Predictor",),
     "report.report": ("Report", "evaluate", "load_report"),
-    "scores": ("Scores",),
+    "record.scores": ("Scores",),
 }
 
 

@@ -25,14 +25,14 @@ def shared():
 
 @pytest.fixture(scope="session")
 def smol():
-    from llmcal.adapters.loading import open_local
+    from llmcal.adapters.hf.loading import open_local
 
     return open_local(SMOL, device="cpu")
 
 
 @pytest.fixture(scope="session")
 def flan():
-    from llmcal.adapters.loading import open_local
+    from llmcal.adapters.hf.loading import open_local
 
     return open_local(FLAN, device="cpu")
 

@@ -9,8 +9,8 @@ import numpy as np
 from scipy.special import softmax
 
 from llmcal import Scores
-from llmcal.prompts import Request
-from llmcal.stats.sample import by_task
+from llmcal.record.prompts import Request
+from llmcal.stats.batch import by_task
 
 ROOT = Path(__file__).parents[1]
 SMOL, FLAN = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import llmcal
-from llmcal.arguments import parser
+from llmcal.cli.arguments import parser
 from tests.helpers import ROOT, SMOL
 
 MODELS = re.compile(f"{SMOL}|google/flan-t5-base")

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from llmcal.errors import LlmcalError, first_line, refuse_rows
-from llmcal.files import read_text
-from llmcal.inputs.tables import json_records
-from llmcal.prompts import fold_key
-from llmcal.provenance import Provenance
-from llmcal.scores import Scores, from_columns
+from llmcal.record.files import read_text
+from llmcal.record.prompts import fold_key
+from llmcal.record.provenance import Provenance
+from llmcal.record.scores import Scores, from_columns
+from llmcal.tabular.reading import json_records
 
 MAX_MEGABYTES = 4000
 _NAME = re.compile(r"(?:samples_)?(.*?)(?:_(\d{4}-\d\d-\d\dT.*))?")

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from llmcal.errors import LlmcalError, some
-from llmcal.inputs.answers import settle
-from llmcal.inputs.tables import Table, cell_text, read_table
-from llmcal.prompts import fold_key
-from llmcal.provenance import Provenance
-from llmcal.scores import PROBABILITY_SUM_SLACK, Scores
+from llmcal.record.prompts import fold_key
+from llmcal.record.provenance import Provenance
+from llmcal.record.scores import PROBABILITY_SUM_SLACK, Scores
+from llmcal.tabular.answers import settle
+from llmcal.tabular.reading import Table, cell_text, read_table
 
 EXPECTED = "logit_* or prob_* columns and label, or else confidence and correct"
 TRUTH = dict.fromkeys(("1", "true", "yes", "y", "t", "correct", "right"), 0) | dict.fromkeys(

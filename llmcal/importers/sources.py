@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from llmcal.errors import LlmcalError, some, warn
-from llmcal.files import PathLike
 from llmcal.importers.lm_eval import UnsuitableLog, is_log, read_log
 from llmcal.importers.predictions import read_predictions
-from llmcal.inputs.tables import NoHeaderError
-from llmcal.scores import NotScoresError, Scores, pool, read_scores
-from llmcal.store import RunFolder
+from llmcal.record.files import PathLike
+from llmcal.record.folder import RunFolder
+from llmcal.record.scores import NotScoresError, Scores, pool, read_scores
+from llmcal.tabular.reading import NoHeaderError
 
 
 def load_scores(source: PathLike, *, answer_format: str | None = None, labelled: bool = True) -> Scores:

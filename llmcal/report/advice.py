@@ -3,10 +3,10 @@
 from collections import Counter
 
 from llmcal.errors import some
+from llmcal.evaluation.verdicts import CHANCE, CHANCE_CAVEAT
 from llmcal.report.content import Entry, Json
 from llmcal.report.tables import temperature_name
-from llmcal.stats.sample import MIN_QUESTIONS
-from llmcal.stats.verdicts import CHANCE, CHANCE_CAVEAT
+from llmcal.stats.batch import MIN_QUESTIONS
 
 EXAMPLE_SAMPLING_TEMPERATURE = 0.7
 

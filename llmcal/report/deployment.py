@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from llmcal.calibrator import Calibrator, Fit, Predictions
-from llmcal.inputs.tables import column_key
-from llmcal.prompts import option_name
+from llmcal.calibration.calibrator import Calibrator, Fit, Predictions
+from llmcal.record.prompts import option_name
+from llmcal.record.scores import UNLABELLED, Scores
 from llmcal.report.content import POOLED
 from llmcal.report.tables import number, words
 from llmcal.report.text import paragraphs, terminal
-from llmcal.scores import UNLABELLED, Scores
-from llmcal.stats.sample import is_top_only
+from llmcal.stats.batch import is_top_only
+from llmcal.tabular.reading import column_key
 
 
 def describe(calibrator: Calibrator) -> str:

@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib import style
 from PIL.Image import Image
 
-from llmcal.files import file_stem, write_whole
+from llmcal.record.files import file_stem, write_whole
 from llmcal.report import advice, canvas, content, plots, tables, text
 from llmcal.report.content import Entry, Json
 

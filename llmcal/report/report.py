@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llmcal.errors import LlmcalError, require_choice
-from llmcal.evaluation import Evaluation, Settings
-from llmcal.files import PathLike, read_versioned_json, write_json, write_whole
-from llmcal.outputs import write_table
+from llmcal.evaluation.evaluate import Evaluation, Settings
+from llmcal.record.files import PathLike, read_versioned_json, write_json, write_whole
+from llmcal.record.scores import Scores
 from llmcal.report import content, tables, text
-from llmcal.scores import Scores
+from llmcal.tabular.writing import write_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

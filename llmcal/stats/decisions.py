@@ -6,7 +6,7 @@ from math import ceil
 import numpy as np
 from scipy.special import bdtr, betainc
 
-from llmcal.stats.sample import Sample
+from llmcal.stats.batch import Sample
 
 FITTING_FOLDS = 2  # of five. The rest set the guarantees: T needs few questions, and they need many.
 CANDIDATES = 40

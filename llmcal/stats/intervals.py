@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtrit
 
+from llmcal.stats.batch import SEED
 from llmcal.stats.metrics import Bins
-from llmcal.stats.sample import SEED
 
 Z_95 = 1.959963984540054
 INTERVAL_DRAWS = 600

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from llmcal.stats.sample import Sample
+from llmcal.stats.batch import Sample
 
 BINNINGS = ("width", "mass")
 SMOOTHING_GRID = 2048

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from llmcal.stats.sample import Sample
+from llmcal.stats.batch import Sample
 
 LOWEST, HIGHEST = 1e-3, 1e3  # where T stops if the data set no limit
 # The guard. Sharpening makes the rare confident error, which a small set may not hold, very costly. So

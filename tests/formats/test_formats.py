@@ -10,7 +10,7 @@ from scipy.special import softmax
 
 import llmcal
 from llmcal import LlmcalError
-from llmcal.config import run_config
+from llmcal.scoring.config import run_config
 from tests.helpers import SMOL, STARTER
 
 V1 = Path(__file__).parent / "v1"

@@ -1,0 +1,1 @@
+"""Hugging Face models in this process. No other folder imports torch."""

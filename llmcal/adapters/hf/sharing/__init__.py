@@ -1,0 +1,1 @@
+"""Compute what several prompts share only once."""

@@ -1,0 +1,1 @@
+"""Fit, store and apply a calibrator."""

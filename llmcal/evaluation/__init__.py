@@ -1,0 +1,1 @@
+"""From Scores to a report's figures and verdicts."""

@@ -1,1 +1,0 @@
-"""Readers of the files that users write: tables, answer columns and YAML."""

@@ -1,0 +1,80 @@
+"""Task definitions: the YAML format, and the built-in tasks by name."""
+
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Literal, Self
+
+from jinja2 import TemplateSyntaxError
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from llmcal.errors import LlmcalError, suggestion
+from llmcal.questions.task import CLOZE_PROMPT, LETTER_PROMPT, AnswerFormat, Style
+from llmcal.record.prompts import template
+from llmcal.tabular.settings import CommaList, read_settings, validated
+
+
+class TaskSpec(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    about: str = ""
+    dataset: str | None = None
+    config: str | None = None
+    subjects: CommaList = []  # configs of the data set, each a task of its own
+    split: str = "test"
+    shots_split: str | None = None
+    file: str | None = None
+    id: str | None = None
+    question: str = "question"
+    options: str | list[str] = "choices"
+    answer: str = "answer"
+    answer_format: AnswerFormat | None = None
+    cleaner: Literal["hellaswag"] | None = None
+    shuffle: bool = False  # before lettering, where the right answer always comes first
+    blank: str | None = None
+    style: Style = "letter"
+    description: str = ""
+    letter_prompt: str = LETTER_PROMPT
+    cloze_prompt: str = CLOZE_PROMPT
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if bool(self.dataset) == bool(self.file):
+            raise ValueError("give either `dataset` or `file`")
+        options = [self.options] if isinstance(self.options, str) else self.options
+        prompts = [self.description, self.letter_prompt, self.cloze_prompt]
+        for source in [self.id or "", self.question, self.answer, *options, *prompts]:
+            try:
+                template(source)
+            except TemplateSyntaxError as error:
+                raise ValueError(f"the template {source!r} is not valid: {error.message}") from error
+        for key in ("letter_prompt", "cloze_prompt"):
+            if "question" not in getattr(self, key):
+                raise ValueError(f"{key} must hold {{{{ question }}}}")
+        return self
+
+
+def read_spec(path: Path) -> TaskSpec:
+    spec = validated(TaskSpec, read_settings(path), path)
+    return spec.model_copy(update={"file": str(path.parent / spec.file)}) if spec.file else spec
+
+
+def expand(name: str, spec: TaskSpec) -> dict[str, TaskSpec]:
+    """The tasks that a definition stands for: itself, or one for each subject."""
+    subjects = {f"{name}_{s}": spec.model_copy(update={"config": s, "subjects": []}) for s in spec.subjects}
+    return subjects or {name: spec}
+
+
+@cache
+def built_in() -> dict[str, TaskSpec]:
+    paths = sorted(Path(str(files("llmcal.tasks"))).glob("*.yaml"))
+    return {path.stem: read_spec(path) for path in paths}
+
+
+def find_built_in(name: str) -> dict[str, TaskSpec]:
+    known = dict(built_in())
+    for group, spec in built_in().items():
+        known |= expand(group, spec)
+    if name.lower() not in known:
+        raise LlmcalError(f"unknown task {name}{suggestion(name, known)}; `llmcal tasks` lists them")
+    return expand(name.lower(), known[name.lower()])

@@ -1,0 +1,79 @@
+"""Read a YAML file of settings, and check it against a pydantic model."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ValidationError
+
+from llmcal.errors import LlmcalError, first_line, suggestion
+from llmcal.record.files import PathLike, check_version, read_text
+from llmcal.tabular.reading import column_key
+
+FORMAT_VERSION = 1
+MAX_MEGABYTES = 1
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def as_list(value: Any) -> Any:
+    items = (
+        value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
+    )
+    return [
+        item if isinstance(item, list | dict) else str(item).strip() for item in items if str(item).strip()
+    ]
+
+
+def _folded(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+CommaList = Annotated[list[str], BeforeValidator(as_list)]
+AnyCase = BeforeValidator(_folded)
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves every scalar as text, so that the labels `no` and `007` stay what they are."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if (name := column_key(key.value)) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
+def read_settings(path: PathLike) -> dict[str, Any]:
+    try:
+        content = yaml.load(read_text(path, MAX_MEGABYTES), _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        hint = ". Quote a value that starts with {{" if "unhashable" in str(error.problem) else ""
+        raise LlmcalError(f"{path}, line {line}: not valid YAML: {error.problem}{hint}") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise LlmcalError(f"{path} is not valid YAML: {first_line(error)}") from error
+    if not isinstance(content, dict):
+        raise LlmcalError(f"{path} must hold `key: value` lines")
+    settings = {column_key(key): value for key, value in content.items() if value not in ("", "null", "~")}
+    version = settings.pop("format_version", "1")
+    check_version(
+        path, int(version) if isinstance(version, str) and version.isdecimal() else None, FORMAT_VERSION
+    )
+    return settings
+
+
+def validated(model: type[Model], values: Mapping[str, Any], source: object = "") -> Model:
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        causes = []
+        for fault in error.errors():
+            key = ".".join(map(str, fault["loc"][:2]))
+            if fault["type"] == "extra_forbidden":
+                causes.append(f"unknown key {key}{suggestion(key, model.model_fields)}")
+            else:
+                given = f", not {fault['input'][:40]!r}" if isinstance(fault["input"], str) else ""
+                cause = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+                causes.append(f"{key}: {cause}{given}".removeprefix(": "))
+        raise LlmcalError(f"{source}: ".removeprefix(": ") + "; ".join(causes[:10])) from error

@@ -1,0 +1,73 @@
+"""Write rows as a table, in the format that the file's name asks for. Users' text stays text."""
+
+import csv
+import io
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from llmcal.errors import LlmcalError
+from llmcal.record.files import PathLike, write_json, write_whole
+
+SUFFIXES = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".parquet")
+FORMULA_STARTS = ("=", "+", "-", "@")
+SHEET_ROWS, CELL_CHARACTERS = 1_048_576, 32_767  # Excel's limits
+
+Rows = Sequence[dict[str, Any]]  # all with the same keys
+
+
+def table_suffix(path: PathLike) -> str:
+    if (suffix := Path(path).suffix.lower()) not in SUFFIXES:
+        raise LlmcalError(f"{path}: the name must end in one of {', '.join(SUFFIXES)}")
+    return suffix
+
+
+def write_table(path: PathLike, rows: Rows) -> None:
+    suffix = table_suffix(path)
+    if suffix == ".json":
+        write_json(path, rows)
+    elif suffix == ".jsonl":
+        write_whole(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+    elif suffix == ".parquet":
+        pq.write_table(pa.Table.from_pylist(rows), buffer := io.BytesIO())
+        write_whole(path, buffer.getvalue())
+    elif suffix == ".xlsx":
+        write_whole(path, _workbook(path, _grid(rows)))
+    else:
+        writer = csv.writer(text := io.StringIO(), delimiter="\t" if suffix == ".tsv" else ",")
+        writer.writerows(map(_inert, cells) for cells in _grid(rows))
+        write_whole(path, text.getvalue())
+
+
+def _grid(rows: Rows) -> list[list[Any]]:
+    def flat(value: Any) -> Any:
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
+
+    return [list(rows[0]), *([flat(value) for value in row.values()] for row in rows)]
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(FORMULA_STARTS) else value
+
+
+def _workbook(path: PathLike, grid: list[list[Any]]) -> bytes:
+    from openpyxl import Workbook
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
+
+    if len(grid) > SHEET_ROWS or any(len(str(value)) > CELL_CHARACTERS for cells in grid for value in cells):
+        raise LlmcalError(f"{path}: a sheet cannot hold so many rows, or so long a text. Write a .csv")
+    workbook = Workbook()
+    for row, cells in enumerate(grid, 1):
+        for column, value in enumerate(cells, 1):
+            cell = workbook.active.cell(row, column)
+            if isinstance(value, str):
+                cell.value, cell.data_type = ILLEGAL_CHARACTERS_RE.sub("\ufffd", value), "s"
+            else:
+                cell.value = value
+    workbook.save(buffer := io.BytesIO())
+    return buffer.getvalue()

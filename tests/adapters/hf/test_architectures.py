@@ -1,0 +1,231 @@
+import numpy as np
+import pytest
+import torch
+
+from llmcal import LlmcalError, LlmcalWarning
+from llmcal.adapters.hf import causal, patches
+from llmcal.adapters.hf.loading import open_local
+from llmcal.record.prompts import Request
+from tests.helpers import SIZES, STARTER, ask, forward_logprobs, logprobs_of, tiny_model, tiny_tokenizer
+
+SHOTS = tuple((f"Question: {q['question']}\nAnswer:", " " + q["choices"][0]) for q in STARTER[:2])
+REQUESTS = [
+    *(
+        ask(f"Question: {q['question']}\nAnswer:", *(" " + c for c in q["choices"]), shots=SHOTS)
+        for q in STARTER[2:7]
+    ),
+    ask("Short?", " A", " B", " B"),
+    Request(("The cat", "The bird"), (" can fly.", " can fly.")),
+]
+WINDOW = {"sliding_window": 9, "head_dim": 8}
+MIXED = {"layer_types": ["sliding_attention", "full_attention"]}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [5.0] * 4, "rope_theta": 1e4}
+SHARING = {
+    "llama": {},
+    "qwen2": {"use_sliding_window": True, "max_window_layers": 1, "sliding_window": 9},
+    "qwen3": {"head_dim": 16},
+    "mistral": WINDOW,
+    "gemma2": WINDOW
+    | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 5},
+    "gemma3_text": WINDOW | MIXED,
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": {},
+    "phi3": {"original_max_position_embeddings": 32, "rope_parameters": LONGROPE},
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "granite": {"logits_scaling": 4.0},  # not among the trusted ones, so the run checks it
+}
+PLAIN = {
+    "bloom": {},
+    "mpt": {},
+    "falcon": {"alibi": True},
+    "mamba": {"state_size": 4},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+}
+TOKENS = {name: SIZES[name] for name in ("vocab_size", "bos_token_id", "eos_token_id", "pad_token_id")}
+SEQ2SEQ = {
+    "t5": {
+        "d_model": 32,
+        "d_kv": 8,
+        "d_ff": 48,
+        "num_layers": 2,
+        "num_heads": 4,
+        "decoder_start_token_id": 0,
+    },
+    "bart": {
+        "d_model": 32,
+        "encoder_layers": 2,
+        "decoder_layers": 2,
+        "encoder_ffn_dim": 48,
+        "decoder_ffn_dim": 48,
+    },
+}
+
+
+def adapter_for(model, **options):
+    return open_local(model, tiny_tokenizer(), **options)
+
+
+def assert_exact(adapter):
+    np.testing.assert_allclose(logprobs_of(adapter, REQUESTS), forward_logprobs(adapter, REQUESTS), atol=1e-3)
+
+
+def test_every_trusted_architecture_is_tested_here():
+    assert SHARING.keys() >= causal.TESTED
+
+
+@pytest.mark.parametrize("pass_tokens", [13, 1024])
+@pytest.mark.parametrize("kind", SHARING)
+def test_shared_prefixes_match_a_forward_pass(kind, pass_tokens):
+    adapter = adapter_for(tiny_model(kind, **SHARING[kind]))
+    adapter.pass_tokens = pass_tokens
+    assert_exact(adapter)
+    assert adapter.provenance().details["path"] == "shared prefixes"
+
+
+@pytest.mark.parametrize("kind", PLAIN)
+def test_models_that_cannot_share_take_the_plain_path_and_say_so(kind):
+    with pytest.warns(LlmcalWarning, match="plain path"):
+        assert_exact(adapter_for(tiny_model(kind, **PLAIN[kind])))
+
+
+@pytest.mark.parametrize("share", [True, False])
+@pytest.mark.parametrize("kind", SEQ2SEQ)
+def test_seq2seq_matches_a_forward_pass(kind, share):
+    assert_exact(adapter_for(tiny_model(kind, sizes=TOKENS, **SEQ2SEQ[kind]), share_prefixes=share))
+
+
+def test_seq2seq_encodes_each_question_once():
+    model, rows = tiny_model("t5", sizes=TOKENS, **SEQ2SEQ["t5"]), []
+    model.get_encoder().register_forward_hook(lambda _, __, out: rows.append(len(out.last_hidden_state)))
+    logprobs_of(adapter_for(model), REQUESTS[:5])
+    assert sum(rows) == 5
+
+
+def test_an_unknown_model_that_sharing_would_break_is_caught_on_long_prompts():
+    class Blurring(torch.nn.Module):
+        """Mixes tokens that are 20 apart, which a short probe cannot see."""
+
+        def forward(self, x):
+            return x + torch.nn.functional.pad(x, (0, 0, 20, 0))[:, : x.shape[1]]
+
+    model = tiny_model()
+    model.model.layers[0].input_layernorm = Blurring()
+    with pytest.warns(LlmcalWarning, match="moved a log-probability"):
+        assert_exact(adapter_for(model))
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_scores_do_not_depend_on_their_batch(share):
+    adapter = adapter_for(tiny_model("gpt2"), share_prefixes=share)
+    singly = np.concatenate([logprobs_of(adapter, [request]) for request in REQUESTS])
+    np.testing.assert_allclose(singly, logprobs_of(adapter, REQUESTS), atol=1e-3)
+
+
+def test_a_long_prefix_and_either_matrix_product(monkeypatch):
+    requests = [ask(" ".join(q["question"] for q in STARTER[:25]) + end, " A", " no way") for end in "?!."]
+    monkeypatch.setattr(patches, "ONEDNN_MIN_WORK", 0)
+    for onednn in {False, torch.backends.mkldnn.is_available()}:
+        monkeypatch.setattr(patches, "onednn_is_faster", lambda onednn=onednn: onednn)
+        adapter = adapter_for(tiny_model(max_position_embeddings=1024))
+        np.testing.assert_allclose(
+            logprobs_of(adapter, requests), forward_logprobs(adapter, requests), atol=1e-3
+        )
+
+
+def test_shots_are_computed_once_and_logits_only_where_read():
+    adapter, tokens, reads = adapter_for(tiny_model()), [], []
+    logprobs_of(adapter, REQUESTS[:1])
+    adapter.model.model.embed_tokens.register_forward_hook(lambda _, x, __: tokens.append(x[0].numel()))
+    adapter.model.lm_head.register_forward_hook(lambda _, __, out: reads.append(out.shape[-2]))
+    logprobs_of(adapter, [ask("Question: Why?\nAnswer:", " A", " B", shots=SHOTS)])
+    assert sum(tokens) <= len(adapter.tokenizer(" Why?\nAnswer:")["input_ids"])
+    assert reads == [1]
+
+
+@pytest.mark.parametrize("temperature", [0.3, 2.0])
+def test_the_grid_divides_the_whole_vocabulary_at_each_token(temperature):
+    adapter = adapter_for(tiny_model())
+    stored = np.concatenate([reply.tempered[:, 0] for _, reply in adapter.score(REQUESTS, [temperature])])
+    np.testing.assert_allclose(stored, forward_logprobs(adapter, REQUESTS, temperature), atol=2e-3)
+
+
+def test_the_soft_cap_applies():
+    model = tiny_model("gemma2", final_logit_softcapping=30.0, head_dim=8)
+    adapter = adapter_for(model)
+    logits = torch.full((SIZES["vocab_size"],), -100.0)
+    logits[adapter.tokenizer(" A B", add_special_tokens=False)["input_ids"]] = torch.tensor([60.0, 50.0])
+    model.lm_head = torch.nn.Linear(SIZES["hidden_size"], SIZES["vocab_size"])
+    model.lm_head.weight.data.zero_()
+    model.lm_head.bias.data = logits
+    assert np.exp(logprobs_of(adapter, [ask("Answer:", " A", " B")]))[0] == pytest.approx(0.7286, abs=1e-4)
+
+
+def test_bfloat16_logits_do_not_tie():
+    model = tiny_model().to(torch.bfloat16)
+    adapter = adapter_for(model)
+    a, b = adapter.tokenizer(" A B", add_special_tokens=False)["input_ids"]
+    weight = model.lm_head.weight.data
+    weight[a, 0] = 0
+    weight[b] = weight[a]
+    weight[b, 0] = 1e-4
+    request = [ask("Answer:", " A", " B")]
+    assert len(set(forward_logprobs(adapter, request))) == 1
+    assert len(set(logprobs_of(adapter, request))) == 2
+    assert adapter.provenance().dtype == "bfloat16"
+
+
+def test_overflow_names_the_dtype():
+    model = tiny_model().half()
+    model.model.layers[0].mlp.down_proj.weight.data.fill_(6e4)
+    with pytest.raises(LlmcalError, match="NaN.*float16"):
+        logprobs_of(adapter_for(model), REQUESTS)
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_passes_are_halved_when_memory_runs_out(share):
+    def limited(_, inputs):
+        if inputs[0].numel() > 110:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    adapter = adapter_for(tiny_model(), share_prefixes=share)
+    adapter.model.model.embed_tokens.register_forward_pre_hook(limited)
+    assert_exact(adapter)
+    assert adapter.pass_tokens < 256
+    assert adapter.share_prefixes == share
+
+
+def test_a_model_that_is_handed_in_is_left_as_it_was():
+    def state():
+        attributes = {name: (sorted(vars(module)), module.training) for name, module in model.named_modules()}
+        return attributes, model.config._attn_implementation, [p.sum().item() for p in model.parameters()]
+
+    model = tiny_model(attention_dropout=0.5).train()
+    before = state()
+    scores = logprobs_of(adapter := adapter_for(model), REQUESTS)
+    assert state() == before
+    model.eval()
+    np.testing.assert_allclose(scores, forward_logprobs(adapter, REQUESTS), atol=1e-3)
+
+
+def test_a_model_with_offloaded_layers(tmp_path):
+    from accelerate import disk_offload
+
+    expected = forward_logprobs(adapter_for(tiny_model()), REQUESTS)
+    model = tiny_model()
+    disk_offload(model.model.layers[1], tmp_path, execution_device="cpu")
+    np.testing.assert_allclose(logprobs_of(adapter_for(model), REQUESTS), expected, atol=1e-3)
+
+
+def test_peft_adapters_load_from_a_folder(tiny_folder, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    base = open_local(tiny_folder)
+    plain, source = logprobs_of(base, REQUESTS), base.provenance()
+    tuned = get_peft_model(base.model, LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)).eval()
+    tuned.save_pretrained(tmp_path)
+    expected = forward_logprobs(adapter_for(tuned), REQUESTS)
+    loaded = open_local(str(tmp_path))
+    np.testing.assert_allclose(logprobs_of(loaded, REQUESTS), expected, atol=1e-3)
+    assert np.abs(expected - plain).max() > 0.1
+    assert not loaded.provenance().same_model(source)

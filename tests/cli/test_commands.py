@@ -1,0 +1,132 @@
+import json
+import os
+import subprocess
+import sys
+
+import openpyxl
+import pytest
+
+import llmcal
+from llmcal.tabular.reading import read_table
+from llmcal.tabular.writing import SUFFIXES, write_table
+from tests.helpers import planted, write_csv
+
+COMMANDS = ["score", "report", "fit", "predict", "compare", "tasks"]
+
+
+@pytest.fixture
+def table(tmp_path):
+    rows = [[*z, y] for z, y in zip(*planted(60, 2), strict=True)]
+    return write_csv(tmp_path / "table.csv", [["logit_A", "logit_B", "logit_C", "logit_D", "label"], *rows])
+
+
+def modules_after(code, folder):
+    script = f"import sys\nfrom llmcal.cli import main\n{code}\nprint(*sys.modules, file=sys.stderr)"
+    result = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, cwd=folder, check=True
+    )
+    return set(result.stderr.split())
+
+
+def test_nothing_but_a_model_imports_torch(table):
+    commands = ["report table.csv --out r", "fit table.csv --out c.json", "compare table.csv", "tasks"]
+    commands.append("predict --calibrator c.json table.csv --out p.csv")
+    modules = modules_after(f"assert not any(main(c.split()) for c in {commands})", table.parent)
+    assert "numpy" in modules
+    assert not modules & {"torch", "transformers", "datasets"}
+
+
+def test_a_terminal_without_greek_letters(table):
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    output = subprocess.check_output([sys.executable, "-m", "llmcal", "compare", table], env=environment)
+    assert b"In plain words" in output
+
+
+def test_help_imports_nothing_slow(tmp_path):
+    assert not modules_after("try: main(['score', '--help'])\nexcept SystemExit: pass", tmp_path) & {
+        "numpy",
+        "pydantic",
+    }
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_shows_an_example(cli, command):
+    assert f"example:\n  llmcal {command}" in cli(command, "--help").out
+
+
+def test_report_redoes_what_score_wrote(cli, tiny_folder, tmp_path):
+    scored = cli("score", "--model", tiny_folder, "--task", "starter", "--limit", 40, "--out", tmp_path)
+    assert "40/40" in scored.err
+    first = json.loads((tmp_path / "report.json").read_text())
+    (tmp_path / "report.json").unlink()
+    assert cli("report", tmp_path).out == scored.out
+    assert json.loads((tmp_path / "report.json").read_text()) == first
+    assert "T/τ" in cli("compare", tmp_path).out
+    cli("report", tmp_path, tmp_path, "--out", tmp_path / "both")
+    assert [run["pooled"]["n"] for run in llmcal.load_report(tmp_path / "both")["runs"].values()] == [40, 40]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("score --model m --task arc_esy --out o", "did you mean arc_easy"),
+        ("score --model ./no/such --task starter --out o", "no such folder"),
+        ("score --model m --task piqa --data-dir nowhere --out o", "needs the folder"),
+        ("score --model m --task starter --limit 0 --out o", "limit"),
+        ("score --model m --task starter --device abacus --out o", "abacus is not available"),
+        ("score --model m --task starter", "--out"),
+        ("score --config nothing.yaml", "no such file"),
+        ("report nothing", "no such file"),
+        ("report table.csv --bins 0", "bins must be"),
+        ("report table.csv --normalize chars", "length"),
+        ("report report.csv --out .", "would replace an input"),
+        ("score --model m --task report.csv --out .", "would replace an input"),
+        ("fit table.csv --out table.csv", "would replace an input"),
+        ("fit table.csv --out c.json --max-error 5", "between 0 and 1"),
+        ("predict --calibrator table.csv table.csv --out p.csv", "not valid JSON"),
+        ("compare table.csv --top-k 5", "add --sample"),
+    ],
+)
+def test_a_fault_is_one_line(cli, table, monkeypatch, arguments, message):
+    monkeypatch.chdir(table.parent)
+    (line,) = cli(*arguments.split(), status=1).err.splitlines()
+    assert message in line
+
+
+def test_an_unreachable_hub_and_a_gated_model_say_what_to_do(cli, tmp_path, monkeypatch):
+    import datasets
+    from huggingface_hub.errors import GatedRepoError
+
+    from llmcal.adapters.hf import loading
+
+    def unreachable(*_, **__):
+        raise ConnectionError("no route")
+
+    def gated(*_, **__):
+        raise OSError("403") from GatedRepoError.__new__(GatedRepoError)
+
+    monkeypatch.setattr(datasets, "load_dataset", unreachable)
+    monkeypatch.setattr(loading, "cached_file", gated)
+    assert "--data-dir" in cli("score", "--model", "a/b", "--task", "piqa", "--out", tmp_path, status=1).err
+    assert "gated" in cli("score", "--model", "a/b", "--task", "starter", "--out", tmp_path, status=1).err
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_predictions_can_be_reported_on_in_every_format(cli, table, tmp_path, suffix):
+    cli("fit", table, "--coverage", 0.8, "--out", tmp_path / "c.json")
+    cli("predict", "--calibrator", tmp_path / "c.json", table, "--out", out := tmp_path / f"p{suffix}")
+    expected = llmcal.load_calibrator(tmp_path / "c.json").predict(llmcal.load_scores(table))
+    confidence = [float(row["confidence"]) for _, row in read_table(out, lambda keys: "id" in keys, "").rows]
+    assert confidence == pytest.approx(expected.confidence.tolist())
+
+
+def test_fit_never_replaces_another_kind_of_file(cli, table, tmp_path):
+    (other := tmp_path / "labels.xlsx").write_text("precious")
+    assert ".json" in cli("fit", table, "--out", other, status=1).err
+    assert other.read_text() == "precious"
+
+
+def test_a_workbook_keeps_formulas_as_text(tmp_path):
+    write_table(tmp_path / "p.xlsx", [{"text": "=1+1", "p": -0.5}])
+    text, number = openpyxl.load_workbook(tmp_path / "p.xlsx").active[2]
+    assert (text.value, text.data_type, number.value) == ("=1+1", "s", -0.5)
