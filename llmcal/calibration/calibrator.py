@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from pydantic import TypeAdapter, ValidationError
 
 from llmcal.calibration.methods import METHODS
-from llmcal.errors import LlmcalError, require_choice, some, warn
+from llmcal.errors import LlmcalError, first_few, require_choice, warn
 from llmcal.record.files import PathLike, read_versioned_json, write_json
 from llmcal.record.provenance import Provenance
 from llmcal.record.scores import Scores, as_logits
@@ -84,7 +84,9 @@ class Calibrator:
         sources = [self.provenance[task]] if task in self.provenance else self.provenance.values()
         widths = {len(source.prompt.labels or ()) if source.prompt else 0 for source in sources}
         if 0 not in widths and values.shape[-1] not in widths:
-            raise LlmcalError(f"this calibrator belongs to {some(widths)} labels, not {values.shape[-1]}")
+            raise LlmcalError(
+                f"this calibrator belongs to {first_few(widths)} labels, not {values.shape[-1]}"
+            )
         logp = self._fit_for(task).parameters.apply(log_softmax(np.atleast_2d(values)))
         return _probabilities(logp).reshape(values.shape)
 
@@ -145,7 +147,7 @@ class Calibrator:
             return next(iter(self.tasks.values()))
         if task not in self.tasks:
             raise LlmcalError(
-                f"this calibrator has a fit for each of {some(self.tasks)}, and none for {task}"
+                f"this calibrator has a fit for each of {first_few(self.tasks)}, and none for {task}"
             )
         return self.tasks[task]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from llmcal.adapters.opening import open_adapter
 from llmcal.calibration.calibrator import Calibrator, load_calibrator
-from llmcal.errors import LlmcalError, some, warn
+from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.questions.own_file import read_questions
 from llmcal.questions.task import Question, Task, TaskOptions, option_problem
 from llmcal.record.files import PathLike
@@ -70,7 +70,9 @@ class Predictor:
         if problem := option_problem(choices):
             raise LlmcalError(f"cannot ask this question: {problem}")
         if prompt.labels and choices != prompt.labels and not self._force:
-            raise LlmcalError(f"this calibrator belongs to the labels {some(prompt.labels)}: give no options")
+            raise LlmcalError(
+                f"this calibrator belongs to the labels {first_few(prompt.labels)}: give no options"
+            )
         asked = Question("0", question.strip(), choices, None)
         job = Task(task or next(iter(self.calibrator.provenance)), prompt, [asked])
         ((_, reply),) = self._adapter.score([request := job.request(asked)])
@@ -94,7 +96,7 @@ class Predictor:
 
 def prompt_for(calibrator: Calibrator, task: str | None) -> PromptFormat:
     if task not in calibrator.provenance and len(calibrator.tasks) > 1:
-        raise LlmcalError(f"say which task each question belongs to: {some(calibrator.tasks)}")
+        raise LlmcalError(f"say which task each question belongs to: {first_few(calibrator.tasks)}")
     sources = (
         [calibrator.provenance[task]] if task in calibrator.provenance else calibrator.provenance.values()
     )
@@ -103,7 +105,7 @@ def prompt_for(calibrator: Calibrator, task: str | None) -> PromptFormat:
         raise LlmcalError("this calibrator was fitted on imported scores, so it has no prompt to ask with")
     if any(other != first for other in others):
         raise LlmcalError(
-            f"the calibrator's tasks differ in their prompts: say which, of {some(calibrator.provenance)}"
+            f"the calibrator's tasks differ in their prompts: say which, of {first_few(calibrator.provenance)}"
         )
     return first
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from llmcal.errors import LlmcalError, some
+from llmcal.errors import LlmcalError, first_few
 from llmcal.record.prompts import fold_key
 from llmcal.record.provenance import Provenance
 from llmcal.record.scores import PROBABILITY_SUM_SLACK, Scores
-from llmcal.tabular.answers import settle
+from llmcal.tabular.answers import answer_indexes
 from llmcal.tabular.reading import Table, cell_text, read_table
 
 EXPECTED = "logit_* or prob_* columns and label, or else confidence and correct"
@@ -51,7 +51,7 @@ def _from_options(
     kinds = {key.partition("_")[0] for key in columns}
     if len(kinds) > 1 or len(columns) < 2:
         raise LlmcalError(
-            f"{table.path} needs two or more option columns of one kind; it has {some(columns)}"
+            f"{table.path} needs two or more option columns of one kind; it has {first_few(columns)}"
         )
     columns = _in_slot_order(columns)
     names = [re.sub(r"^[a-z]+[\s_-]+", "", table.names[key], flags=re.IGNORECASE) for key in columns]
@@ -61,7 +61,7 @@ def _from_options(
     if labelled:
         column = _required(table, "label")
         answers = [(number, cell_text(row.get(column)), names) for number, row in table.rows]
-        labels = settle(table, answers, answer_format, ["text", "index0"])
+        labels = answer_indexes(table, answers, answer_format, ["text", "index0"])
         for (number, answer, _), label, row in zip(answers, labels, values, strict=True):
             if row[label] == -np.inf:
                 table.problems.append(

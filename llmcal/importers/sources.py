@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from llmcal.errors import LlmcalError, some, warn
+from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.importers.lm_eval import UnsuitableLog, is_log, read_log
 from llmcal.importers.predictions import read_predictions
 from llmcal.record.files import PathLike
@@ -53,7 +53,9 @@ def _from_folder(path: Path) -> Scores:
     folder = RunFolder(path)
     parts, unfinished = list(folder.finished().values()), folder.unfinished()
     if unfinished:
-        message = f"{path} has unfinished scores of {some(unfinished)}: run the same `llmcal score` to go on"
+        message = (
+            f"{path} has unfinished scores of {first_few(unfinished)}: run the same `llmcal score` to go on"
+        )
         if not parts:
             raise LlmcalError(message)
         warn(message)
@@ -68,7 +70,7 @@ def _logs(path: Path) -> list[Scores]:
     # The harness puts its logs in a subfolder named after the model.
     logs = sorted(path.glob("samples_*.json*")) or sorted(path.glob("*/samples_*.json*"))
     if len(folders := sorted({log.parent for log in logs})) > 1:
-        raise LlmcalError(f"{path} holds several runs: name one or more of {some(folders)}")
+        raise LlmcalError(f"{path} holds several runs: name one or more of {first_few(folders)}")
     parts = []
     for log in logs:
         try:

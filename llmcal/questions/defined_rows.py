@@ -10,11 +10,11 @@ from typing import Any
 
 from jinja2 import Undefined
 
-from llmcal.errors import LlmcalError, first_line, some
+from llmcal.errors import LlmcalError, first_few, first_line
 from llmcal.questions.definition import TaskSpec
 from llmcal.questions.task import Question, option_problem
 from llmcal.record.prompts import SANDBOX, template
-from llmcal.tabular.answers import settle
+from llmcal.tabular.answers import answer_indexes
 from llmcal.tabular.reading import Table, cell_text, column_key, read_table
 
 Row = dict[str, Any]
@@ -41,7 +41,7 @@ def fetch_splits(name: str, spec: TaskSpec, data_dir: str | None) -> dict[str, C
             f"cannot load {source} for {name}: {first_line(error).rstrip('.')}{advice}"
         ) from error
     if spec.split not in splits:
-        raise LlmcalError(f"{source} has no split {spec.split} for {name}; it has {some(splits)}")
+        raise LlmcalError(f"{source} has no split {spec.split} for {name}; it has {first_few(splits)}")
 
     def reader(split: str) -> Callable[[], Table]:
         names = {column: column for column in splits[split].column_names}
@@ -75,7 +75,7 @@ def to_questions(table: Table, spec: TaskSpec, *, verbatim: bool, labelled: bool
     if not labelled:
         table.refuse_problems()
         return questions
-    labels = settle(table, answers, spec.answer_format)
+    labels = answer_indexes(table, answers, spec.answer_format)
     return [replace(question, label=label) for question, label in zip(questions, labels, strict=True)]
 
 

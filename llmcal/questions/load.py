@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from llmcal.errors import LlmcalError, some, warn
+from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.questions.defined_rows import fetch_splits, shuffled, to_questions
 from llmcal.questions.definition import TaskSpec, expand, find_built_in, read_spec
 from llmcal.questions.own_file import read_questions
@@ -35,12 +35,12 @@ def load_tasks(names: Sequence[str], options: TaskOptions) -> list[Task]:
     for listed in (reported, [task.name for task in tasks]):
         if twice := [name for name, count in Counter(listed).items() if count > 1]:
             raise LlmcalError(
-                f"two tasks are named {some(twice)}: rename one, or score them into two folders"
+                f"two tasks are named {first_few(twice)}: rename one, or score them into two folders"
             )
     for task in tasks:
         ids = Counter((question.group, question.id) for question in task.questions)
         if twice := [name for (_, name), count in ids.items() if count > 1]:
-            raise LlmcalError(f"{task.name} uses the ids {some(twice)} more than once")
+            raise LlmcalError(f"{task.name} uses the ids {first_few(twice)} more than once")
     return tasks
 
 

@@ -10,10 +10,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from llmcal.errors import LlmcalError, some, warn
+from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.questions.task import Question, TaskOptions, option_problem
 from llmcal.record.prompts import MAX_OPTIONS, option_name
-from llmcal.tabular.answers import READINGS, loose, settle
+from llmcal.tabular.answers import READINGS, answer_indexes, caseless
 from llmcal.tabular.reading import Table, cell_text, column_key, read_table
 
 QUESTION_COLUMNS = ("question", "text")
@@ -55,8 +55,8 @@ def read_questions(path: str, options: TaskOptions) -> tuple[list[Question], lis
         table.refuse_problems()
         return questions, labels
     # Where the labels' own names fit every row, they are what was meant, even if they are 1 to 5.
-    named = labels and {loose(answer) for _, answer, _ in answers} <= set(map(loose, labels))
-    indexes = settle(table, answers, options.answer_format, ["text"] if named else list(READINGS))
+    named = labels and {caseless(answer) for _, answer, _ in answers} <= set(map(caseless, labels))
+    indexes = answer_indexes(table, answers, options.answer_format, ["text"] if named else list(READINGS))
     if len(indexes) >= 5 and len(set(indexes)) == 1:
         warn(
             f"every right answer in {path} is option {option_name(indexes[0])}, so a liking for that slot "
@@ -71,7 +71,7 @@ def _answer_column(table: Table, options: TaskOptions) -> str:
         return column
     raise LlmcalError(
         f"{table.path} has no column named {' or '.join(wanted[:2])}; it has "
-        f"{some(table.names.values(), 10)}. Name it with --answer-column, or pass --unlabelled"
+        f"{first_few(table.names.values(), 10)}. Name it with --answer-column, or pass --unlabelled"
     )
 
 
@@ -79,7 +79,7 @@ def _option_columns(table: Table, options: TaskOptions, taken: set[str | None]) 
     if options.option_columns:
         if missing := [name for name in options.option_columns if not table.column([name])]:
             raise LlmcalError(
-                f"{table.path} has no column {some(missing)}; it has {some(table.names.values(), 10)}"
+                f"{table.path} has no column {first_few(missing)}; it has {first_few(table.names.values(), 10)}"
             )
         return [column_key(name) for name in options.option_columns]
     slots: dict[int, str] = {}
@@ -93,7 +93,7 @@ def _option_columns(table: Table, options: TaskOptions, taken: set[str | None]) 
     if len(slots) < 2:
         return []
     if min(slots) > 1 or max(slots) - min(slots) >= len(slots):
-        names = some(table.names[slots[slot]] for slot in sorted(slots))
+        names = first_few(table.names[slots[slot]] for slot in sorted(slots))
         raise LlmcalError(
             f"{table.path}: the option columns {names} have a gap. Name them with --option-columns"
         )
@@ -106,7 +106,7 @@ def _labels_found(
     written = Counter(cell_text(row.get(answer_column or "")) for _, row in table.rows)
     spellings: dict[str, str] = {}
     for label, _ in written.most_common():
-        spellings.setdefault(loose(label), label)
+        spellings.setdefault(caseless(label), label)
     labels = [spellings[key] for key in sorted(spellings) if key]
     if answer_column and not labels:
         raise LlmcalError(f"{table.path}: the column {table.names[answer_column]} is empty. {NEW_QUESTIONS}")
@@ -117,10 +117,12 @@ def _labels_found(
             f"{table.path} has no options. Give it a `choices` column or columns A, B, …, name its own with "
             "--option-columns, or list the labels of a classification task with --labels"
         )
-    bare = [unicodedata.normalize("NFKC", loose(label)).rstrip(".,;:!") for label in labels]
+    bare = [unicodedata.normalize("NFKC", caseless(label)).rstrip(".,;:!") for label in labels]
     if twins := [repr(label) for label, key in zip(labels, bare, strict=True) if bare.count(key) > 1]:
-        raise LlmcalError(f"{table.path}: the labels {some(twins)} look alike. Mend them, or give --labels")
-    warn(f"the labels come from {table.path}: {some(labels, 20)}. Give --labels to catch misspelt ones")
+        raise LlmcalError(
+            f"{table.path}: the labels {first_few(twins)} look alike. Mend them, or give --labels"
+        )
+    warn(f"the labels come from {table.path}: {first_few(labels, 20)}. Give --labels to catch misspelt ones")
     return labels
 
 

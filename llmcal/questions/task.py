@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, field_v
 from llmcal.errors import LlmcalError
 from llmcal.record.prompts import MAX_OPTIONS, PromptFormat, Request, fold_key
 from llmcal.record.scores import Scores
-from llmcal.tabular.answers import loose
+from llmcal.tabular.answers import caseless
 from llmcal.tabular.settings import AnyCase, CommaList
 
 LETTER_PROMPT = "Question: {{ question }}\n{{ options }}\nAnswer:"
@@ -82,7 +82,7 @@ class TaskOptions(BaseModel):
     @field_validator("labels")
     @classmethod
     def _distinct(cls, labels: list[str] | None) -> list[str] | None:
-        if labels is not None and not 2 <= len(set(map(loose, labels))) == len(labels) <= MAX_OPTIONS:
+        if labels is not None and not 2 <= len(set(map(caseless, labels))) == len(labels) <= MAX_OPTIONS:
             raise ValueError(f"give 2 to {MAX_OPTIONS} distinct labels")
         return labels
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from llmcal.errors import LlmcalError, some
+from llmcal.errors import LlmcalError, first_few
 from llmcal.questions.task import Task
 from llmcal.record.files import file_stem
 from llmcal.record.provenance import Provenance
@@ -102,7 +102,7 @@ class RunFolder:
             if same_task:
                 self._check_questions(scores, task, grid)
             elif shared := groups.intersection(scores.provenance):
-                raise self._conflict(f"{stem} has a task named {some(shared)} too")
+                raise self._conflict(f"{stem} has a task named {first_few(shared)} too")
 
     def _check_questions(self, scores: Scores, task: Task, grid: tuple[float, ...]) -> None:
         if scores.sampling_temperatures != grid:
@@ -116,7 +116,7 @@ class RunFolder:
             if position < 0 or task.request(task.questions[position]).digest() != digest
         ]
         if changed:
-            raise self._conflict(f"the prompts of {task.name} have changed, at ids {some(changed)}")
+            raise self._conflict(f"the prompts of {task.name} have changed, at ids {first_few(changed)}")
 
     def _conflict(self, difference: str) -> LlmcalError:
         return LlmcalError(

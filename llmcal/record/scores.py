@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import ArrayLike
 
-from llmcal.errors import LlmcalError, first_line, some, warn
+from llmcal.errors import LlmcalError, first_few, first_line, warn
 from llmcal.record.files import PathLike, check_version, write_whole
 from llmcal.record.provenance import Provenance
 
@@ -65,7 +65,7 @@ class Scores:
         return len(self.labels)
 
     def __repr__(self) -> str:
-        return f"Scores({len(self):,} questions; tasks: {some(self.provenance)})"
+        return f"Scores({len(self):,} questions; tasks: {first_few(self.provenance)})"
 
     @property
     def mask(self) -> np.ndarray:
@@ -97,7 +97,7 @@ class Scores:
         total = np.where(present, p, 0).sum(axis=-1)
         bad = (present & ~((p >= 0) & (p <= 1))).any(axis=-1) | ~(total > 0)
         if (bad := bad | (total > 1 + PROBABILITY_SUM_SLACK)).any():
-            raise LlmcalError(f"rows {some(np.flatnonzero(bad))} are not probabilities: use from_logits")
+            raise LlmcalError(f"rows {first_few(np.flatnonzero(bad))} are not probabilities: use from_logits")
         logits = np.where(present, np.log(np.maximum(p, SMALLEST_PROBABILITY)), -np.inf)
         scores = cls.from_logits(logits, labels, tasks=tasks)
         if zeros := np.sum((scores.labels >= 0) & (p[np.arange(len(p)), scores.labels] == 0)):
@@ -228,7 +228,7 @@ def pool(parts: Sequence[Scores]) -> Scores:
     if other := next((source for source in sources if not source.same_model(sources[0])), None):
         raise LlmcalError(f"cannot mix models: {sources[0].model_label()} and {other.model_label()}")
     if twice := [task for task, n in Counter(t for part in parts for t in part.provenance).items() if n > 1]:
-        raise LlmcalError(f"{some(twice)} is given twice, and two runs of one task are never pooled")
+        raise LlmcalError(f"{first_few(twice)} is given twice, and two runs of one task are never pooled")
     return concat(parts)
 
 
@@ -240,9 +240,9 @@ def as_logits(logits: ArrayLike, one_row: bool = False) -> np.ndarray:
         raise LlmcalError(f"logits must have a row per question and a column per option, not {values.shape}")
     if not np.isfinite(values).all() or values.shape[1] < 2:
         if (bad := ~(values < np.inf).all(axis=1)).any():
-            raise LlmcalError(f"rows {some(np.flatnonzero(bad))} hold NaN or +inf; mark a gap with -inf")
+            raise LlmcalError(f"rows {first_few(np.flatnonzero(bad))} hold NaN or +inf; mark a gap with -inf")
         if (bad := (values > -np.inf).sum(axis=1) < 2).any():
-            raise LlmcalError(f"rows {some(np.flatnonzero(bad))} have fewer than two options")
+            raise LlmcalError(f"rows {first_few(np.flatnonzero(bad))} have fewer than two options")
     return given
 
 
@@ -273,5 +273,7 @@ def _as_labels(labels: ArrayLike | None, logits: np.ndarray) -> np.ndarray:
     valid = (given >= 0) & (given < width) & (given == np.floor(given))
     indexes = np.where(valid, given, 0).astype(int)
     if not (valid := valid & (logits[np.arange(n), indexes] > -np.inf)).all():
-        raise LlmcalError(f"the labels of rows {some(np.flatnonzero(~valid))} are not indexes of an option")
+        raise LlmcalError(
+            f"the labels of rows {first_few(np.flatnonzero(~valid))} are not indexes of an option"
+        )
     return indexes

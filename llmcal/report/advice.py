@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from llmcal.errors import some
+from llmcal.errors import first_few
 from llmcal.evaluation.verdicts import CHANCE, CHANCE_CAVEAT
 from llmcal.report.content import Entry, Json
 from llmcal.report.tables import temperature_name
@@ -68,7 +68,7 @@ def transfer(run: Json) -> list[str]:
         worst = (
             f"the T of {h['fitted_on']} on {h['judged_on']} (NLL {h['nll_change']:+.2f})" for h in harmful
         )
-        lines.append(f"T does not carry over. Clearly worse than no scaling: {some(worst, 3)}.")
+        lines.append(f"T does not carry over. Clearly worse than no scaling: {first_few(worst, 3)}.")
     return lines
 
 

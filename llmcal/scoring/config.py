@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt
 
-from llmcal.errors import LlmcalError, some
+from llmcal.errors import LlmcalError, first_few
 from llmcal.questions.task import TaskOptions
 from llmcal.record.files import PathLike
 from llmcal.tabular.settings import AnyCase, CommaList, as_list, read_settings, validated
@@ -68,6 +68,6 @@ def _config_path(config: PathLike) -> Path:
         return Path(config)
     if str(config) not in shipped:
         raise LlmcalError(
-            f"{config}: no such file. The configs that come with llmcal are {some(shipped, 20)}"
+            f"{config}: no such file. The configs that come with llmcal are {first_few(shipped, 20)}"
         )
     return shipped[str(config)]

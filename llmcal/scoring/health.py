@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from llmcal.errors import some
+from llmcal.errors import first_few
 from llmcal.record.scores import Scores
 
 LOW_MASS = 0.02  # a sound small model can give the letters as little as 0.04
@@ -50,5 +50,5 @@ def inspect(scores: Scores) -> tuple[dict[str, Any], list[str]]:
             rows = values.reshape(len(scores), -1).any(axis=1)
             counts[name] = int(rows.sum())
             if rows.any():
-                warnings.append(f"{rows.sum()} question(s) {meaning} (ids {some(scores.ids[rows])})")
+                warnings.append(f"{rows.sum()} question(s) {meaning} (ids {first_few(scores.ids[rows])})")
     return counts, warnings

@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from llmcal.adapters.contract import Adapter, Scored
-from llmcal.adapters.hf.processes import Team
+from llmcal.adapters.hf.processes import Processes
 from llmcal.adapters.opening import open_adapter
 from llmcal.errors import LlmcalError, warn
 from llmcal.questions.load import load_tasks
@@ -49,12 +49,12 @@ def execute(run: RunConfig, loaded_model: Any = None, tokenizer: Any = None) -> 
         raise LlmcalError("give a model with --model")
     if run.base_url and run.style == "cloze":
         raise LlmcalError("a served model is scored by letter: leave out --style cloze")
-    team = Team(run.device)
+    processes = Processes(run.device)
     tasks = load_tasks(run.task, run)
     for task in tasks:
         for question in task.questions[: run.limit]:
             task.request(question)  # so that a bad prompt is found before the model loads
-    folder = RunFolder(run.out) if run.out and team.is_main else None
+    folder = RunFolder(run.out) if run.out and processes.is_main else None
     with folder.locked() if folder else nullcontext():
         stored = _reusable(folder, tasks, run) if folder else {}
         options = run.model_dump(include=set(ModelOptions.model_fields))
@@ -65,11 +65,11 @@ def execute(run: RunConfig, loaded_model: Any = None, tokenizer: Any = None) -> 
             folder.clear()
         if folder and stored:
             folder.check_model(stored, adapter.provenance())
-        return concat(_Collector(adapter, run, team, folder).run_all(tasks, stored))
+        return concat(_Collector(adapter, run, processes, folder).run_all(tasks, stored))
 
 
 def score_unstored(adapter: Adapter, tasks: Sequence[Task]) -> list[Scores]:
-    return _Collector(adapter, RunConfig(store_grid=False), Team(), None).run_all(tasks, {})
+    return _Collector(adapter, RunConfig(store_grid=False), Processes(), None).run_all(tasks, {})
 
 
 def sampling_grid(task: Task, run: RunConfig) -> tuple[float, ...]:
@@ -119,26 +119,30 @@ def to_scores(
 
 
 class _Collector:
-    def __init__(self, adapter: Adapter, run: RunConfig, team: Team, folder: RunFolder | None) -> None:
-        self.adapter, self.config, self.team, self.folder = adapter, run, team, folder
+    def __init__(
+        self, adapter: Adapter, run: RunConfig, processes: Processes, folder: RunFolder | None
+    ) -> None:
+        self.adapter, self.config, self.processes, self.folder = adapter, run, processes, folder
 
     def run_all(self, tasks: Sequence[Task], stored: dict[str, Scores]) -> list[Scores]:
         total = sum(len(task.questions[: self.config.limit]) for task in tasks)
-        with tqdm(total=total, unit="question", disable=not self.team.is_main, mininterval=1) as self.bar:
+        with tqdm(
+            total=total, unit="question", disable=not self.processes.is_main, mininterval=1
+        ) as self.bar:
             return [self._run(task, stored.get(file_stem(task.name))) for task in tasks]
 
     def _run(self, task: Task, stored: Scores | None) -> Scores:
         wanted = len(task.questions[: self.config.limit])
         have = task.positions(stored) if stored else []
-        missing = self.team.from_main(sorted(set(range(wanted)) - set(have)))
+        missing = self.processes.from_main(sorted(set(range(wanted)) - set(have)))
         self.bar.set_description(task.name, refresh=False)
         self.bar.update(wanted - len(missing))
         requests = {index: task.request(task.questions[index]) for index in missing}
         parts = [stored] if stored else []
-        for chunk in in_chunks(requests, self.adapter.chunk_size * self.team.size):
+        for chunk in in_chunks(requests, self.adapter.chunk_size * self.processes.size):
             parts.append(self._score_chunk(task, chunk, requests))
-        if not self.team.is_main:
-            return self.team.from_main(None)
+        if not self.processes.is_main:
+            return self.processes.from_main(None)
         joined = concat(parts)
         positions, rows = np.unique(task.positions(joined), return_index=True)
         # A label that was corrected in the user's file needs no new scores.
@@ -151,16 +155,16 @@ class _Collector:
             self.folder.finish(task.name, whole)
         if len(whole) > wanted:
             warn(f"{task.name} keeps its {len(whole)} stored questions; this run reports the first {wanted}")
-        return self.team.from_main(whole.take(positions < wanted))
+        return self.processes.from_main(whole.take(positions < wanted))
 
     def _score_chunk(self, task: Task, chunk: list[int], requests: dict[int, Request]) -> Scores:
         grid = sampling_grid(task, self.config)
-        mine = self.team.share(chunk)
+        mine = self.processes.share(chunk)
         replies: list[tuple[int, Scored]] = []
         try:
             for at, reply in self.adapter.score([requests[index] for index in mine], grid) if mine else ():
                 replies.append((mine[at], reply))
-            replies = self.team.gather(replies)
+            replies = self.processes.gather(replies)
         finally:  # what came before a failure or Ctrl-C is kept
             if replies:
                 rows = [(task.questions[index], requests[index], reply) for index, reply in replies]

@@ -4,14 +4,14 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 
-from llmcal.errors import LlmcalError, require_choice, some
+from llmcal.errors import LlmcalError, first_few, require_choice
 from llmcal.record.prompts import option_name
 from llmcal.tabular.reading import Table
 
 Answer = tuple[int, str, Sequence[str]]  # row number, the answer as written, the row's options
 
 
-def loose(text: str) -> str:
+def caseless(text: str) -> str:
     """Text, less its letter case and spacing."""
     return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
@@ -19,7 +19,7 @@ def loose(text: str) -> str:
 def _by_text(answer: str, options: Sequence[str]) -> int | None:
     if answer in options:
         return options.index(answer) if options.count(answer) == 1 else None
-    matches = [i for i, option in enumerate(options) if loose(option) == loose(answer)]
+    matches = [i for i, option in enumerate(options) if caseless(option) == caseless(answer)]
     return matches[0] if len(matches) == 1 else None
 
 
@@ -48,7 +48,7 @@ READINGS = {
 }
 
 
-def settle(
+def answer_indexes(
     table: Table, answers: Sequence[Answer], chosen: str | None, allowed: Sequence[str] = tuple(READINGS)
 ) -> list[int]:
     """Each answer's index. Refuses the table, with all of its problems, if it has any."""
@@ -80,10 +80,12 @@ def settle(
 
 def _cause(answer: str, options: Sequence[str], reading: str, others_fit: bool) -> str:
     shown = repr(answer[:40])
-    if reading == "text" and sum(loose(option) == loose(answer) for option in options) > 1:
+    if reading == "text" and sum(caseless(option) == caseless(answer) for option in options) > 1:
         return f"the answer {shown} matches more than one option"
     if reading == "text" or not others_fit:
-        return f"the answer {shown} is none of its {len(options)} options ({some(o[:20] for o in options)})"
+        return (
+            f"the answer {shown} is none of its {len(options)} options ({first_few(o[:20] for o in options)})"
+        )
     span = {"letter": f"A to {option_name(len(options) - 1)}", "index0": f"0 to {len(options) - 1}"}
     span["index1"] = f"1 to {len(options)}"
     return f"the answer is {shown}, but there are {len(options)} options, {span[reading]}"

@@ -16,7 +16,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from llmcal.errors import LlmcalError, first_line, refuse_rows, some
+from llmcal.errors import LlmcalError, first_few, first_line, refuse_rows
 from llmcal.record.files import PathLike, check_size, read_text
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".json", ".jsonl", ".ndjson", ".parquet")
@@ -64,7 +64,7 @@ class Table:
         found = [key for key in map(column_key, candidates) if key in self.names]
         if len(found) > 1:
             advice = f"say which with {flag}" if flag else "rename all but one"
-            raise LlmcalError(f"{self.path} has the columns {some(found)}: {advice}")
+            raise LlmcalError(f"{self.path} has the columns {first_few(found)}: {advice}")
         if self.repeated.intersection(found):
             raise LlmcalError(f"{self.path} has two columns named {self.names[found[0]]}: rename one")
         return found[0] if found else None
@@ -89,7 +89,7 @@ def read_table(path: PathLike, is_header: IsHeader, expected: str) -> Table:
         table = _from_delimited(path, is_header)
     if not table.names or not is_header(list(table.names)):
         table.refuse_problems()
-        found = f"it has {some(table.names.values(), 10)}" if table.names else "it is empty"
+        found = f"it has {first_few(table.names.values(), 10)}" if table.names else "it is empty"
         raise NoHeaderError(f"{path} needs {expected}; {found}")
     if not table.rows:
         table.refuse_problems()
@@ -225,7 +225,9 @@ def _from_workbook(path: PathLike, is_header: IsHeader) -> Table:
         raise LlmcalError(f"{path} is not a readable xlsx workbook: {first_line(error)}") from error
     fitting = [title for title, table in sheets.items() if table.rows]
     if len(fitting) > 1:
-        raise LlmcalError(f"{path} has data on the sheets {some(fitting)}: save each as a file of its own")
+        raise LlmcalError(
+            f"{path} has data on the sheets {first_few(fitting)}: save each as a file of its own"
+        )
     return sheets[(fitting or list(sheets))[0]]
 
 

@@ -16,7 +16,7 @@ from transformers.utils import cached_file
 from llmcal.adapters.hf.causal import CausalAdapter
 from llmcal.adapters.hf.local import LocalAdapter
 from llmcal.adapters.hf.seq2seq import Seq2SeqAdapter
-from llmcal.errors import LlmcalError, first_line, some
+from llmcal.errors import LlmcalError, first_few, first_line
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -106,7 +106,7 @@ def _load(
     )
     if loading["missing_keys"]:
         raise LlmcalError(
-            f"{name} lacks weights, which would be random: {some(sorted(loading['missing_keys']))}"
+            f"{name} lacks weights, which would be random: {first_few(sorted(loading['missing_keys']))}"
         )
     if base != name:
         from peft import PeftModel

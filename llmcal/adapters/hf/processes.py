@@ -14,7 +14,7 @@ def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0" or int(os.environ.get("WORLD_SIZE", "1")) == 1
 
 
-class Team:
+class Processes:
     def __init__(self, device: str | None = None) -> None:
         self.size, self.rank = 1, 0
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
