@@ -6,15 +6,41 @@ from typing import TYPE_CHECKING, Any
 from llmcal.errors import LlmcalError, LlmcalWarning
 
 if TYPE_CHECKING:
-    from llmcal.calibration.calibrator import Calibrator, load_calibrator
+    from llmcal.calibration.calibrator import Calibrator
     from llmcal.calibration.fitting import fit
+    from llmcal.calibration.loading import load_calibrator
+    from llmcal.calibration.predicting import predict
     from llmcal.calibration.predictor import Predictor
+    from llmcal.evaluation.check import check
     from llmcal.evaluation.compare import compare
+    from llmcal.evaluation.evaluate import evaluate
+    from llmcal.evaluation.sweep import sweep
     from llmcal.importers.sources import load_scores
     from llmcal.record.scores import Scores
-    from llmcal.report.report import Report, evaluate, load_report
+    from llmcal.report.report import Report, load_report
+    from llmcal.scoring.preview import preview
     from llmcal.scoring.run import score
+    from llmcal.service.serving import serve
 
+# Each name is imported from its home on first use, which keeps `llmcal --help` instant.
+_HOMES = {
+    "Calibrator": "calibration.calibrator",
+    "Predictor": "calibration.predictor",
+    "Report": "report.report",
+    "Scores": "record.scores",
+    "check": "evaluation.check",
+    "compare": "evaluation.compare",
+    "evaluate": "evaluation.evaluate",
+    "fit": "calibration.fitting",
+    "load_calibrator": "calibration.loading",
+    "load_report": "report.report",
+    "load_scores": "importers.sources",
+    "predict": "calibration.predicting",
+    "preview": "scoring.preview",
+    "score": "scoring.run",
+    "serve": "service.serving",
+    "sweep": "evaluation.sweep",
+}
 __all__ = [
     "Calibrator",
     "LlmcalError",
@@ -22,33 +48,25 @@ __all__ = [
     "Predictor",
     "Report",
     "Scores",
+    "check",
     "compare",
     "evaluate",
     "fit",
     "load_calibrator",
     "load_report",
     "load_scores",
+    "predict",
+    "preview",
     "score",
+    "serve",
+    "sweep",
 ]
-
-# Each name is imported on first use, which keeps `llmcal --help` instant.
-_HOMES = {
-    "calibration.calibrator": ("Calibrator", "load_calibrator"),
-    "scoring.run": ("score",),
-    "evaluation.compare": ("compare",),
-    "calibration.fitting": ("fit",),
-    "importers.sources": ("load_scores",),
-    "calibration.predictor": ("Predictor",),
-    "report.report": ("Report", "evaluate", "load_report"),
-    "record.scores": ("Scores",),
-}
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(f"llmcal.{module}"), name)
-    raise AttributeError(f"module 'llmcal' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'llmcal' has no attribute {name!r}")
+    return getattr(import_module(f"llmcal.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,10 +1,14 @@
 """How llmcal tells users that something is wrong."""
 
 import difflib
+import re
+import sys
 import warnings
 from collections.abc import Collection, Iterable, Sequence
 
 MAX_LISTED_PROBLEMS = 50
+# With the marks that reverse the direction of a line, and halves of characters, which cannot be printed.
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class LlmcalError(ValueError):
@@ -17,6 +21,11 @@ class LlmcalWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, LlmcalWarning, stacklevel=3)
+
+
+def tell(message: str) -> None:
+    """Say what is going on, where the progress bar is. Nothing is wrong."""
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 def refuse_rows(source: object, problems: Sequence[tuple[int, str]], unit: str = "line") -> None:
@@ -50,3 +59,17 @@ def first_few(names: Iterable[object], most: int = 5) -> str:
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+
+
+def printable(text: str) -> str:
+    """Users' text on one line, less the control characters that a terminal would obey."""
+    return CONTROL_CHARACTERS.sub(" ", text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(printable(line) for line in text.split("\n"))
+
+
+def flag(keyword: str) -> str:
+    """The command line's name for a Python keyword."""
+    return "--" + keyword.replace("_", "-")

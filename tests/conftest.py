@@ -12,7 +12,7 @@ settings.load_profile("quick")
 
 @pytest.fixture(autouse=True)
 def _no_outside_settings(monkeypatch):
-    for name in ("LLMCAL_DATA_DIR", "OPENAI_API_KEY"):
+    for name in ("LLMCAL_DATA_DIR", "LLMCAL_API_KEY", "OPENAI_API_KEY", "TYPESAFE_API_KEY"):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -62,6 +62,7 @@ def cli(capsys):
             returned = stop.code
         result = Result(returned, *capsys.readouterr())
         assert result.status == status, result.err
+        assert "slower" not in result.err, "the fast path was given up"
         return result
 
     return run

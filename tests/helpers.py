@@ -6,11 +6,12 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pytest
 from scipy.special import softmax
 
 from llmcal import Scores
-from llmcal.record.prompts import Request
-from llmcal.stats.batch import by_task
+from llmcal.calibration.batches import labelled
+from llmcal.record.request import Request
 
 ROOT = Path(__file__).parents[1]
 SMOL, FLAN = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"
@@ -36,8 +37,13 @@ def planted_scores(n, temperature=1.0, seed=0, tasks="logits", **options):
     return Scores.from_logits(*planted(n, temperature, seed, **options), tasks=tasks)
 
 
-def sample_of(logits, labels):
-    return by_task(Scores.from_logits(logits, labels))["logits"]
+def batch_of(logits, labels):
+    return labelled(Scores.from_logits(logits, labels)).pooled
+
+
+def allowing(*phrases):
+    """Marks a test in which llmcal may give these notices. Any other fails it."""
+    return pytest.mark.filterwarnings(*(f"ignore:.*{phrase}:llmcal.LlmcalWarning" for phrase in phrases))
 
 
 def write_csv(path, rows):

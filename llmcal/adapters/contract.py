@@ -1,13 +1,13 @@
-"""The contract between a model and the rest of llmcal."""
+"""The contract between a model and the rest of llmcal. Any object that keeps it can be scored."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from llmcal.record.prompts import Request
 from llmcal.record.provenance import Provenance
+from llmcal.record.request import Request
 
 
 @dataclass(frozen=True)
@@ -19,15 +19,64 @@ class Scored:
     bounded: np.ndarray | None = None  # (K,) the value is only an upper bound
     shots_dropped: int = 0
     truncated: bool = False
+    hidden_state: np.ndarray | None = None  # (d,) if the request asked for it
 
 
+@dataclass(frozen=True)
+class Failed:
+    """This request cannot be answered, however often it is tried. Others may be."""
+
+    reason: str
+
+
+@runtime_checkable
 class Adapter(Protocol):
-    chunk_size: int  # how many requests to hand over at once; also the most that a kill can lose
+    chunk_size: int  # how many questions to hand over at once; also the most that a kill can lose
 
     def provenance(self) -> Provenance:
-        """Identify the model. `details["setup"]` covers whatever else would change its scores."""
+        """Identify the model. `settings` cover whatever else would change its scores."""
 
     def score(
         self, requests: Sequence[Request], sampling_temperatures: Sequence[float] = ()
-    ) -> Iterator[tuple[int, Scored]]:
+    ) -> Iterator[tuple[int, Scored | Failed]]:
         """Yield (index of the request, its scores) once for each request, in any order."""
+
+
+@dataclass(frozen=True)
+class Writing:
+    """Have the model write one reply. If the request has options, it is to choose one of them."""
+
+    request: Request
+    max_tokens: int
+    stops: tuple[str, ...] = ()
+    sampling_temperature: float = 0.0  # 0 is greedy
+    seed: int = 0
+    top_k: int | None = None
+    top_p: float | None = None
+    is_thought: bool = False  # its reasoning, up to where it would answer
+    wants_logprob: bool = False
+
+
+@dataclass(frozen=True)
+class Written:
+    text: str
+    cut: bool = False  # it ran into max_tokens
+    logprob: float | None = None  # of the text's tokens together
+    choice: int | None = None  # the option whose tokens it starts with, or -1; None if only text is known
+    truncated: bool = False  # the prompt was
+
+
+@runtime_checkable
+class Writer(Protocol):
+    """An adapter that can also generate, as thinking, votes, stated confidence and open questions need."""
+
+    def write(self, writings: Sequence[Writing]) -> Iterator[tuple[int, Written | Failed]]:
+        """Yield (index of the writing, its text) once for each, in any order."""
+
+
+@runtime_checkable
+class Templated(Protocol):
+    """An adapter that applies a chat template itself."""
+
+    def answer_place(self, request: Request) -> str | None:
+        """How the place where it reads this request's answer differs from the template's own prompt."""

@@ -1,31 +1,41 @@
 """Fit a calibrator and its decision rules on labelled scores."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from llmcal.calibration import guarantees
+from llmcal.calibration.batches import labelled
 from llmcal.calibration.calibrator import Calibrator, Fit
-from llmcal.calibration.methods import METHODS, Method, Temperature, cross_fit
+from llmcal.calibration.methods import Temperature, temperature_notes
+from llmcal.calibration.recipes import AUTO, METHODS, Auto, Recipe, can_cross_fit, cross_fit, recipe_for
+from llmcal.calibration.rules import Conformal, Costs
+from llmcal.calibration.steps import NORMALIZATIONS, Step, apply_all, normalised, options_of
 from llmcal.errors import LlmcalError, require_choice, warn
-from llmcal.evaluation.figures import can_fit
-from llmcal.record.scores import Scores, pool
-from llmcal.scoring import health as checks
-from llmcal.stats import decisions
-from llmcal.stats.batch import (
-    MIN_QUESTIONS,
-    Sample,
-    by_task,
-    is_top_only,
-    pooled,
-)
-from llmcal.stats.decisions import Costs
+from llmcal.importers.sources import Source, as_scores, paths_among
+from llmcal.record.files import PathLike, check_writable, keep_inputs, read_text
+from llmcal.record.health import inspect
+from llmcal.record.joining import pool
+from llmcal.record.scores import Kind, Scores
+from llmcal.stats import decisions, drift
+from llmcal.stats.batch import MIN_QUESTIONS, Batch, OptionBatch, Slots
 from llmcal.stats.metrics import headline
-from llmcal.stats.temperature import Likelihood, explained_fit
+from llmcal.stats.temperature import Likelihood, both_fits
+
+
+@dataclass(frozen=True)
+class Targets:
+    max_error: float | None
+    delta: float
+    coverage: float | None
+    costs: Costs | None
 
 
 def fit(
-    scores: Scores | Sequence[Scores],
+    scores: Source | Sequence[Source],
     *,
     method: str = "temperature",
     guard: bool = True,
@@ -37,35 +47,51 @@ def fit(
     coverage: float | None = None,
     cost_wrong: float | None = None,
     cost_abstain: float | None = None,
+    out: PathLike | None = None,
+    **columns: Any,
 ) -> Calibrator:
-    """Fit a calibrator on labelled scores, with any rule for abstaining or for answer sets."""
-    require_choice("method", method, METHODS)
+    """Fit a calibrator on labelled scores or their files, with any rule for abstaining or for answer sets."""
+    require_choice("method", method, [*METHODS, AUTO])
+    require_choice("normalize", normalize, NORMALIZATIONS)
     for name, value in (("max_error", max_error), ("delta", delta), ("coverage", coverage)):
         if value is not None and not 0 < value < 1:
             raise LlmcalError(f"{name} must lie between 0 and 1, not {value}")
-    costs = _costs(cost_wrong, cost_abstain, max_error)
-    parts = scores if isinstance(scores, list | tuple) else [scores]
-    if not all(isinstance(part, Scores) for part in parts):
-        raise LlmcalError("fit takes Scores, or a list of them: see load_scores and Scores.from_logits")
-    scores = pool(parts)  # type: ignore[arg-type]
-    if is_top_only(scores) and (METHODS[method].needs_all_options or coverage):
+    targets = Targets(max_error, delta, coverage, _costs(cost_wrong, cost_abstain, max_error))
+    sources: list[Any] = list(scores) if isinstance(scores, list | tuple) else [scores]
+    if out:
+        _check_out(Path(out), paths_among(sources))
+    record = pool([as_scores(source, **columns) for source in sources])
+    if record.kind is Kind.CONFIDENCE and coverage:
         raise LlmcalError(
             "with only confidence and correct, use --method platt or isotonic, and no --coverage"
         )
-    samples = by_task(scores, normalize, sampling_temperature)
-    for task, sample in samples.items():
-        for warning in checks.inspect(scores.take(sample.rows))[1] if scores.provenance[task].raw else ():
+    batches = labelled(record, sampling_temperature)
+    parts = record.by_task()
+    for task, part in parts.items():
+        for warning in inspect(part).warnings:
             warn(f"{task}: {warning}")
+    recipe = recipe_for(method, normalize, guard)
+    if per_task:
+        tasks = {
+            task: _fit(batch, parts[task], recipe, targets, f"{task}: ")
+            for task, batch in batches.tasks.items()
+        }
+        calibrator = Calibrator(method, normalize, record.kind, None, tasks, record.run, record.prompts)
+    else:
+        pooled = _fit(batches.pooled, record, recipe, targets, "")
+        calibrator = Calibrator(method, normalize, record.kind, pooled, {}, record.run, record.prompts)
+    if out:
+        calibrator.save(out)
+    return calibrator
 
-    def fit_one(sample: Sample, name: str) -> Fit:
-        result = replace(_fit(sample, METHODS[method], guard, max_error, delta, coverage), costs=costs)
-        for note in result.notes:
-            warn(name + note)
-        return result
 
-    tasks = {task: fit_one(sample, f"{task}: ") for task, sample in samples.items()} if per_task else {}
-    everything = None if per_task else fit_one(pooled(list(samples.values())), "")
-    return Calibrator(method, normalize, everything, tasks, scores.provenance)
+def _check_out(out: Path, inputs: list[PathLike]) -> None:
+    keep_inputs([out], inputs)
+    check_writable(out)
+    if out.exists() and out.suffix.lower() != ".json":
+        raise LlmcalError(f"--out {out} exists, and is no calibrator: choose a name that ends in .json")
+    if out.exists() and (text := read_text(out, 200)).strip() and '"n_fitted"' not in text:
+        raise LlmcalError(f"--out {out} holds a report or other data, not a calibrator: choose another name")
 
 
 def _costs(wrong: float | None, abstain: float | None, max_error: float | None) -> Costs | None:
@@ -78,52 +104,85 @@ def _costs(wrong: float | None, abstain: float | None, max_error: float | None) 
     return Costs(wrong, abstain)
 
 
-def _fit(
-    sample: Sample,
-    method: type[Method],
-    guard: bool,
-    max_error: float | None,
-    delta: float,
-    coverage: float | None,
-) -> Fit:
-    fitting = sample
-    if max_error or coverage:
-        chosen = sample.folds < decisions.FITTING_FOLDS
-        if chosen.all() or not chosen.any():
-            raise LlmcalError(f"{len(sample)} questions are too few to set some apart for a guarantee")
-        fitting = sample.take(chosen)
-    notes = [f"only {len(fitting)} questions fit the calibrator, so it is rough"] * (
-        len(fitting) < MIN_QUESTIONS
+def _fit(batch: Batch, scores: Scores, method: Recipe | Auto, targets: Targets, name: str) -> Fit:
+    if obstacle := method.obstacle(batch):
+        raise LlmcalError(name + obstacle)
+    # A guarantee holds for this very fit, so one made on a part is never refitted on all of the questions.
+    learns_ranking = method.learns_ranking(batch)
+    holds_out = bool(targets.coverage or (targets.max_error and learns_ranking))
+    fitting, judged = guarantees.split(batch) if holds_out else (batch, batch)
+    recipe = method.choose(fitting) if isinstance(method, Auto) else method
+    if obstacle := recipe.obstacle(fitting):
+        raise LlmcalError(f"{name}among the {len(fitting)} questions that are not held out, {obstacle}")
+    steps = recipe.fit(fitting)
+    after = (
+        apply_all(steps, judged) if holds_out else cross_fit(method, batch) if can_cross_fit(batch) else None
     )
-    if method is Temperature:
-        explained = explained_fit(Likelihood(fitting), guard)
-        parameters: Method = Temperature(explained.value)
-        notes += explained.notes
-    else:
-        parameters = method.fit(fitting, guard)
-    if fitting is sample:
-        after = cross_fit(method, sample, guard) if can_fit(sample) else None
-        figures = {"before": headline(sample), "after": headline(after)} if after else None
-        return Fit(parameters, len(sample), len(sample), figures, notes)
-    # The guarantees hold for this very fit, so it is never refitted on all of the questions.
-    held_out = sample.take(~chosen)
-    fitted, after = (part.with_logp(parameters.apply(part.logp)) for part in (fitting, held_out))
-    abstention = decisions.fit_abstention(fitted, after, max_error, delta) if max_error else None
-    conformal = decisions.fit_conformal(after, coverage) if coverage else None
-    if abstention and abstention.threshold is None:
-        outlook = (
-            f"About {abstention.questions_needed:,} labelled questions would, if these error rates hold"
-            if abstention.questions_needed
-            else "Even its surest answers here are wrong more often than that, so more labels are "
-            "unlikely to help. A stronger model, --shots or --method vector may"
-        )
+    figures = None
+    if after:
+        before = apply_all(NORMALIZATIONS[method.normalize], judged)
+        figures = {"before": headline(before), "after": headline(after)}
+    notes = _notes(fitting, batch, recipe, steps)
+    result = Fit(
+        steps, len(batch), len(fitting), figures, costs=targets.costs, option_names=scores.option_names
+    )
+    if targets.max_error:
+        if learns_ranking:
+            evidence = guarantees.HeldOut(fitting, judged, recipe, steps).evidence(targets.max_error)
+        else:
+            evidence = guarantees.raw_evidence(batch, steps)
+        rule = guarantees.abstention(evidence, targets.max_error, targets.delta, len(batch))
+        # Questions that were set aside count as abstentions.
+        result = replace(result, abstention=replace(rule, n=round(rule.n * len(scores) / len(batch))))
+        if rule.threshold is None:
+            notes.append(guarantees.out_of_reach(rule, evidence, batch, method))
+        elif result.option_names and isinstance(batch, OptionBatch):
+            notes += guarantees.uneven_labels(rule, evidence, result.option_names)
+    if targets.coverage:
+        held_out = apply_all(steps, judged.distinct())
+        threshold = decisions.conformal_threshold(np.exp(-held_out.log_losses()), targets.coverage)
+        result = replace(result, conformal=Conformal(targets.coverage, threshold, len(held_out)))
+        if not threshold:
+            notes.append(
+                f"{len(held_out)} held-out questions are too few for that coverage: every set holds every "
+                "option"
+            )
+    for note in notes:
+        warn(name + note)
+    # A fitted ranking is surer of the questions that it was fitted on than it will be of new ones.
+    cross_fitted = after if recipe.learns_ranking(batch) and not holds_out else None
+    seen = _traffic(result, judged if learns_ranking else batch, cross_fitted, len(scores) / len(batch))
+    return replace(result, notes=notes, seen=seen)
+
+
+def _notes(fitting: Batch, batch: Batch, recipe: Recipe, steps: list[Step]) -> list[str]:
+    notes = []
+    if len(fitting) < MIN_QUESTIONS:
+        notes.append(f"only {len(fitting)} questions fit the calibrator, so it is rough")
+    if repeats := int((~batch.once).sum()):
         notes.append(
-            f"these {len(sample):,} questions cannot guarantee an error under {abstention.max_error:.3g}, "
-            f"so the calibrator abstains on everything. {outlook}"
+            f"{repeats:,} row(s) repeat another's question, and a guarantee counts each question once"
         )
-    if conformal and conformal.threshold == 0:
+    if isinstance(batch, OptionBatch) and batch.slots is not Slots.NOTHING and len(set(batch.labels)) == 1:
         notes.append(
-            f"{len(after)} held-out questions are too few for that coverage: every set holds every option"
+            "every question has the same label, so these figures say nothing of the others. If the file is "
+            "sorted by label, score it with --subset in place of --limit"
         )
-    figures = {"before": headline(held_out), "after": headline(after)}
-    return Fit(parameters, len(sample), len(fitting), figures, notes, None, abstention, conformal)
+    if isinstance(steps[-1], Temperature):
+        likelihood = Likelihood.of(options_of(normalised(steps, fitting)))
+        notes += temperature_notes(both_fits(likelihood, recipe.guard))
+    return notes
+
+
+def _traffic(fit: Fit, batch: Batch, cross_fitted: Batch | None, asked_per_answer: float) -> drift.Traffic:
+    distinct = batch.distinct()
+    calibrated, abstain, _ = fit.decide(distinct)
+    if cross_fitted:
+        calibrated = cross_fitted.distinct()
+        abstain = fit.costs.abstains(distinct, calibrated) if fit.costs else None
+    answers = calibrated.answers if isinstance(calibrated, OptionBatch) else None
+    width = calibrated.values.shape[-1]
+    seen = drift.traffic(calibrated.confidence, answers, width, abstain)
+    if seen.abstained is None:
+        return seen
+    return replace(seen, abstained=1 - (1 - seen.abstained) / asked_per_answer)

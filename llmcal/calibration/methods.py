@@ -1,190 +1,172 @@
-"""The calibration methods. Each maps normalised log-probabilities (n, K) to calibrated ones."""
+"""The methods that need only the scores themselves."""
 
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Protocol, Self
+from typing import Annotated, Self
 
 import numpy as np
-from pydantic import Field, FiniteFloat
+from pydantic import Field
+from scipy.special import chdtrc, expit
 
+from llmcal.calibration.steps import Step, options_of
 from llmcal.errors import LlmcalError
-from llmcal.stats.batch import FOLDS, Sample, log_softmax, top_answers
-from llmcal.stats.temperature import Likelihood, fit_temperature
+from llmcal.stats.batch import Batch, OptionBatch, Slots, log_odds, log_softmax
+from llmcal.stats.temperature import Likelihood, TemperatureFit, fit_temperature
 
 VECTOR_SIGMA = 0.25  # of the prior on each slot's bias, and on its scale relative to 1 / T
-EDGE = 1e-12  # how near a confidence may come to 0 or 1
+UNEVEN_LAYOUT = 1e-3  # the p-value below which right answers do not lie evenly over the slots
+NEEDS_OPTIONS = "with only confidence and correct, use --method platt or isotonic"
 
 Probability = Annotated[float, Field(gt=0, lt=1)]
 
 
-class Method(Protocol):
-    changes_answer: ClassVar[bool]
-    needs_all_options: ClassVar[bool]
+@dataclass(frozen=True)
+class Temperature(Step):
+    name = "temperature"
+    calibration_temperature: Annotated[float, Field(gt=0)]
 
     @classmethod
-    def fit(cls, sample: Sample, guard: bool = True) -> Self: ...
+    def obstacle(cls, batch: Batch) -> str | None:
+        return None if isinstance(batch, OptionBatch) else NEEDS_OPTIONS
 
-    def apply(self, logp: np.ndarray) -> np.ndarray: ...
+    @classmethod
+    def fit(cls, batch: Batch, guard: bool = True) -> Self:
+        return cls(fit_temperature(Likelihood.of(options_of(batch)), guard))
+
+    def apply(self, batch: Batch) -> Batch:
+        options = options_of(batch)
+        return options.with_logits(options.logp / self.calibration_temperature)
+
+
+def temperature_notes(fit: TemperatureFit) -> list[str]:
+    if fit.all_right:
+        return [f"every answer is right, so the data put no lower limit on T; it stops at {fit.value:.3g}"]
+    if fit.at_chance:
+        return [f"the scores do no better than chance, so T has no upper limit; it stops at {fit.value:.3g}"]
+    if fit.guard_acted:
+        return [
+            f"the guard holds T at {fit.value:.3g}: the questions are too few for the plain fit, "
+            f"{fit.plain:.3g}"
+        ]
+    return []
 
 
 @dataclass(frozen=True)
-class Temperature:
-    calibration_temperature: Annotated[FiniteFloat, Field(gt=0)]
-    changes_answer: ClassVar[bool] = False
-    needs_all_options: ClassVar[bool] = True
-
-    @classmethod
-    def fit(cls, sample: Sample, guard: bool = True) -> Self:
-        return cls(fit_temperature(Likelihood(sample), guard))
-
-    def apply(self, logp: np.ndarray) -> np.ndarray:
-        return log_softmax(logp / self.calibration_temperature)
-
-
-@dataclass(frozen=True)
-class Vector:
+class Vector(Step):
     """A scale and a bias for each option slot. The guard pulls them toward temperature scaling."""
 
-    scales: list[FiniteFloat]
-    biases: list[FiniteFloat]
-    changes_answer: ClassVar[bool] = True
-    needs_all_options: ClassVar[bool] = True
+    name = "vector"
+    changes_answer = by_slot = learns_ranking = True
+    scales: list[float]
+    biases: list[float]
 
     def __post_init__(self) -> None:
         if len(self.scales) != len(self.biases):
             raise ValueError("there must be as many scales as biases")
 
     @classmethod
-    def fit(cls, sample: Sample, guard: bool = True) -> Self:
+    def obstacle(cls, batch: Batch) -> str | None:
+        return layout_obstacle(batch) if isinstance(batch, OptionBatch) else NEEDS_OPTIONS
+
+    @classmethod
+    def fit(cls, batch: Batch, guard: bool = True) -> Self:
         from scipy.optimize import minimize
 
-        sharpness = 1 / Temperature.fit(sample).calibration_temperature
-        present = sample.logp > -np.inf
-        x, padding = np.where(present, sample.logp, 0) * sharpness, np.where(present, 0, -np.inf)
-        rows, width = np.arange(len(sample)), x.shape[1]
+        options = options_of(batch)
+        sharpness = 1 / Temperature.fit(options).calibration_temperature
+        x = np.where(options.present, options.logp, 0) * sharpness
+        padding = np.where(options.present, 0, -np.inf)
+        rows, width = np.arange(len(options)), x.shape[1]
         precision = VECTOR_SIGMA**-2 if guard else 1e-3
 
         def objective(shifts: np.ndarray) -> tuple[float, np.ndarray]:
             logp = log_softmax(x * (1 + shifts[:width]) + shifts[width:] + padding)
             residuals = np.exp(logp)
-            residuals[rows, sample.labels] -= 1
-            loss = precision * shifts @ shifts / 2 - logp[rows, sample.labels].sum()
+            residuals[rows, options.labels] -= 1
+            loss = precision * shifts @ shifts / 2 - logp[rows, options.labels].sum()
             gradient = precision * shifts + np.concatenate([(residuals * x).sum(0), residuals.sum(0)])
             return loss / len(rows), gradient / len(rows)
 
         shifts = minimize(objective, np.zeros(2 * width), jac=True, method="L-BFGS-B").x
         return cls(((1 + shifts[:width]) * sharpness).tolist(), shifts[width:].tolist())
 
-    def apply(self, logp: np.ndarray) -> np.ndarray:
-        if (width := logp.shape[1]) > len(self.scales):
+    def apply(self, batch: Batch) -> Batch:
+        options = options_of(batch)
+        if (width := options.logp.shape[1]) > len(self.scales):
             raise LlmcalError(f"this calibrator knows {len(self.scales)} option slots, not {width}")
-        present = logp > -np.inf
-        scaled = np.where(present, logp, 0) * self.scales[:width] + self.biases[:width]
-        return log_softmax(np.where(present, scaled, -np.inf))
+        scaled = np.where(options.present, options.logp, 0) * self.scales[:width] + self.biases[:width]
+        return options.with_logits(np.where(options.present, scaled, -np.inf))
+
+
+def layout_obstacle(batch: OptionBatch) -> str | None:
+    """A method with a bias for each slot must not learn where the data happen to keep the right answer."""
+    counts = np.bincount(batch.labels, minlength=batch.logp.shape[1])
+    if np.count_nonzero(counts) == 1:
+        return (
+            "every right answer is the same label, or in the same place, so this method would learn to give "
+            "that one always. Fit on a mix of them (see --subset), or use --method temperature"
+        )
+    if batch.slots is not Slots.NOTHING:
+        return None
+    expected = (batch.present / batch.present.sum(axis=1, keepdims=True)).sum(axis=0)
+    used = expected > 0
+    chi_square = ((counts - expected)[used] ** 2 / expected[used]).sum()
+    if chdtrc(used.sum() - 1, chi_square) < UNEVEN_LAYOUT:
+        return (
+            "the right answers favour some places in the list of options, which the model does not see. "
+            "This method would learn that layout: use --method temperature"
+        )
+    return None
 
 
 @dataclass(frozen=True)
-class Platt:
-    """A logistic curve on the log-odds of the top answer's confidence."""
+class Platt(Step):
+    """A logistic curve on the log-odds of the answer's confidence."""
 
-    slope: FiniteFloat
-    intercept: FiniteFloat
-    top_only: bool
-    changes_answer: ClassVar[bool] = False
-    needs_all_options: ClassVar[bool] = False
+    name = "platt"
+    slope: float
+    intercept: float
 
     @classmethod
-    def fit(cls, sample: Sample, guard: bool = True) -> Self:
+    def fit(cls, batch: Batch, guard: bool = True) -> Self:
         from scipy.optimize import minimize
-        from scipy.special import expit
 
         # Platt's targets stop short of 0 and 1, so that the fit is finite on any data.
-        right = sample.correct.sum()
-        targets = np.where(sample.correct, (right + 1) / (right + 2), 1 / (len(sample) - right + 2))
-        x = np.stack([_log_odds(sample.confidence), np.ones(len(sample))])  # (2, n)
+        right = batch.correct.sum()
+        targets = np.where(batch.correct, (right + 1) / (right + 2), 1 / (len(batch) - right + 2))
+        x = np.stack([log_odds(batch.confidence), np.ones(len(batch))])  # (2, n)
 
         def objective(weights: np.ndarray) -> tuple[float, np.ndarray]:
             z = weights @ x
             return np.mean(np.logaddexp(0, z) - targets * z), x @ (expit(z) - targets) / len(z)
 
         slope, intercept = minimize(objective, np.zeros(2), jac=True, method="L-BFGS-B", tol=1e-9).x
-        return cls(float(slope), float(intercept), sample.top_only)
+        return cls(float(slope), float(intercept))
 
-    def apply(self, logp: np.ndarray) -> np.ndarray:
-        top = _Top(logp, self.top_only)
-        return top.set_to(np.exp(-np.logaddexp(0, -self.slope * _log_odds(top.confidence) - self.intercept)))
+    def apply(self, batch: Batch) -> Batch:
+        return batch.with_confidence(expit(self.slope * log_odds(batch.confidence) + self.intercept))
 
 
 @dataclass(frozen=True)
-class Isotonic:
-    """A rising, piecewise linear curve on the top answer's confidence."""
+class Isotonic(Step):
+    """A rising, piecewise linear curve on the answer's confidence."""
 
-    confidences: Annotated[list[FiniteFloat], Field(min_length=1)]
+    name = "isotonic"
+    confidences: Annotated[list[float], Field(min_length=1)]
     accuracies: list[Probability]
-    top_only: bool
-    changes_answer: ClassVar[bool] = False
-    needs_all_options: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if len(self.confidences) != len(self.accuracies):
             raise ValueError("there must be as many confidences as accuracies")
 
     @classmethod
-    def fit(cls, sample: Sample, guard: bool = True) -> Self:
+    def fit(cls, batch: Batch, guard: bool = True) -> Self:
         from scipy.optimize import isotonic_regression
 
-        margin = 1 / (len(sample) + 2)  # n questions cannot show a surer rate than this
-        levels, index, counts = np.unique(sample.confidence, return_inverse=True, return_counts=True)
-        curve = isotonic_regression(np.bincount(index, sample.correct) / counts, weights=counts)
+        margin = 1 / (len(batch) + 2)  # n questions cannot show a surer rate than this
+        levels, index, counts = np.unique(batch.confidence, return_inverse=True, return_counts=True)
+        curve = isotonic_regression(np.bincount(index, batch.correct) / counts, weights=counts)
         corners = np.union1d(curve.blocks[:-1], curve.blocks[1:] - 1)
-        return cls(
-            levels[corners].tolist(), curve.x[corners].clip(margin, 1 - margin).tolist(), sample.top_only
-        )
+        return cls(levels[corners].tolist(), curve.x[corners].clip(margin, 1 - margin).tolist())
 
-    def apply(self, logp: np.ndarray) -> np.ndarray:
-        top = _Top(logp, self.top_only)
-        return top.set_to(np.interp(top.confidence, self.confidences, self.accuracies))
-
-
-METHODS: dict[str, type[Method]] = {
-    "temperature": Temperature,
-    "vector": Vector,
-    "platt": Platt,
-    "isotonic": Isotonic,
-}
-
-
-def cross_fit(method: type[Method], sample: Sample, guard: bool = True) -> Sample:
-    """The sample with each question calibrated by a fit on the other folds."""
-    logp = sample.logp.copy(order="F")
-    for fold in range(FOLDS):
-        held_out = sample.folds == fold
-        if held_out.any() and not held_out.all():
-            fitted = method.fit(sample.take(~held_out), guard)
-            logp[held_out] = fitted.apply(sample.take(held_out).logp)
-    return sample.with_logp(logp)
-
-
-def _log_odds(confidence: np.ndarray) -> np.ndarray:
-    confidence = confidence.clip(EDGE, 1 - EDGE)
-    return np.log(confidence) - np.log1p(-confidence)
-
-
-class _Top:
-    """Change the top answer's probability. The other options share the rest in proportion."""
-
-    def __init__(self, logp: np.ndarray, top_only: bool) -> None:
-        self.logp, self.top_only = logp, top_only
-        self.where = np.arange(len(logp)), top_answers(logp, top_only)
-        self.confidence = np.exp(logp[self.where]).round(12)
-
-    def set_to(self, confidence: np.ndarray) -> np.ndarray:
-        shares = self.logp.copy(order="K")
-        shares[self.where] = -np.inf
-        shares = log_softmax(shares)
-        if not self.top_only:  # any lower, and the runner-up would overtake the answer
-            runner_up = np.exp(shares.max(axis=1))
-            confidence = np.maximum(confidence, runner_up / (1 + runner_up) + 1e-9)
-        confidence = confidence.clip(EDGE, 1 - EDGE)
-        logp = shares + np.log1p(-confidence)[:, None]
-        logp[self.where] = np.log(confidence)
-        return logp
+    def apply(self, batch: Batch) -> Batch:
+        return batch.with_confidence(np.interp(batch.confidence, self.confidences, self.accuracies))

@@ -1,34 +1,52 @@
 """Put new questions to a model in the way that its calibrator expects."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from llmcal.adapters.contract import Adapter
 from llmcal.adapters.opening import open_adapter
-from llmcal.calibration.calibrator import Calibrator, load_calibrator
-from llmcal.errors import LlmcalError, first_few, warn
-from llmcal.questions.own_file import read_questions
-from llmcal.questions.task import Question, Task, TaskOptions, option_problem
+from llmcal.calibration.calibrator import Calibrator, Predictions
+from llmcal.calibration.loading import as_calibrator
+from llmcal.calibration.new_questions import Asked, as_tasks, new_question, prompt_for
+from llmcal.errors import LlmcalError, warn
 from llmcal.record.files import PathLike
-from llmcal.record.prompts import PromptFormat
-from llmcal.record.scores import Scores, concat
+from llmcal.record.joining import concat
+from llmcal.record.scores import Kind, Scores
 from llmcal.scoring.config import ModelOptions
-from llmcal.scoring.run import score_unstored, to_scores
+from llmcal.scoring.journal import Journal
+from llmcal.scoring.progress import Progress
+from llmcal.scoring.scorer import Scorer
+from llmcal.scoring.signals import UNREADABLE
 from llmcal.tabular.settings import validated
 
 
 @dataclass(frozen=True)
 class Answer:
-    index: int
+    index: int  # of the option; -1 for an open question, and where there is no answer
     text: str
-    confidence: float
-    probabilities: list[float]
-    abstain: bool  # never, unless the calibrator has a threshold
+    confidence: float  # NaN where there is no answer
+    probabilities: list[float]  # empty without a score for each option
+    abstain: bool  # where there is no answer, or the calibrator's rule says so
     answer_set: list[str] | None  # if the calibrator has a coverage
+    problem: str | None = None  # why the answer is missing, or not to be trusted
+
+    @classmethod
+    def missing(cls, problem: str) -> "Answer":
+        return cls(-1, "", np.nan, [], True, None, problem)
+
+    @property
+    def has_answer(self) -> bool:
+        return not np.isnan(self.confidence)
 
 
 class Predictor:
-    """Load a model and its calibrator once, then ask one question at a time.
+    """Load a model and its calibrator once, then ask questions.
 
     `model` defaults to the calibrator's. `options` are the model flags of `llmcal score`.
     """
@@ -42,98 +60,125 @@ class Predictor:
         force: bool = False,
         **options: Any,
     ) -> None:
-        self.calibrator = calibrator if isinstance(calibrator, Calibrator) else load_calibrator(calibrator)
-        self._force = force
-        source = next(iter(self.calibrator.provenance.values()))
-        prompt = prompt_for(self.calibrator, next(iter(self.calibrator.provenance)))
-        model = source.model if model is None else model
-        if "base_url" in source.details and not options.get("base_url") and not force:
+        self.calibrator, self.force = as_calibrator(calibrator), force
+        prompts = self.calibrator.prompts_for(None)
+        if not prompts:
+            raise LlmcalError(
+                "this calibrator was fitted on imported scores, so it has no prompt to ask with"
+            )
+        run = self.calibrator.run
+        model = run.model if model is None else model
+        if "base_url" in run.settings and not (
+            options.get("base_url") or force or isinstance(model, Adapter)
+        ):
             raise LlmcalError(
                 "this calibrator belongs to a served model: give its --base-url, or pass --force"
             )
-        if isinstance(model, str) and model == source.model and not options.get("base_url"):
-            fitted_with = {"revision": source.revision, "dtype": source.dtype}
-            options = fitted_with | {"max_length": source.details.get("max_length")} | options
-        self._adapter = open_adapter(
-            model, tokenizer, prompt.chat, validated(ModelOptions, options).model_dump()
-        )
-        self.calibrator.check(self._adapter.provenance(), force=force)
+        settings = validated(ModelOptions, self._as_fitted(model, options) | options).model_options
+        self.adapter = open_adapter(model, tokenizer, prompts[0], settings, run.settings.get("max_length"))
+        self.calibrator.check_source(Scorer(self.adapter).provenance(prompts[0]), {}, force=force)
 
-    def ask(self, question: str, options: Sequence[str] | None = None, *, task: str | None = None) -> Answer:
-        """`options` default to the labels of a classification task."""
-        prompt = prompt_for(self.calibrator, task)
-        if not isinstance(question, str) or not question.strip():
-            raise LlmcalError(f"ask takes one question as text, not {question!r:.40}")
-        if isinstance(options, str):
-            raise LlmcalError("give the options as a list")
-        choices = [str(option).strip() for option in (prompt.labels or () if options is None else options)]
-        if problem := option_problem(choices):
-            raise LlmcalError(f"cannot ask this question: {problem}")
-        if prompt.labels and choices != prompt.labels and not self._force:
+    def ask(
+        self,
+        question: str,
+        options: Sequence[str] | None = None,
+        *,
+        task: str | None = None,
+        context: str | Mapping[str, Any] | None = None,
+    ) -> Answer:
+        """`options` default to the calibrator's labels. `context` is a passage, or texts by column."""
+        (answer,) = self.answer([new_question(self.calibrator, question, options, task, context, self.force)])
+        if not answer.has_answer and answer.problem != UNREADABLE:
+            raise LlmcalError(f"cannot ask this question: {answer.problem}")
+        if answer.problem:
+            warn(f"this answer is not to be trusted: {answer.problem}")
+        return answer
+
+    def ask_many(
+        self, questions: Sequence[Any], options: Sequence[Any] | None = None, *, task: str | None = None
+    ) -> list[Answer]:
+        """Several questions share their forward passes. One that cannot be answered has a `problem`.
+
+        Each is a text, a pair of text and options, or a dictionary of `ask`'s arguments. `options` is one
+        list for all of them, or a list for each.
+        """
+        if isinstance(questions, str | Mapping):
+            raise LlmcalError("ask_many takes a list of questions")
+        questions = list(questions)
+        for_each = options is not None and len(options) > 0 and not isinstance(options[0], str | int | float)
+        if for_each and len(options or ()) != len(questions):
             raise LlmcalError(
-                f"this calibrator belongs to the labels {first_few(prompt.labels)}: give no options"
+                f"there are {len(questions)} questions but {len(options or ())} lists of options"
             )
-        asked = Question("0", question.strip(), choices, None)
-        job = Task(task or next(iter(self.calibrator.provenance)), prompt, [asked])
-        ((_, reply),) = self._adapter.score([request := job.request(asked)])
-        if reply.truncated:
-            warn("the question is too long for the model, and lost its start")
-        scores = to_scores(job, self._adapter.provenance(), (), [(asked, request, reply)])
-        result = self.calibrator.predict(scores, force=self._force)
-        sets = result.answer_sets
-        return Answer(
-            int(result.answers[0]),
-            choices[result.answers[0]],
-            float(result.confidence[0]),
-            result.probabilities[0].tolist(),
-            result.abstain is not None and bool(result.abstain[0]),
-            None if sets is None else [choice for choice, kept in zip(choices, sets[0], strict=True) if kept],
-        )
+        asked = []
+        for place, given in enumerate(questions):
+            if not isinstance(given, Mapping):
+                parts = given if isinstance(given, tuple | list) else (given,)
+                given = dict(zip(("question", "options"), parts, strict=False))
+            shared = options[place] if options and for_each else options
+            fields = given.get("options", shared), given.get("task", task), given.get("context")
+            try:
+                asked.append(new_question(self.calibrator, given.get("question"), *fields, self.force))
+            except LlmcalError as error:
+                raise LlmcalError(f"question {place}: {error}") from error
+        return self.answer(asked)
 
-    def _score(self, tasks: list[Task]) -> Scores:
-        return concat(score_unstored(self._adapter, tasks))
+    def answer(self, asked: Sequence[Asked]) -> list[Answer]:
+        if not asked:
+            return []
+        numbered = [
+            replace(one, question=replace(one.question, id=str(place))) for place, one in enumerate(asked)
+        ]
+        scores = self.score(numbered)
+        result = self.calibrator.apply(scores, force=self.force)
+        return [_answer(scores, result, row, one.question.options) for row, one in enumerate(asked)]
+
+    def score(
+        self, asked: Sequence[Asked], journal: Journal | None = None, progress: Progress | None = None
+    ) -> Scores:
+        """In the order in which they are given."""
+        scorer, parts, places = Scorer(self.adapter, journal), [], []
+        for task, rows in as_tasks(self.calibrator, asked):
+            if progress:
+                progress.start(task)
+            parts.append(scorer.score(task, progress.add if progress else None))
+            places += rows
+        return concat(parts).take(np.argsort(places))
+
+    def with_calibrator(self, calibrator: Calibrator) -> "Predictor":
+        """On the same loaded model, with a cache of its own for its instruction and shots."""
+        other = copy.copy(self)
+        other.calibrator = calibrator
+        other.adapter = self.adapter.twin() if hasattr(self.adapter, "twin") else self.adapter
+        prompt = prompt_for(calibrator, None if len(calibrator.prompts) == 1 else list(calibrator.prompts)[0])
+        calibrator.check_source(Scorer(other.adapter).provenance(prompt), {}, force=self.force)
+        return other
+
+    def _as_fitted(self, model: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings that a model by name takes from the calibrator, wherever its folder now lies."""
+        run = self.calibrator.run
+        if options.get("base_url"):
+            return {"api": run.settings.get("api")}
+        if not isinstance(model, str | os.PathLike):
+            return {}
+        same_name = run.model in (str(model), str(Path(model).resolve()))
+        if self.force and not same_name:
+            return {}
+        dtype = run.dtype if run.dtype in ("float32", "bfloat16", "float16") else None
+        return {"dtype": dtype, "revision": run.revision if same_name else None}
 
 
-def prompt_for(calibrator: Calibrator, task: str | None) -> PromptFormat:
-    if task not in calibrator.provenance and len(calibrator.tasks) > 1:
-        raise LlmcalError(f"say which task each question belongs to: {first_few(calibrator.tasks)}")
-    sources = (
-        [calibrator.provenance[task]] if task in calibrator.provenance else calibrator.provenance.values()
-    )
-    first, *others = (source.prompt for source in sources)
-    if first is None:
-        raise LlmcalError("this calibrator was fitted on imported scores, so it has no prompt to ask with")
-    if any(other != first for other in others):
-        raise LlmcalError(
-            f"the calibrator's tasks differ in their prompts: say which, of {first_few(calibrator.provenance)}"
-        )
-    return first
-
-
-def score_new_questions(
-    calibrator: Calibrator,
-    path: str,
-    model: str,
-    force: bool,
-    reading: dict[str, Any],
-    options: dict[str, Any],
-) -> tuple[Scores, list[dict[str, str]]]:
-    """A file's scores and its other cells, in its own order. It is checked before the model loads."""
-    default = next(iter(calibrator.provenance))
-    labels = prompt_for(calibrator, default).labels
-    questions, _ = read_questions(
-        path, validated(TaskOptions, {**reading, "labels": labels, "unlabelled": True})
-    )
-    groups: dict[str | None, list[int]] = {}
-    for row, question in enumerate(questions):
-        groups.setdefault(question.group, []).append(row)
-    tasks = [
-        Task(group or default, prompt_for(calibrator, group), [questions[row] for row in rows])
-        for group, rows in groups.items()
-    ]
-    for task in tasks:
-        for question in task.questions:
-            task.request(question)
-    scores = Predictor(calibrator, model, force=force, **options)._score(tasks)
-    order = [row for rows in groups.values() for row in rows]
-    return scores.take(sorted(range(len(order)), key=order.__getitem__)), [q.others for q in questions]
+def _answer(scores: Scores, result: Predictions, row: int, options: list[str]) -> Answer:
+    problem = result.problems[row]
+    if np.isnan(result.confidence[row]):
+        return Answer.missing(problem)
+    if scores.kind is Kind.OPTIONS:
+        index, probabilities = int(result.answers[row]), result.probabilities[row, : len(options)].tolist()
+        text = options[index]
+    else:
+        text, probabilities = scores.features["answer"][row], []
+        index = options.index(text) if text in options else -1
+    sets = result.answer_sets
+    answer_set = None if sets is None else [options[slot] for slot in np.flatnonzero(sets[row])]
+    abstain = result.abstain is not None and bool(result.abstain[row])
+    return Answer(index, text, float(result.confidence[row]), probabilities, abstain, answer_set, problem)

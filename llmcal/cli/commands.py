@@ -1,132 +1,156 @@
-"""What each command does with its flags: a Python call, and printing its result."""
+"""What each command does with its flags: a Python call, and printing its result. Some give an exit status."""
 
 from pathlib import Path
 from typing import Any
 
-from tabulate import tabulate
+import llmcal
+from llmcal.errors import LlmcalError, printable_lines
+from llmcal.record.files import check_writable, keep_inputs
+from llmcal.record.prompts import option_name
 
-from llmcal.adapters.hf.processes import is_main_process
-from llmcal.calibration import fitting, predictor
-from llmcal.calibration.calibrator import load_calibrator
-from llmcal.errors import LlmcalError
-from llmcal.evaluation import compare as comparison
-from llmcal.importers.sources import load_runs, load_scores
-from llmcal.questions.definition import built_in
-from llmcal.record.folder import RunFolder
-from llmcal.record.scores import UNLABELLED, concat
-from llmcal.report import deployment, text
-from llmcal.report.report import Report, evaluate
-from llmcal.scoring import run as collect
-from llmcal.scoring.config import ModelOptions, run_config
-from llmcal.tabular.writing import table_suffix, write_table
+PREVIEWED = 3  # questions of each task, unless --limit or --subset says how many
+ALARM = 3  # the exit status of `check`
+
+
+def preview(**flags: Any) -> None:
+    rows = llmcal.preview(**flags)
+    for task, columns in rows.columns.items():
+        _say(f"{task} {columns}")
+    most = len(rows) if "limit" in flags or "subset" in flags else PREVIEWED
+    shown = rows[: 1 if "out" in flags else most]
+    for row in shown:
+        _say(f"\n--- {row['task']}, id {row['id']} ---\n{row['prompt']}\n---")
+        for slot, (option, scored) in enumerate(zip(row["options"], row["scored"], strict=True)):
+            mark = "right" if slot == row["label"] else ""
+            _say(
+                f"{mark:>5} {option_name(slot)}. {option}"
+                + ("" if scored.strip() == option else f"  (scored as {scored!r})")
+            )
+        if row["accepted"]:
+            _say(f"right {' | '.join(row['accepted'])}")
+    where = (
+        f"All are in {flags['out']}"
+        if "out" in flags
+        else "--limit N shows more, and --out FILE.jsonl writes all"
+    )
+    _say(f"\nThat is {len(shown):,} of {len(rows):,} questions. {where}.")
 
 
 def score(config: str | None = None, **flags: Any) -> None:
+    from llmcal.adapters.hf.processes import is_main_process
+    from llmcal.evaluation.evaluate import evaluate_run
+    from llmcal.evaluation.run import MAX_TASKS
+    from llmcal.scoring.config import run_config
+    from llmcal.scoring.run import execute
+
     run = run_config(config, flags)
     if not run.out:
         raise LlmcalError("give a folder for the results with --out")
-    _keep_inputs(_report_files(run.out), run.task)
-    scores = collect.execute(run)
+    if is_main_process():
+        _check_out(run.out, run.task)
+    scores = execute(run, most_tasks=None if run.unlabelled else MAX_TASKS)
     if not is_main_process():
         return
     if run.unlabelled:
-        print(f"Stored {len(scores):,} unlabelled questions in {run.out}, for `llmcal predict`.")
+        _say(f"Stored {len(scores):,} unlabelled questions in {run.out}, for `llmcal predict`.")
         return
-    earlier = [
-        stored
-        for stored in RunFolder(run.out).finished().values()
-        if scores.provenance.keys().isdisjoint(stored.provenance) and (stored.labels != UNLABELLED).all()
-    ]
-    result = evaluate(concat([scores, *earlier]))
-    _show(result, text.summary(result), run.out)
+    result = evaluate_run(scores, run.out)
+    _show(result, str(result), run.out)
 
 
-def report(
-    sources: list[str], out: str | None = None, answer_format: str | None = None, **flags: Any
-) -> None:
-    _keep_inputs(_report_files(out), sources)
-    result = evaluate(load_runs(sources, answer_format), **flags)
-    _show(result, text.summary(result), out or _run_folder(sources))
+def report(sources: list[str], out: str | None = None, figures: str = "png", **flags: Any) -> None:
+    out = out or _run_folder(sources)
+    _check_out(out, sources)
+    result = llmcal.evaluate(sources, **flags)
+    _show(result, str(result), out, figures)
 
 
-def compare(source: str, out: str | None = None, answer_format: str | None = None, **flags: Any) -> None:
-    _keep_inputs(_report_files(out), [source])
-    result = comparison.compare(load_scores(source, answer_format=answer_format), **flags)
-    _show(result, text.comparison(result), out or _run_folder([source]))
+def compare(source: str, out: str | None = None, figures: str = "png", **flags: Any) -> None:
+    from llmcal.report.text import comparison
+
+    out = out or _run_folder([source])
+    _check_out(out, [source])
+    result = llmcal.compare(source, **flags)
+    _show(result, comparison(result.content), out, figures)
 
 
-def fit(sources: list[str], out: str, answer_format: str | None = None, **flags: Any) -> None:
-    _keep_inputs([Path(out)], sources)
-    if Path(out).exists() and Path(out).suffix.lower() != ".json":
-        raise LlmcalError(f"--out {out} exists, and is no calibrator: choose a name that ends in .json")
-    fitted = fitting.fit([load_scores(path, answer_format=answer_format) for path in sources], **flags)
-    fitted.save(out)
-    print(f"{deployment.describe(fitted)}\n\nWrote {out}")
+def fit(sources: list[str], out: str, **flags: Any) -> None:
+    from llmcal.report.deployment import describe
+
+    _say(f"{describe(llmcal.fit(sources, out=out, **flags))}\n\nWrote {out}")
 
 
-def predict(
-    calibrator: str,
-    source: str,
-    out: str,
-    sampling_temperature: float = 1.0,
-    force: bool = False,
-    **flags: Any,
-) -> None:
-    table_suffix(out)
-    _keep_inputs([Path(out)], [calibrator, source])
-    fitted = load_calibrator(calibrator)
-    others: list[dict[str, str]] = []
-    if model := flags.pop("model", None):
-        if Path(source).is_dir():
-            raise LlmcalError(f"{source} is a folder: stored scores need no --model")
-        if sampling_temperature != 1:
-            raise LlmcalError("with --model the scores are raw: leave out --sampling-temperature")
-        options = {name: flags.pop(name) for name in ModelOptions.model_fields if name in flags}
-        scores, others = predictor.score_new_questions(fitted, source, model, force, flags, options)
-    elif flags:
-        raise LlmcalError(f"--{next(iter(flags)).replace('_', '-')} applies to new questions: add --model")
-    else:
-        scores = load_scores(source, labelled=False)
-    predictions = fitted.predict(scores, sampling_temperature=sampling_temperature, force=force)
-    write_table(out, deployment.prediction_rows(scores, predictions, others))
-    abstained = "" if predictions.abstain is None else f", abstaining on {predictions.abstain.sum():,}"
-    print(f"Wrote {len(scores):,} predictions to {out}{abstained}")
+def predict(calibrator: str, source: str, out: str, **flags: Any) -> None:
+    rows = llmcal.predict(calibrator, source, out=out, **flags)
+    has_rule = isinstance(rows[0].get("abstain"), bool)
+    abstained = f", abstaining on {sum(row['abstain'] for row in rows):,}" if has_rule else ""
+    _say(f"Wrote {len(rows):,} predictions to {out}{abstained}")
+
+
+def check(calibrator: str, source: str, **flags: Any) -> int:
+    result = llmcal.check(calibrator, source, **flags)
+    where = (
+        f"Wrote {Path(flags['out'], 'check.html')}, and beside it check.json"
+        if "out" in flags
+        else "Add --out DIR to write check.json and a page."
+    )
+    _say(f"{result}\n\n{where}")
+    return ALARM if result.alarms else 0
+
+
+def serve(**flags: Any) -> None:
+    llmcal.serve(**flags)
+
+
+def sweep(**flags: Any) -> int:
+    result = llmcal.sweep(**flags)
+    _say(f"{result}\n\nWrote report.html, .json, .csv, .md and .tex, and plots/, beside the runs.")
+    return 1 if result["failures"] else 0
 
 
 def tasks() -> None:
-    print(tabulate([(name, s.style, s.about) for name, s in built_in().items()], ["task", "style", "about"]))
-    for name, spec in built_in().items():
-        if spec.subjects:
-            print("\n" + text.paragraphs([f"{name}: {', '.join(f'{name}_{s}' for s in spec.subjects)}"]))
-    print("\n--task also takes a file of your own questions, or a task's YAML file.")
+    from llmcal.questions.definition import built_in
+    from llmcal.report.cells import words
+    from llmcal.report.text import paragraphs, terminal
+
+    _say(
+        terminal(
+            [
+                {"task": words(name), "style": words(d.style), "about": words(d.about)}
+                for name, d in built_in().items()
+            ]
+        )
+    )
+    for name, definition in built_in().items():
+        if definition.subjects:
+            _say("\n" + paragraphs([f"{name}: {', '.join(f'{name}_{s}' for s in definition.subjects)}"]))
+    _say("\n--task also takes a file of your own questions, or a task's YAML file.")
 
 
-def _show(result: Report, printed: str, out: str | None) -> None:
-    print(printed, flush=True)
+def _say(text: str) -> None:
+    print(printable_lines(text), flush=True)
+
+
+def _show(result: "llmcal.Report", printed: str, out: str | None, figures: str = "png") -> None:
+    _say(printed)
     if out:
-        result.write(out)
-        print(
-            f"\nWrote {Path(out, 'report.html')}, and beside it report.json, report.csv, report.md and plots/"
+        result.write(out, figures=figures)
+        _say(
+            f"\nWrote {Path(out, 'report.html')}\n  and beside it report.json, .csv, .md and .tex, and plots/"
         )
     else:
-        print("\nAdd --out DIR to write report.html, report.json and the plots.")
+        _say("\nAdd --out DIR to write report.html, report.json and the plots.")
 
 
 def _run_folder(sources: list[str]) -> str | None:
     """A run's report goes beside its scores. Other people's folders are left as they are."""
-    return (
-        sources[0]
-        if len(sources) == 1 and Path(sources[0]).is_dir() and RunFolder(sources[0]).finished()
-        else None
-    )
+    from llmcal.record.folder import RunFolder
+
+    is_run = len(sources) == 1 and Path(sources[0]).is_dir() and RunFolder(sources[0]).finished()
+    return sources[0] if is_run else None
 
 
-def _report_files(out: str | None) -> list[Path]:
-    """Those that have the suffix of a possible input."""
-    return [Path(out, name) for name in ("report.csv", "report.json")] if out else []
-
-
-def _keep_inputs(outputs: list[Path], inputs: list[str]) -> None:
-    for output in outputs:
-        if output.resolve() in [Path(path).resolve() for path in inputs]:
-            raise LlmcalError(f"writing {output} would replace an input: choose another --out")
+def _check_out(out: str | None, inputs: list[str]) -> None:
+    if out:
+        keep_inputs([Path(out, name) for name in ("report.csv", "report.json")], inputs)
+        check_writable(Path(out, "report.json"))

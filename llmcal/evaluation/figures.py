@@ -1,101 +1,79 @@
-"""One task's figures, with their intervals, as they stand in report.json."""
+"""A batch's figures with their intervals. Every row counts in a figure; an interval counts a repeat once."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from llmcal.calibration.methods import METHODS, Temperature, cross_fit
+from llmcal.report.schema import Gain, Method, Stage
 from llmcal.stats import metrics
-from llmcal.stats.batch import MIN_QUESTIONS, Sample
-from llmcal.stats.intervals import auroc_interval, calibrated_null, ece_interval, mean_interval, wilson
-from llmcal.stats.temperature import Likelihood, explained_fit, temperature_interval
+from llmcal.stats.batch import Batch
+from llmcal.stats.intervals import auroc_interval, ece_floor, ece_interval, holding, mean_interval
 
 HISTOGRAM_BINS = 20
 
 
-def can_fit(sample: Sample) -> bool:
-    return len(sample) >= MIN_QUESTIONS and len(np.unique(sample.folds)) > 1
-
-
-def scaled_out_of_sample(sample: Sample) -> Sample | None:
-    return cross_fit(Temperature, sample) if can_fit(sample) and not sample.top_only else None
-
-
-def summarise(sample: Sample, after: Sample | None, bins: int, binning: str) -> dict[str, Any]:
-    summary: dict[str, Any] = {
-        "n": len(sample),
-        "accuracy": float(sample.correct.mean()),
-        "accuracy_interval": wilson(sample.correct.sum(), len(sample)).tolist(),
-        "outcome": "right against wrong" if sample.top_only else "every option",
-        "calibration_temperature": None,
-        "before": figures(sample, bins, binning),
-        "after": None,
-        "gain": None,
-        "notes": [],
+def stage(batch: Batch, bins: int, binning: str) -> Stage:
+    confidence, correct, once = batch.confidence, batch.correct, batch.once
+    binned = metrics.binned(confidence, correct, bins, binning)
+    distinct_bins = metrics.binned(confidence[once], correct[once], bins, binning)
+    placements = metrics.auroc_placements(confidence[once], correct[once])
+    losses, briers = batch.log_losses(), batch.brier_scores()
+    points: dict[str, Any] = {
+        "ece": binned.ece,
+        "nll": float(losses.mean()),
+        "brier": float(briers.mean()),
+        "confidence": float(confidence.mean()),
+        "auroc": metrics.auroc(confidence, correct),
     }
-    if after is not None:
-        likelihood = Likelihood(sample)
-        fit = explained_fit(likelihood, guard=True)
-        summary |= {
-            "calibration_temperature": fit.value,
-            "calibration_temperature_interval": temperature_interval(likelihood, fit.plain, fit.value),
-            "unguarded_calibration_temperature": fit.plain,
-            "guard_acted": fit.guard_acted,
-            "after": figures(after, bins, binning),
-            "gain": gain(sample, after),
-            "notes": fit.notes,
-        }
-    summary["calibrators"] = _calibrators(sample, after, bins, binning) if can_fit(sample) else {}
-    return summary
-
-
-def figures(sample: Sample, bins: int, binning: str) -> dict[str, Any]:
-    own = metrics.binned(sample.confidence, sample.correct, bins, binning)
-    placements = metrics.auroc_placements(sample)
-    coverage, risk = metrics.risk_coverage(sample)
-    histogram = np.bincount(metrics.bin_indexes(sample.confidence, HISTOGRAM_BINS), minlength=HISTOGRAM_BINS)
-    point = metrics.headline(sample, bins, binning)
-    return {
-        **{name: point[name] for name in ("ece", "nll", "brier", "confidence")},
-        "auroc": float(placements[0].mean()) if placements else None,
-        "ece_floor": calibrated_null(own).floor,
-        "smooth_ece": metrics.smooth_ece(sample.confidence, sample.correct),
-        "intervals": {
-            "ece": ece_interval(own),
-            "nll": mean_interval(metrics.log_losses(sample), 0),
-            "brier": mean_interval(metrics.brier_scores(sample), 0, 2),
-            "confidence": mean_interval(sample.confidence, 0, 1),
-            "auroc": auroc_interval(*placements) if placements else None,
-        },
-        "bins": {
-            "count": own.counts.tolist(),
-            "confidence": own.confidence.round(5).tolist(),
-            "accuracy": own.accuracy.round(5).tolist(),
-        },
-        "histogram": histogram.tolist(),
-        "risk_coverage": {"coverage": coverage.round(4).tolist(), "risk": risk.round(4).tolist()},
+    intervals = {
+        "ece": ece_interval(distinct_bins),
+        "nll": mean_interval(losses[once], 0),
+        "brier": mean_interval(briers[once], 0, 2),
+        "confidence": mean_interval(confidence[once], 0, 1),
+        "auroc": auroc_interval(*placements) if placements else None,
     }
+    coverage, risk = metrics.risk_coverage(confidence, ~correct)
+    histogram = np.bincount(metrics.bin_indexes(confidence, HISTOGRAM_BINS), minlength=HISTOGRAM_BINS)
+    return cast(
+        Stage,
+        points
+        | {
+            "ece_floor": ece_floor(distinct_bins),
+            "smooth_ece": metrics.smooth_ece(confidence, correct),
+            "intervals": {name: holding(interval, points[name]) for name, interval in intervals.items()},
+            "bins": {
+                "count": binned.counts.tolist(),
+                "confidence": binned.confidence.round(5).tolist(),
+                "accuracy": binned.accuracy.round(5).tolist(),
+            },
+            "histogram": histogram.tolist(),
+            "risk_coverage": {"coverage": coverage.round(4).tolist(), "risk": risk.round(4).tolist()},
+        },
+    )
 
 
-def gain(before: Sample, after: Sample) -> dict[str, Any]:
+def gain(before: Batch, after: Batch) -> Gain:
     """How much calibration lowers each loss, paired by question."""
-    gains: dict[str, Any] = {"intervals": {}}
-    for name, losses in (("nll", metrics.log_losses), ("brier", metrics.brier_scores)):
-        differences = losses(before) - losses(after)
+    nll, brier = before.log_losses() - after.log_losses(), before.brier_scores() - after.brier_scores()
+
+    def interval(differences: np.ndarray) -> list[float] | None:
         # Pairing alone misses the noise of the fit, which moves a mean loss by about 1 / n.
-        gains["intervals"][name] = mean_interval(differences, extra_variance=len(before) ** -2.0)
-        gains[name] = float(differences.mean())
-    return gains
+        distinct = differences[before.once]
+        return holding(
+            mean_interval(distinct, extra_variance=len(distinct) ** -2.0), float(differences.mean())
+        )
+
+    return {
+        "intervals": {"nll": interval(nll), "brier": interval(brier)},
+        "nll": float(nll.mean()),
+        "brier": float(brier.mean()),
+    }
 
 
-def _calibrators(sample: Sample, scaled: Sample | None, bins: int, binning: str) -> dict[str, Any]:
-    compared = {}
-    for name, method in METHODS.items():
-        if not (sample.top_only and method.needs_all_options):
-            after = scaled if method is Temperature and scaled else cross_fit(method, sample)
-            compared[name] = {
-                **metrics.headline(after, bins, binning),
-                "changes_answer": method.changes_answer,
-                "gain": gain(sample, after),
-            }
-    return compared
+def method(before: Batch, after: Batch, changes_answer: bool, bins: int, binning: str) -> Method:
+    extras = {
+        "changes_answer": changes_answer,
+        "gain": gain(before, after),
+        "auroc": metrics.auroc(after.confidence, after.correct),
+    }
+    return cast(Method, metrics.headline(after, bins, binning) | extras)

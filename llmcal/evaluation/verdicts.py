@@ -1,77 +1,146 @@
 """One line for each task, allowing for the number of tasks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import bdtrc
 
-from llmcal.stats.batch import Sample
-from llmcal.stats.intervals import NULL_DRAWS, calibrated_null
+from llmcal.report.schema import Verdict
+from llmcal.stats import significance
+from llmcal.stats.batch import Batch, OptionBatch, Slots
+from llmcal.stats.intervals import ece_floor
 from llmcal.stats.metrics import Bins
+from llmcal.stats.temperature import Likelihood, fit_temperature
 
 ALPHA = 0.05
-CHANCE = "no better than chance"
-OVER, UNDER = "overconfident", "underconfident"
-BOTH = "miscalibrated in both directions"
-CALIBRATED = "not distinguishable from calibrated"
+LOPSIDED = 0.15  # by which the commonest label's share exceeds guessing, where accuracy says little
+FAR_BELOW = 1e-3  # a p-value
 CHANCE_CAVEAT = "a low ECE after scaling only means that the model now admits to guessing"
 
 
 @dataclass(frozen=True)
-class Verdict:
-    label: str
+class Baseline:
+    accuracy: float
+    name: str
+    guessing: float
+    commonest: int | None  # the label, if giving it always beats guessing
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a task's distinct questions show, before the number of tasks is allowed for."""
+
+    n: int
+    bins: Bins
+    baseline: Baseline | None
+    p_skill: float  # of doing as well by the baseline
+    beats_baseline: bool  # in accuracy, and not only in how it ranks
+    plain_temperature: float | None
+    p_temperature: float | None
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    calibration: Verdict  # also where the verdict is chance
     text: str
 
 
-def baseline(sample: Sample) -> float | None:
-    """The accuracy of guessing, or of always giving the commonest label. Unknown without the options."""
-    if sample.top_only:
+def baseline(batch: Batch, names: Sequence[str] | None = None) -> Baseline | None:
+    """Guessing, or always giving the commonest label. Unknown without the options."""
+    if not isinstance(batch, OptionBatch):
         return None
-    guessing = np.mean(1 / (sample.logp > -np.inf).sum(axis=1))
-    commonest = np.bincount(sample.labels).max() / len(sample)
-    # A right answer that is always first, as in TruthfulQA's cloze form, is the data's layout only.
-    return float(guessing if commonest == 1 else max(guessing, commonest))
+    guessing = float(np.mean(1 / batch.present.sum(axis=1)))
+    shares = np.bincount(batch.labels) / len(batch)
+    label = int(shares.argmax())
+    # Where the model does not see the order, as in TruthfulQA's cloze form, a common place is only layout.
+    if batch.slots is Slots.NOTHING or shares[label] == 1 or shares[label] <= guessing:
+        return Baseline(guessing, "guessing", guessing, None)
+    name = f"always giving the commonest label{f' ({names[label]})' if names else ''}"
+    return Baseline(float(shares[label]), name, guessing, label)
 
 
-def verdicts(samples: list[Sample], bins: list[Bins]) -> list[Verdict]:
-    baselines = [baseline(sample) for sample in samples]
-    p_values = np.array(
-        [
-            0.0 if rate is None else bdtrc(sample.correct.sum() - 1, len(sample), rate)
-            for sample, rate in zip(samples, baselines, strict=True)
-        ]
+def evidence(
+    batch: Batch,
+    bins: Bins,
+    names: Sequence[str] | None = None,
+    fitted: tuple[Likelihood, float] | None = None,
+) -> Evidence:
+    """`fitted` is the batch's likelihood and its plain T, if they are at hand."""
+    base = baseline(batch, names)
+    if base is None or not isinstance(batch, OptionBatch):
+        return Evidence(len(batch), bins, None, 0.0, True, None, None)
+    p_skill = p_accuracy = significance.p_above(int(batch.correct.sum()), len(batch), base.accuracy)
+    if base.commonest is not None and base.accuracy > base.guessing + LOPSIDED:
+        # With a rare class, a model can rank well and still never beat the commonest label.
+        p_ranks = significance.p_ranks(batch.logp[:, base.commonest], batch.labels == base.commonest)
+        p_guessing = significance.p_above(int(batch.correct.sum()), len(batch), base.guessing)
+        p_skill = min(1.0, 2 * p_accuracy, 2 * max(p_ranks, p_guessing))
+    if fitted is None:
+        likelihood = Likelihood.of(batch)
+        fitted = likelihood, fit_temperature(likelihood, guard=False)
+    return Evidence(
+        len(batch), bins, base, p_skill, p_accuracy <= ALPHA, fitted[1], significance.p_temperature(*fitted)
     )
-    # Benjamini-Hochberg: strict when every task is at chance, and no harder on a task among good ones.
-    ranked = np.sort(p_values)
-    passing = ranked[ranked <= ALPHA * np.arange(1, len(ranked) + 1) / len(ranked)]
-    above_chance = p_values <= passing.max(initial=-1)
+
+
+def judge(tasks: Sequence[Evidence]) -> list[Judgement]:
+    skilled = significance.discoveries(np.array([task.p_skill for task in tasks]), ALPHA)
+    judgements = []
+    for task, has_skill in zip(tasks, skilled, strict=True):
+        verdict, text = _calibration(task, ALPHA / len(tasks))
+        if task.baseline is None:
+            judgements.append(Judgement(verdict, verdict, text))
+            continue
+        rates = f"accuracy {task.bins.accuracy @ task.bins.weights:.1%} against {task.baseline.accuracy:.1%}"
+        if has_skill:
+            aside = f" It ranks well, but is no more accurate than {task.baseline.name} ({rates})."
+            judgements.append(Judgement(verdict, verdict, text if task.beats_baseline else text + aside))
+            continue
+        chance = (
+            f"No better than {task.baseline.name}, as far as {task.n:,} questions show ({rates}): "
+            f"{CHANCE_CAVEAT}."
+        )
+        also = "" if verdict is Verdict.CALIBRATED else f" It is also {text[0].lower()}{text[1:]}"
+        judgements.append(Judgement(Verdict.CHANCE, verdict, chance + also))
+    return judgements
+
+
+def far_below_chance(batch: Batch) -> list[str]:
+    """A warning, where the labels may be off by one."""
+    base = baseline(batch)
+    if not base or significance.p_below(int(batch.correct.sum()), len(batch), base.guessing) > FAR_BELOW:
+        return []
+    if batch.correct.mean() > base.guessing / 2:
+        return []
     return [
-        _calibration(own, len(samples)) if above or rate is None else _at_chance(sample, rate)
-        for sample, own, rate, above in zip(samples, bins, baselines, above_chance, strict=True)
+        f"accuracy is {batch.correct.mean():.0%}, far below the {base.guessing:.0%} of guessing. Do the "
+        "labels count from 1 (--answer-format index1), or stand in another order than the options?"
     ]
 
 
-def _at_chance(sample: Sample, rate: float) -> Verdict:
-    return Verdict(
-        CHANCE,
-        f"No better than chance or the commonest label, as far as {len(sample):,} questions show (accuracy "
-        f"{sample.correct.mean():.0%} against {rate:.0%}): {CHANCE_CAVEAT}.",
-    )
-
-
-def _calibration(bins: Bins, tasks: int) -> Verdict:
-    level = ALPHA / (2 * tasks)  # Bonferroni, over two tests for each task
-    null = calibrated_null(bins, max(NULL_DRAWS, min(int(10 / level), 400_000)))
+def _calibration(task: Evidence, level: float) -> tuple[Verdict, str]:
+    """Three tests share the level: of T itself, of the mean gap, and of the ECE."""
+    bins = task.bins
     gaps = (bins.accuracy - bins.confidence) * bins.weights
+    by_gap = Verdict.UNDER if gaps.sum() > 0 else Verdict.OVER
+    share = level / 2 if task.p_temperature is None else level / 4
+    floor, ece_is_high = ece_floor(bins), significance.p_ece(bins) <= share
+    one_sided = (bins.ece - abs(gaps.sum())) / 2 < floor / 4
+    found = {by_gap} if significance.p_gap(bins) <= share or (ece_is_high and one_sided) else set()
     sure, right = bins.confidence @ bins.weights, bins.accuracy @ bins.weights
     rates = f"{sure:.1%} sure on average, and right {right:.1%} of the time"
-    noise = f"ECE is {bins.ece:.3f}, where noise alone gives {null.floor:.3f}"
-    minor_side = (bins.ece - abs(gaps.sum())) / 2
-    if null.p_gap <= level or (null.p_ece <= level and minor_side < null.floor / 4):
-        label = UNDER if gaps.sum() > 0 else OVER
-        return Verdict(label, f"{label.capitalize()}: {rates}.")
-    if null.p_ece <= level:
-        return Verdict(
-            BOTH, f"{BOTH.capitalize()}: too sure at some confidences and too timid at others; {noise}."
+    if task.plain_temperature and task.p_temperature is not None and task.p_temperature <= level / 2:
+        by_temperature = Verdict.OVER if task.plain_temperature > 1 else Verdict.UNDER
+        rates += "" if found else f"; T is clearly {'above' if task.plain_temperature > 1 else 'below'} 1"
+        found.add(by_temperature)
+    noise = f"ECE is {bins.ece:.3f}, where noise alone gives {floor:.3f}"
+    if len(found) == 1:
+        (verdict,) = found
+        return verdict, f"{verdict.capitalize()}: {rates}."
+    if found or ece_is_high:
+        return (
+            Verdict.BOTH,
+            f"{Verdict.BOTH.capitalize()}: too sure at some confidences and too timid at others; {noise}.",
         )
-    return Verdict(CALIBRATED, f"{CALIBRATED.capitalize()} on {bins.counts.sum():,} questions: {noise}.")
+    return Verdict.CALIBRATED, f"{Verdict.CALIBRATED.capitalize()} on {task.n:,} questions: {noise}."

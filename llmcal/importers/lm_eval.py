@@ -1,62 +1,95 @@
-"""The `samples_*` logs that lm-evaluation-harness writes with --log_samples."""
+"""The logs that lm-evaluation-harness writes with --log_samples."""
 
 import json
+import os
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from llmcal.errors import LlmcalError, first_line, refuse_rows
-from llmcal.record.files import read_text
+from llmcal.record.files import digest, read_text
 from llmcal.record.prompts import fold_key
 from llmcal.record.provenance import Provenance
-from llmcal.record.scores import Scores, from_columns
-from llmcal.tabular.reading import json_records
+from llmcal.record.scores import Scores, from_rows
+from llmcal.tabular.records import json_records
 
 MAX_MEGABYTES = 4000
-_NAME = re.compile(r"(?:samples_)?(.*?)(?:_(\d{4}-\d\d-\d\dT.*))?")
+_NAME = re.compile(r"(?:samples_)?(.*?)(?:_(\d{4}-\d\d-\d\dT.*))?", re.DOTALL)
 
 
 class UnsuitableLog(LlmcalError):
     """A sound log of a task that has no single right option."""
 
 
-def is_log(path: Path) -> bool:
-    if path.suffix.lower() not in (".json", ".jsonl"):
-        return False
-    with path.open("rb") as file:
-        start = file.read(2**20)
+@dataclass(frozen=True)
+class _Row:
+    number: int
+    doc_id: int
+    doc: dict[str, Any]
+    target: str
+    contexts: list[str]
+    continuations: list[str]
+    logprobs: np.ndarray
+    top: int  # the option that the harness took as the answer
+    right: bool | None  # whether it counted that as right
+
+    @property
+    def options(self) -> list[str]:
+        return [text.removeprefix(" ") for text in self.continuations]
+
+    @property
+    def fills_blank(self) -> bool:
+        return len(set(self.contexts)) > 1
+
+    def agrees(self, label: int | None) -> bool:
+        exists = label is not None and 0 <= label < len(self.logprobs)
+        return exists and self.right in (None, self.top == label)
+
+
+def is_log(path: Path, start: bytes) -> bool:
     return b'"filtered_resps"' in start or (path.name.startswith("samples_") and b'"doc_id"' in start)
 
 
 def read_log(path: Path) -> Scores:
-    unit, records = json_records(path, MAX_MEGABYTES)
-    rows, problems = [], []
-    for number, record in records:
+    records = json_records(path, MAX_MEGABYTES)
+    found, problems = {}, []
+    for number, record in records.numbered:
         try:
             if isinstance(record, Exception):
                 raise LlmcalError("it is not valid JSON; the log may be truncated")
-            rows.append(_row(record))
+            row = _row(number, record)
+            found[row.doc_id] = row  # several processes log in turn, and pad the last batch with repeats
         except UnsuitableLog as error:
             raise UnsuitableLog(f"{path} cannot be calibrated: {error}") from None
         except LlmcalError as error:
             problems.append((number, str(error)))
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             problems.append((number, f"it is not a row of an lm-eval log ({first_line(error)})"))
-    refuse_rows(path, problems, unit)
+    rows = [found[doc_id] for doc_id in sorted(found)]
+    labels = _labels(rows, problems)
+    refuse_rows(path, problems, records.unit)
     if not rows:
         raise LlmcalError(f"{path} has no rows")
-    # Several processes log in turn, and pad the last batch with repeats.
-    rows = [row for _, row in sorted({int(row["ids"]): row for row in rows}.items())]
-    match = _NAME.fullmatch(path.stem)
-    assert match
-    source = _provenance(path.with_name(f"results_{match[2]}.json"))
-    columns = {name: [row[name] for row in rows] for name in rows[0]}
-    return from_columns({match[1]: source}, tasks=[match[1]] * len(rows), **columns)
+    task, run = _task_and_run(path)
+    described = [
+        {
+            "task": task,
+            "id": str(row.doc_id),
+            "label": label,
+            "logprobs": row.logprobs,
+            "lengths": [max(1, len(option)) for option in row.options],
+            **texts,
+        }
+        for row, label, texts in zip(rows, labels, _texts(rows), strict=True)
+    ]
+    return from_rows(described, {task: None}, run)
 
 
-def _row(record: dict[str, Any]) -> dict[str, Any]:
+def _row(number: int, record: dict[str, Any]) -> _Row:
     responses, arguments = record["filtered_resps"], record["arguments"]
     if not all(isinstance(response, list) and len(response) == 2 for response in responses):
         raise UnsuitableLog("it is a generation or perplexity task, with no log-probability for each option")
@@ -68,65 +101,142 @@ def _row(record: dict[str, Any]) -> dict[str, Any]:
     logprobs = np.array([float(response[0]) for response in responses[:count]])
     if not np.isfinite(logprobs).all():
         raise LlmcalError("a log-probability is NaN or infinite")
-    contexts, continuations = zip(*arguments[:count], strict=True)
-    if len(contexts) != count:
+    if len(arguments) < count:
         raise LlmcalError("it has more responses than requests")
-    # The last paragraph is the question: the shots before it differ between duplicates.
-    questions = [context.rpartition("\n\n")[2] for context in contexts]
-    options = [text.removeprefix(" ") for text in continuations]
-    lengths = [max(1, len(option)) for option in options]
-    fills_blank = len(set(contexts)) > 1
-    label = _label(record, logprobs, options, fills_blank)
-    if fills_blank:
-        options = [start + ending for start, ending in zip(questions, continuations, strict=True)]
-    return {
-        "ids": str(int(record["doc_id"])),
-        "logprobs": logprobs,
-        "labels": label,
-        "lengths": lengths,
-        "questions": questions[0],
-        "options": options,
-        "fold_keys": fold_key(questions[0], options),
-    }
-
-
-def _label(record: dict[str, Any], logprobs: np.ndarray, options: list[str], fills_blank: bool) -> int:
-    target, doc = record["target"], record["doc"]
-    listed = isinstance(target, list) or (
-        re.fullmatch(r"\[\d+(, \d+)+\]", str(target)) and target not in options
+    contexts, continuations = (
+        [pair[side].encode(errors="replace").decode() for pair in arguments[:count]] for side in (0, 1)
     )
-    accuracy = float(record["acc"]) if "acc" in record else None
-    # truthfulqa_mc2's `acc` is the probability on its several true answers.
-    if listed or accuracy not in (None, 0, 1):
-        raise UnsuitableLog("its questions have several right answers")
-    target = str(target).strip()
-    if fills_blank:
-        candidates = [int(doc["answer"]) - 1]
-    else:
-        candidates = [int(target)] if target.isdecimal() else []
-        candidates += [i for i, option in enumerate(options) if option.strip() == target][:1]
-        if not candidates and re.fullmatch("[A-Z]", target):
-            candidates = [ord(target) - ord("A")]
-    candidates = [index for index in candidates if 0 <= index < len(options)]
-    if not candidates:
-        raise LlmcalError(f"its target {target[:40]!r} is none of its options")
+    accuracy, ranked = record.get("acc"), logprobs
     if accuracy is None and "acc_norm" in record:
-        accuracy, logprobs = float(record["acc_norm"]), logprobs / [max(1, len(option)) for option in options]
-    for index in candidates:
-        if accuracy is None or (logprobs.argmax() == index) == accuracy:
-            return index
-    raise LlmcalError(f"its target {target[:40]!r} does not agree with its own acc, {accuracy:g}")
+        accuracy = record["acc_norm"]
+        ranked = logprobs / [max(1, len(text.removeprefix(" "))) for text in continuations]
+    # truthfulqa_mc2's `acc` is the probability on its several true answers.
+    if accuracy is not None and float(accuracy) not in (0, 1):
+        raise UnsuitableLog("its questions have several right answers")
+    target = _single_target(record["target"], continuations)
+    right = None if accuracy is None else bool(float(accuracy))
+    doc = record["doc"] if isinstance(record["doc"], dict) else {}
+    return _Row(
+        number,
+        int(record["doc_id"]),
+        doc,
+        target,
+        contexts,
+        continuations,
+        logprobs,
+        int(ranked.argmax()),
+        right,
+    )
 
 
-def _provenance(results: Path) -> Provenance:
+def _single_target(target: Any, continuations: list[str]) -> str:
+    is_option = str(target).strip() in map(str.strip, continuations)
+    if not is_option and re.fullmatch(r"\[\d+(, \d+)*\]", str(target)):
+        target = re.findall(r"\d+", str(target))
+    if isinstance(target, list) and len(target) != 1:
+        raise UnsuitableLog("its questions have several right answers")
+    return str(target[0] if isinstance(target, list) else target).strip()
+
+
+def _by_text(row: _Row) -> int | None:
+    texts = [option.strip() for option in row.options]
+    return texts.index(row.target) if row.target in texts and not row.fills_blank else None
+
+
+def _by_index(row: _Row) -> int | None:
+    return int(row.target) if row.target.isdecimal() and not row.fills_blank else None
+
+
+def _by_letter(row: _Row) -> int | None:
+    return ord(row.target) - ord("A") if re.fullmatch("[A-Z]", row.target) else None
+
+
+def _by_field(name: str, first: int) -> Callable[[_Row], int | None]:
+    """Where the options fill a blank, the target is their shared ending, and the label is in the row."""
+
+    def read(row: _Row) -> int | None:
+        written = str(row.doc.get(name, ""))
+        return int(written) - first if row.fills_blank and written.isdecimal() else None
+
+    return read
+
+
+def _by_verdict(row: _Row) -> int | None:
+    """Of two options, the harness's own verdict leaves only one."""
+    if not row.fills_blank or len(row.logprobs) != 2 or row.right is None or "answer" in row.doc:
+        return None
+    return row.top if row.right else 1 - row.top
+
+
+READINGS = [
+    _by_text,
+    _by_index,
+    _by_letter,
+    _by_field("answer", 1),
+    *(_by_field(name, 0) for name in ("label", "gold", "answer")),
+    _by_verdict,
+]
+
+
+def _labels(rows: list[_Row], problems: list[tuple[int, str]]) -> list[int | None]:
+    """One reading must fit the whole log: a target of 2 may be an index, or the option that reads 2."""
+    readings = [[read(row) for row in rows] for read in READINGS]
+    labels = max(readings, key=lambda found: sum(map(_Row.agrees, rows, found)))
+    for row, label in zip(rows, labels, strict=True):
+        if label is None or not 0 <= label < len(row.logprobs):
+            problems.append((row.number, f"its target {row.target[:40]!r} is none of its options"))
+        elif not row.agrees(label):
+            problems.append(
+                (row.number, f"its target {row.target[:40]!r} does not agree with its own acc, {row.right:d}")
+            )
+    return labels
+
+
+def _texts(rows: list[_Row]) -> list[dict[str, Any]]:
+    """Each row's question, options and fold key."""
+    # A chat template, or a closing instruction, ends every prompt with paragraphs of its own.
+    ending = os.path.commonprefix([context[::-1] for row in rows for context in row.contexts])[::-1]
+    cut = len(ending) if "\n\n" in ending and len(rows) > 1 else 0
+    texts = []
+    for row in rows:
+        # The last paragraph is the question: the shots before it differ between duplicates.
+        questions = [context[: len(context) - cut].rpartition("\n\n")[2] for context in row.contexts]
+        options = row.options
+        if row.fills_blank:
+            options = [start + end for start, end in zip(questions, row.continuations, strict=True)]
+        texts.append(
+            {"question": questions[0], "options": options, "fold_key": fold_key(questions[0], options)}
+        )
+    # Where that paragraph is not all of a question, the data set's own row is.
+    docs = [digest(row.doc) for row in rows]
+    if len({text["fold_key"] for text in texts}) < 0.9 * len(set(docs)):
+        texts = [text | {"fold_key": doc} for text, doc in zip(texts, docs, strict=True)]
+    return texts
+
+
+def _task_and_run(path: Path) -> tuple[str, Provenance]:
     """The harness names the model in a results file beside the logs."""
-    details = {"imported_from": "lm-evaluation-harness"}
+    match = _NAME.fullmatch(path.stem)
+    assert match
+    task, details = match[1], {"imported_from": "lm-evaluation-harness"}
+    results = path.with_name(f"results_{match[2]}.json" if match[2] else "results.json")
     if not results.is_file():
-        return Provenance(raw=True, details=details)
+        return task, Provenance(raw=True, details=details)
     try:
         content = json.loads(read_text(results, MAX_MEGABYTES))
-        return Provenance(
-            content["model_name"], content["config"].get("model_sha") or None, raw=True, details=details
+        config = content["config"]
+        model = (
+            content["model_name"] if match[2] else _model_argument(config["model_args"]) or config["model"]
         )
+        if not match[2]:  # 0.4.0 to 0.4.2 put the model's arguments before the task's name
+            task = max(
+                (name for name in content["results"] if task.endswith(f"_{name}")), key=len, default=task
+            )
+        return task, Provenance(model, config.get("model_sha") or None, raw=True, details=details)
     except (json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
         raise LlmcalError(f"{results} does not name the model ({first_line(error)}): move it away") from error
+
+
+def _model_argument(arguments: Any) -> str | None:
+    match = re.search(r"(?:pretrained|model)=([^,]+)", str(arguments))
+    return match[1] if match else None

@@ -1,167 +1,137 @@
-"""A table of predictions: logits or probabilities with a label, or confidence with correct."""
+"""A table of predictions, of either kind, with its tasks, ids and questions."""
 
-import math
-import re
-from collections.abc import Callable
-from dataclasses import replace
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from llmcal.errors import LlmcalError, first_few
+from llmcal.errors import LlmcalError, warn
+from llmcal.importers import columns, confidence_table
+from llmcal.importers.answer_key import read_key
+from llmcal.importers.columns import CALIBRATOR_COLUMN, CONFIDENCE, ID, LABEL, PREDICTED, TableOptions, find
+from llmcal.importers.option_table import from_options
 from llmcal.record.prompts import fold_key
 from llmcal.record.provenance import Provenance
-from llmcal.record.scores import PROBABILITY_SUM_SLACK, Scores
-from llmcal.tabular.answers import answer_indexes
-from llmcal.tabular.reading import Table, cell_text, read_table
+from llmcal.record.scores import Scores
+from llmcal.tabular.reading import NoHeaderError, read_table
+from llmcal.tabular.table import Table
 
 EXPECTED = "logit_* or prob_* columns and label, or else confidence and correct"
-TRUTH = dict.fromkeys(("1", "true", "yes", "y", "t", "correct", "right"), 0) | dict.fromkeys(
-    ("0", "false", "no", "n", "f", "incorrect", "wrong"), 1
-)  # as a label: column 0 is the answer that was given
-_OPTION_COLUMN = re.compile(r"(logit|logprob|prob)_(.+)")
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.ASCII)
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+FLAGS = (
+    "Name other columns with --score-columns and --label-column, or --confidence-column and --correct-column"
+)
 
 
-def read_predictions(path: Path, answer_format: str | None = None, labelled: bool = True) -> Scores:
-    table = read_table(
-        path, lambda keys: "confidence" in keys or any(map(_OPTION_COLUMN.fullmatch, keys)), EXPECTED
-    )
-    columns = [key for key in table.names if _OPTION_COLUMN.fullmatch(key) and table.column([key])]
-    tasks = _texts(table, "task")
-    ids = _texts(table, "id")
-    build = _from_options if columns else _from_confidence
-    scores = build(table, columns, tasks or path.stem, answer_format, labelled)
-    if ids:
-        scores = replace(scores, ids=np.array(ids, object))
-    if column := table.column(["question"]):
-        texts = [cell_text(row.get(column)) for _, row in table.rows]
-        scores = replace(scores, questions=np.array(texts, object))
-        # Without its options a text may stand for many questions, as "Which is true?" does.
-        if all(texts) and len(set(texts)) > len(texts) / 4:
-            scores = replace(scores, fold_keys=np.array([fold_key(text, []) for text in texts], object))
-    return scores
+@dataclass(frozen=True)
+class Imported:
+    scores: Scores
+    table: Table | None = None  # if the source is one
+    options: TableOptions = TableOptions()  # with the remembered names that were found in it
+    unused: tuple[str, ...] = ()  # the keys of its other columns
 
 
-def _from_options(
-    table: Table, columns: list[str], tasks: Any, answer_format: str | None, labelled: bool
-) -> Scores:
-    kinds = {key.partition("_")[0] for key in columns}
-    if len(kinds) > 1 or len(columns) < 2:
-        raise LlmcalError(
-            f"{table.path} needs two or more option columns of one kind; it has {first_few(columns)}"
-        )
-    columns = _in_slot_order(columns)
-    names = [re.sub(r"^[a-z]+[\s_-]+", "", table.names[key], flags=re.IGNORECASE) for key in columns]
-    probabilities = kinds == {"prob"}
-    values = _numbers(table, columns, _probabilities_problem if probabilities else _logits_problem)
-    labels = None
-    if labelled:
-        column = _required(table, "label")
-        answers = [(number, cell_text(row.get(column)), names) for number, row in table.rows]
-        labels = answer_indexes(table, answers, answer_format, ["text", "index0"])
-        for (number, answer, _), label, row in zip(answers, labels, values, strict=True):
-            if row[label] == -np.inf:
-                table.problems.append(
-                    (number, f"the label is {answer}, but {table.names[columns[label]]} is empty")
-                )
-    table.refuse_problems()
-    scores = (Scores.from_probabilities if probabilities else Scores.from_logits)(values, labels, tasks=tasks)
-    options = np.empty(len(scores), object)
-    options.fill(names)
-    return replace(scores, options=options)
-
-
-def _from_confidence(table: Table, _: list[str], tasks: Any, __: str | None, labelled: bool) -> Scores:
-    confidence = _numbers(table, [_required(table, "confidence")], _confidence_problem)[:, 0]
-    labels = None
-    if labelled:
-        column = _required(table, "correct")
-        written = [cell_text(row.get(column)) for _, row in table.rows]
-        labels = [TRUTH.get(re.sub(r"[.,]0+$", "", text.lower()), -1) for text in written]
-        for (number, _), text, label in zip(table.rows, written, labels, strict=True):  # type: ignore[assignment]
-            if label < 0:
-                table.problems.append((number, f"correct is {text!r}: write true or false, or 1 or 0"))
-    table.refuse_problems()
-    scores = Scores.from_probabilities(np.column_stack([confidence, 1 - confidence]), labels, tasks=tasks)
-    return replace(scores, provenance=dict.fromkeys(scores.provenance, Provenance(top_only=True)))
-
-
-def _required(table: Table, name: str) -> str:
-    if column := table.column([name]):
-        return column
-    raise LlmcalError(f"{table.path} needs {EXPECTED}; it has no column {name}")
-
-
-def _in_slot_order(columns: list[str]) -> list[str]:
-    """Lettered or numbered columns mean the same slots in whatever order they were saved."""
-    suffixes = {key: key.partition("_")[2] for key in columns}
-    if all(suffix.isdecimal() for suffix in suffixes.values()):
-        return sorted(columns, key=lambda key: int(suffixes[key]))
-    return sorted(columns) if all(len(suffix) == 1 for suffix in suffixes.values()) else columns
-
-
-def _texts(table: Table, name: str) -> list[str] | None:
-    if not (column := table.column([name])):
-        return None
-    texts = [cell_text(row.get(column)) for _, row in table.rows]
-    table.problems += [
-        (n, f"its {name} is empty") for (n, _), text in zip(table.rows, texts, strict=True) if not text
+def read_predictions(
+    path: Path, options: TableOptions, labelled: bool, remembered: dict[str, Any]
+) -> Imported:
+    flags = remembered | options.given
+    named = [*flags.get("score_columns", []), *flags.get("confidence_column", [])]
+    try:
+        table = read_table(path, lambda keys: columns.is_header(keys, named), EXPECTED)
+    except NoHeaderError as error:
+        raise NoHeaderError(f"{error}. {FLAGS}") from None
+    if table.column([CALIBRATOR_COLUMN]):
+        warn(f"{path} is calibrated already. To judge its calibrator as it is, use `llmcal check`")
+    options = options.over(remembered, table)
+    task_keys = [table.required(name, "--task-column") for name in options.task_column or ()]
+    task_keys = task_keys or [key for key in [table.column(["task"])] if key]
+    tasks: Any = [
+        " / ".join(parts) for parts in zip(*(_filled(table, key) for key in task_keys), strict=True)
     ]
+    id_key, question_key = find(table, options.id_column, ID, "--id-column"), table.column(["question"])
+    ids = _filled(table, id_key) if id_key else [str(row) for row in range(len(table))]
+    key = None
+    if options.answer_key and labelled:
+        if not id_key:
+            raise LlmcalError(
+                f"--answer-key matches rows by id, and {path} has no id column: pass --id-column"
+            )
+        key = read_key(options.answer_key, ids, tasks or [path.stem] * len(table))
+    if found := columns.score_columns(table, options):
+        label = _label_column(table, options) if labelled and not key else None
+        written = key.texts if key else table.texts(label) if label else None
+        scores, used = from_options(table, found, written, options, tasks or path.stem), [*found.keys, label]
+    else:
+        scores, used = _confidence(table, options, labelled, key, tasks or path.stem)
+    remembering = options.model_dump(exclude_none=True, exclude={"answer_key"})
+    scores = replace(scores, run=Provenance(columns=remembering))
+    if id_key:
+        scores = replace(scores, ids=np.array(ids, object))
+    if question_key:
+        scores = _with_questions(scores, table.texts(question_key))
+    ours = [key for key in (*task_keys, id_key, question_key) if key in ("task", "id", "question")]
+    return Imported(scores, table, options, tuple(table.unused([*used, *ours])))
+
+
+def _label_column(table: Table, options: TableOptions) -> str:
+    if label := find(table, options.label_column, LABEL, "--label-column"):
+        return label
+    raise LlmcalError(
+        f"{table.path} has no column named label; it has {table.listing}. Name the right answers' column "
+        "with --label-column (and the scores' with --score-columns), or give --answer-key FILE"
+    )
+
+
+def _confidence(
+    table: Table, options: TableOptions, labelled: bool, key: Any, tasks: Any
+) -> tuple[Scores, list[str | None]]:
+    keys = [table.required(name, "--confidence-column") for name in options.confidence_column or ()]
+    keys = keys or [str(find(table, None, CONFIDENCE, "--confidence-column"))]
+    if keys[0] not in table.names:
+        raise LlmcalError(f"{table.path} needs {EXPECTED}; it has {table.listing}. {FLAGS}")
+    predicted = find(
+        table,
+        options.prediction_column,
+        (*PREDICTED, ("answer",)) if key or not labelled else PREDICTED,
+        "--prediction-column",
+    )
+    correct: np.ndarray | None = None
+    used: list[str] = []
+    if key and key.says_correct:
+        correct = confidence_table.marks(table, key.texts, "its mark in the answer key")
+    elif key and predicted:
+        correct = confidence_table.matches(table, key.texts, table.texts(predicted))
+    elif key:
+        raise LlmcalError(f"{table.path}: name the answers that were given with --prediction-column")
+    elif labelled:
+        correct, used = confidence_table.outcomes(table, options)
+    return confidence_table.from_confidence(table, keys, correct, predicted, tasks), [*keys, *used]
+
+
+def _filled(table: Table, key: str) -> list[str]:
+    texts = table.texts(key)
+    empty = [number for number, text in zip(table.numbers, texts, strict=True) if not text]
+    table.problems += [(number, f"its {table.names[key]} is empty") for number in empty]
     return texts
 
 
-def _numbers(table: Table, columns: list[str], problem_of: Callable[[list[float]], str | None]) -> np.ndarray:
-    """(n, columns), with -inf for an empty cell."""
-    values = np.full((len(table.rows), len(columns)), -np.inf)
-    marks, grouped = set(), []
-    for out, (number, row) in zip(values, table.rows, strict=True):
-        found = []
-        for slot, column in enumerate(columns):
-            text = cell_text(row.get(column)).lower().replace("\u2212", "-")
-            digits = text.removesuffix("%").rstrip()
-            if text in ("", "-inf", "-infinity"):
-                continue
-            if not _NUMBER.fullmatch(digits) or not math.isfinite(value := float(digits.replace(",", "."))):
-                table.problems.append(
-                    (number, f"{table.names[column]} is {text[:30]!r}, which is not a number")
-                )
-                break
-            out[slot] = value / 100 if digits != text else value
-            found.append(out[slot])
-            if mark := "," if "," in digits else "." if "." in digits else None:
-                if _THOUSANDS.fullmatch(digits):
-                    grouped.append((number, mark, text))
-                else:
-                    marks.add(mark)
-        else:
-            if problem := problem_of(found):
-                table.problems.append((number, problem))
-    for number, mark, text in grouped:
-        if marks - {mark}:
-            table.problems.append(
-                (number, f"{text} could be in thousands: use one decimal mark, and no grouping")
-            )
-    return values
+def _with_questions(scores: Scores, texts: list[str]) -> Scores:
+    scores = scores.with_features(question=texts)
+    if not all(texts) or not _tell_questions_apart(texts, scores.labels):
+        return scores
+    keys = {text: fold_key(text, []) for text in set(texts)}
+    return scores.with_features(fold_key=[keys[text] for text in texts])
 
 
-def _logits_problem(values: list[float]) -> str | None:
-    return "it has fewer than two options" if len(values) < 2 else None
-
-
-def _probabilities_problem(values: list[float]) -> str | None:
-    if not all(0 <= value <= 1 for value in values):
-        return (
-            "its values lie outside 0 to 1: name the columns logit_* for logits, or write percentages as 72%"
-        )
-    if not 0 < sum(values) <= 1 + PROBABILITY_SUM_SLACK:
-        return f"its probabilities sum to {sum(values):.3g}"
-    return _logits_problem(values)
-
-
-def _confidence_problem(values: list[float]) -> str | None:
-    if not values:
-        return "its confidence is empty"
-    return None if 0 <= values[0] <= 1 else "its confidence lies outside 0 to 1: write a percentage as 72%"
+def _tell_questions_apart(texts: list[str], labels: np.ndarray) -> bool:
+    """Without its options, one text may stand for many questions, as "Which is true?" does."""
+    counts = Counter(texts)
+    if len(counts) > len(texts) / 4:
+        return True
+    # Many copies of each text are repeats if they agree on the label, or if each was asked equally often.
+    seen = defaultdict(set)
+    for text, label in zip(texts, labels, strict=True):
+        seen[text].add(label)
+    agree = np.mean([len(found) == 1 for found in seen.values()]) > 0.9
+    return len(counts) >= 10 and bool(agree or len(set(counts.values())) == 1)

@@ -1,99 +1,118 @@
 """Questions from a task definition: fetch its rows, and map their fields."""
 
-import random
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Undefined
 
 from llmcal.errors import LlmcalError, first_few, first_line
-from llmcal.questions.definition import TaskSpec
+from llmcal.questions.choices import accepted_answers
+from llmcal.questions.definition import TaskDefinition
 from llmcal.questions.task import Question, option_problem
-from llmcal.record.prompts import SANDBOX, template
-from llmcal.tabular.answers import answer_indexes
-from llmcal.tabular.reading import Table, cell_text, column_key, read_table
+from llmcal.record.templates import SANDBOX, compiled
+from llmcal.tabular.answers import Answer, answer_indexes
+from llmcal.tabular.cells import cell_text, structured
+from llmcal.tabular.reading import from_columns, read_table
+from llmcal.tabular.table import Table, column_key
 
 Row = dict[str, Any]
 
 
-def fetch_splits(name: str, spec: TaskSpec, data_dir: str | None) -> dict[str, Callable[[], Table]]:
+def fetch_splits(
+    name: str, definition: TaskDefinition, data_dir: str | None
+) -> dict[str, Callable[[], Table]]:
     """A reader for each split. Local copies are laid out as the Hub serves them."""
-    if file := spec.file:
-        used = {column_key(word) for word in re.findall(r"\w+", spec.question)} | {column_key(spec.question)}
-        expected = f"the columns that {spec.question!r} names"
-        return {spec.split: lambda: read_table(file, lambda keys: not used.isdisjoint(keys), expected)}
-    source = str(Path(data_dir, str(spec.dataset))) if data_dir else str(spec.dataset)
+    if definition.file:
+        words = [definition.question, *re.findall(r"\w+", definition.question)]
+        named = {column_key(word) for word in words}
+        expected = f"the columns that {definition.question!r} names"
+        return {
+            definition.split: partial(
+                read_table, definition.file, lambda keys: not named.isdisjoint(keys), expected
+            )
+        }
+    source = str(Path(data_dir, str(definition.dataset))) if data_dir else str(definition.dataset)
     if data_dir and not Path(source).is_dir():
         raise LlmcalError(f"{name} needs the folder {source}; without --data-dir it comes from the Hub")
     import datasets
 
     try:
-        splits = datasets.load_dataset(source, spec.config)
+        splits = datasets.load_dataset(source, definition.config)
     except Exception as error:  # the Hub client and each file format have errors of their own
         advice = (
-            "" if data_dir else f". If the Hub is unreachable, use --data-dir DIR with DIR/{spec.dataset}"
+            ""
+            if data_dir
+            else f". If the Hub is unreachable, use --data-dir DIR with DIR/{definition.dataset}"
         )
         raise LlmcalError(
             f"cannot load {source} for {name}: {first_line(error).rstrip('.')}{advice}"
         ) from error
-    if spec.split not in splits:
-        raise LlmcalError(f"{source} has no split {spec.split} for {name}; it has {first_few(splits)}")
+    if definition.split not in splits:
+        raise LlmcalError(f"{source} has no split {definition.split} for {name}; it has {first_few(splits)}")
 
-    def reader(split: str) -> Callable[[], Table]:
-        names = {column: column for column in splits[split].column_names}
-        return lambda: Table(f"{source} ({split})", "row", names, list(enumerate(splits[split].to_list())))
+    def read(split: str) -> Table:
+        return from_columns(f"{source} ({split})", list(splits[split].to_dict().items()), first_row=0)
 
-    return {split: reader(split) for split in splits}
+    return {split: partial(read, split) for split in splits}
 
 
-def to_questions(table: Table, spec: TaskSpec, *, verbatim: bool, labelled: bool = True) -> list[Question]:
+def to_questions(
+    table: Table, definition: TaskDefinition, context: Sequence[str], *, verbatim: bool, labelled: bool = True
+) -> list[Question]:
     """`verbatim` keeps the whitespace around text, as lm-evaluation-harness does."""
-    clean = _hellaswag if spec.cleaner else str if verbatim else cell_text
+    clean = _hellaswag if definition.cleaner else str if verbatim else cell_text
+    is_open = definition.style == "open"
     questions, answers = [], []
-    for position, (number, cells) in enumerate(table.rows):
-        row = {table.names.get(key, key): value for key, value in cells.items()} | cells
+    for position, (number, row) in enumerate(named_rows(table)):
         try:
-            text = clean(_present(_field(spec.question, row)))
-            options = [clean(_present(option)) for option in _options(spec.options, row)]
-            answer = cell_text(_field(spec.answer, row)) if labelled else ""
-            name = cell_text(_field(spec.id, row)) if spec.id else str(position)
+            question = Question(
+                cell_text(field_of(definition.id, row)) if definition.id else str(position),
+                clean(_present(field_of(definition.question, row))),
+                [] if is_open else [clean(_present(option)) for option in _options(definition.options, row)],
+                context={name: _json_value(field_of(name, row)) for name in context},
+            )
+            answer = field_of(definition.answer, row) if labelled else None
         except Exception as error:  # a user's template can raise anything
             table.problems.append((number, first_line(error)))
             continue
+        options = question.options
         while not verbatim and options and not options[-1]:
             options.pop()
-        problem = None if verbatim or (text and all(options)) else "its question or an option is empty"
-        if problem := problem or option_problem(options):
+        if not verbatim and not (question.text and all(options)):
+            table.problems.append((number, "its question or an option is empty"))
+        elif not is_open and (problem := option_problem(options)):
             table.problems.append((number, problem))
-            continue
-        questions.append(Question(name, text, options, None))
-        answers.append((number, answer, options))
-    if not labelled:
+        elif is_open and labelled:
+            questions.append(replace(question, accepted=accepted_answers(table, number, answer)))
+        else:
+            questions.append(question)
+            answers.append(Answer(number, cell_text(answer), tuple(options)))
+    if is_open or not labelled:
         table.refuse_problems()
         return questions
-    labels = answer_indexes(table, answers, spec.answer_format)
+    labels = answer_indexes(table, answers, definition.answer_format)
     return [replace(question, label=label) for question, label in zip(questions, labels, strict=True)]
 
 
-def shuffled(question: Question) -> Question:
-    """Reorder the options, seeded by the question alone."""
-    order = list(range(len(question.options)))
-    random.Random(question.key).shuffle(order)
-    label = None if question.label is None else order.index(question.label)
-    return replace(question, options=[question.options[i] for i in order], label=label)
+def named_rows(table: Table) -> list[tuple[int, Row]]:
+    """Each cell under its header as written, and under its key."""
+    return [
+        (number, {table.names[key]: cell for key, cell in cells.items()} | cells)
+        for number, cells in table.rows()
+    ]
 
 
 @cache
 def _expression(source: str) -> Callable[[Row], Any]:
     match = re.fullmatch(r"\{\{((?:(?!\{\{).)*)\}\}", source.strip(), re.DOTALL)
-    return SANDBOX.compile_expression(match[1], undefined_to_none=False) if match else template(source).render
+    return SANDBOX.compile_expression(match[1], undefined_to_none=False) if match else compiled(source).render
 
 
-def _field(source: str, row: Row) -> Any:
+def field_of(source: str, row: Row) -> Any:
     """A column's name, dotted if it is nested; one `{{ expression }}`; or a template of text."""
     if "{{" in source or "{%" in source:
         value = _expression(source)(row)
@@ -108,13 +127,18 @@ def _field(source: str, row: Row) -> Any:
 
 def _options(source: str | list[str], row: Row) -> list[Any]:
     if isinstance(source, list):
-        return [_field(item, row) if "{{" in item else item for item in source]
-    options = _field(source, row)
+        return [field_of(item, row) if "{{" in item else item for item in source]
+    options = structured(field_of(source, row))
     if not isinstance(options, list | tuple):
         raise LlmcalError(
             f'{source} is not a list; for columns write options: ["{{{{ a }}}}", "{{{{ b }}}}"]'
         )
     return list(options)
+
+
+def _json_value(value: Any) -> Any:
+    """A template may index a list or an object. Anything else is text."""
+    return value if isinstance(value, list | dict | bool) else cell_text(value)
 
 
 def _present(value: Any) -> Any:

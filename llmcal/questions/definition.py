@@ -9,12 +9,13 @@ from jinja2 import TemplateSyntaxError
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from llmcal.errors import LlmcalError, suggestion
-from llmcal.questions.task import CLOZE_PROMPT, LETTER_PROMPT, AnswerFormat, Style
-from llmcal.record.prompts import template
+from llmcal.questions.options import AnswerFormat, Style
+from llmcal.questions.task import CLOZE_PROMPT, LETTER_PROMPT
+from llmcal.record.templates import compiled
 from llmcal.tabular.settings import CommaList, read_settings, validated
 
 
-class TaskSpec(BaseModel):
+class TaskDefinition(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     about: str = ""
@@ -28,6 +29,7 @@ class TaskSpec(BaseModel):
     question: str = "question"
     options: str | list[str] = "choices"
     answer: str = "answer"
+    context: CommaList = []  # columns that go before the question
     answer_format: AnswerFormat | None = None
     cleaner: Literal["hellaswag"] | None = None
     shuffle: bool = False  # before lettering, where the right answer always comes first
@@ -35,7 +37,10 @@ class TaskSpec(BaseModel):
     style: Style = "letter"
     description: str = ""
     letter_prompt: str = LETTER_PROMPT
-    cloze_prompt: str = CLOZE_PROMPT
+    cloze_prompt: str = CLOZE_PROMPT  # in open style too
+    shot_separator: str = "\n\n"
+    stops: list[str] = []  # what ends an open answer
+    grading: Literal["match", "exact", "exact_without_articles"] = "match"
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -45,7 +50,7 @@ class TaskSpec(BaseModel):
         prompts = [self.description, self.letter_prompt, self.cloze_prompt]
         for source in [self.id or "", self.question, self.answer, *options, *prompts]:
             try:
-                template(source)
+                compiled(source)
             except TemplateSyntaxError as error:
                 raise ValueError(f"the template {source!r} is not valid: {error.message}") from error
         for key in ("letter_prompt", "cloze_prompt"):
@@ -54,27 +59,34 @@ class TaskSpec(BaseModel):
         return self
 
 
-def read_spec(path: Path) -> TaskSpec:
-    spec = validated(TaskSpec, read_settings(path), path)
-    return spec.model_copy(update={"file": str(path.parent / spec.file)}) if spec.file else spec
+def read_definition(path: Path) -> TaskDefinition:
+    definition = validated(TaskDefinition, read_settings(path), path)
+    return (
+        definition.model_copy(update={"file": str(path.parent / definition.file)})
+        if definition.file
+        else definition
+    )
 
 
-def expand(name: str, spec: TaskSpec) -> dict[str, TaskSpec]:
+def expand(name: str, definition: TaskDefinition) -> dict[str, TaskDefinition]:
     """The tasks that a definition stands for: itself, or one for each subject."""
-    subjects = {f"{name}_{s}": spec.model_copy(update={"config": s, "subjects": []}) for s in spec.subjects}
-    return subjects or {name: spec}
+    subjects = {
+        f"{name}_{s}": definition.model_copy(update={"config": s, "subjects": []})
+        for s in definition.subjects
+    }
+    return subjects or {name: definition}
 
 
 @cache
-def built_in() -> dict[str, TaskSpec]:
+def built_in() -> dict[str, TaskDefinition]:
     paths = sorted(Path(str(files("llmcal.tasks"))).glob("*.yaml"))
-    return {path.stem: read_spec(path) for path in paths}
+    return {path.stem: read_definition(path) for path in paths}
 
 
-def find_built_in(name: str) -> dict[str, TaskSpec]:
+def find_built_in(name: str) -> dict[str, TaskDefinition]:
     known = dict(built_in())
-    for group, spec in built_in().items():
-        known |= expand(group, spec)
+    for group, definition in built_in().items():
+        known |= expand(group, definition)
     if name.lower() not in known:
         raise LlmcalError(f"unknown task {name}{suggestion(name, known)}; `llmcal tasks` lists them")
     return expand(name.lower(), known[name.lower()])

@@ -1,37 +1,220 @@
 """Turn what users give as --task into tasks: questions, shots and a prompt format."""
 
 import os
+import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llmcal.errors import LlmcalError, first_few, warn
-from llmcal.questions.defined_rows import fetch_splits, shuffled, to_questions
-from llmcal.questions.definition import TaskSpec, expand, find_built_in, read_spec
+from llmcal.questions import shots
+from llmcal.questions.choices import shuffled
+from llmcal.questions.defined_rows import fetch_splits, to_questions
+from llmcal.questions.definition import TaskDefinition, expand, find_built_in, read_definition
+from llmcal.questions.labels import ModelLabels
+from llmcal.questions.layout import CONTEXT
+from llmcal.questions.options import TaskOptions
 from llmcal.questions.own_file import read_questions
-from llmcal.questions.task import CLOZE_PROMPT, LETTER_PROMPT, Question, Task, TaskOptions
-from llmcal.record.prompts import PromptFormat
+from llmcal.questions.task import CLOZE_PROMPT, LETTER_PROMPT, ColumnUse, Question, Task
+from llmcal.record.files import file_stem
+from llmcal.record.prompts import OWN_VARIABLES, PromptFormat
+from llmcal.record.templates import variables
+from llmcal.tabular.table import Table, column_key
 
 INSTRUCTION = "{% if instruction %}{{ instruction }}\n\n{% endif %}"
 CLASSIFY_INSTRUCTION = "Choose the label that fits the text."
-CLASSIFY_CLOZE = ("{{ instruction }}\nLabels: {{ labels | join(', ') }}\n\n", "Text: {{ question }}\nLabel:")
-CLASSIFY_LETTER = (INSTRUCTION, "Text: {{ question }}\n{{ options }}\nAnswer:")
+OPEN_INSTRUCTION = "Answer in as few words as you can."
+# By style: what comes before the shots, and each question's template.
+CLASSIFYING = {
+    "cloze": ("{{ instruction }}\nLabels: {{ labels | join(', ') }}\n\n", "Text: {{ question }}\nLabel:"),
+    "letter": (INSTRUCTION, "Text: {{ question }}\n{{ options }}\nAnswer:"),
+}
+ASKING = {
+    "letter": (INSTRUCTION, LETTER_PROMPT),
+    "cloze": (INSTRUCTION, CLOZE_PROMPT),
+    "open": (INSTRUCTION, CLOZE_PROMPT),
+}
+OPEN_STOPS = ["\n", ". "]  # not a bare full stop or comma, which stand in 3.5 and 1,000
 
 
-def load_tasks(names: Sequence[str], options: TaskOptions) -> list[Task]:
+@dataclass(frozen=True)
+class _Source:
+    name: str
+    content: TaskDefinition | str  # or the path of a file of questions
+    is_built_in: bool = False
+
+
+def load_tasks(
+    names: Sequence[str],
+    options: TaskOptions,
+    *,
+    letters_only: bool = False,
+    model_labels: ModelLabels | None = None,
+    recorded_shots: Mapping[str, list[shots.Shot]] | None = None,
+) -> list[Task]:
+    """With `letters_only`, letter style is the default. `recorded_shots` are a stored run's, by file stem."""
     # Resolve every name first, so that a typo in the last one is not found after a long download.
     sources = [source for name in names for source in _resolve(name)]
     sources = [source for i, source in enumerate(sources) if source not in sources[:i]]
     if not sources:
         raise LlmcalError("give at least one task with --task; `llmcal tasks` lists them")
-    tasks = [
-        _from_file(name, source, options)
-        if isinstance(source, str)
-        else _from_spec(name, source, own, options)
-        for name, source, own in sources
-    ]
-    reported = [group for task in tasks for group in {q.group or task.name for q in task.questions}]
+    by_letter = (
+        letters_only or options.orders > 1 or bool(options.think) or "logits" not in options.confidence
+    )
+    tasks = []
+    for source in sources:
+        if isinstance(source.content, str):
+            task, pool = _from_file(source.name, source.content, options, by_letter, model_labels), None
+        else:
+            task, pool = _from_definition(source, source.content, options, by_letter)
+        task = _with_shots(task, pool, options, (recorded_shots or {}).get(file_stem(task.name), []))
+        _check_asking(task)
+        tasks.append(task)
+    _check_names(tasks)
+    return tasks
+
+
+def _resolve(name: str) -> list[_Source]:
+    path = Path(name).expanduser()
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return [_Source(task, content) for task, content in expand(path.stem, read_definition(path)).items()]
+    if path.suffix or os.sep in name:
+        return [_Source(path.stem, str(path))]
+    return [_Source(task, content, is_built_in=True) for task, content in find_built_in(name).items()]
+
+
+def _from_file(
+    name: str, path: str, options: TaskOptions, by_letter: bool, model_labels: ModelLabels | None
+) -> Task:
+    file = read_questions(path, options, model_labels)
+    stemless = not any(question.text for question in file.questions)
+    instruction = options.instruction or file.instruction
+    if not file.labels and not file.layout.options:
+        style, instruction = "open", instruction or OPEN_INSTRUCTION
+    else:
+        style = options.style or ("cloze" if (file.labels or stemless) and not by_letter else "letter")
+    if style == "open" and file.labels:
+        raise LlmcalError("--labels are options to choose from: leave out --style open")
+    description, template = (CLASSIFYING if file.labels else ASKING)[style]
+    if stemless:
+        template = "{{ options }}\nAnswer:" if style == "letter" else ""
+    prompt = PromptFormat(
+        style,
+        template,
+        description,
+        instruction=instruction or (CLASSIFY_INSTRUCTION if file.labels else ""),
+        labels=file.labels,
+        context_columns=file.layout.context,
+        stops=OPEN_STOPS if style == "open" else [],
+    )
+    return Task(name, prompt, file.questions, file.columns)
+
+
+def _from_definition(
+    source: _Source, definition: TaskDefinition, options: TaskOptions, by_letter: bool
+) -> tuple[Task, list[Question] | None]:
+    """The task, and the questions of its split for shots if it has one."""
+    name, is_open = source.name, definition.style == "open"
+    style = options.style or ("letter" if by_letter and not is_open else definition.style)
+    if is_open != (style == "open"):
+        has = "has no options" if is_open else "has options, which its answers refer to"
+        raise LlmcalError(f"{name} {has}: leave out --style {style}")
+    template = definition.letter_prompt if style == "letter" else definition.cloze_prompt
+    added = [column_key(column) for column in options.context_columns or definition.context]
+    context = list(dict.fromkeys([*sorted(variables(template) - OWN_VARIABLES), *added]))
+    is_folder = not source.is_built_in and Path(str(definition.dataset)).is_dir()
+    splits = fetch_splits(name, definition, None if is_folder else options.data_dir)
+    definition = definition.model_copy(
+        update={"answer_format": definition.answer_format or options.answer_format}
+    )
+
+    def read(table: Table, labelled: bool) -> list[Question]:
+        questions = to_questions(table, definition, context, verbatim=source.is_built_in, labelled=labelled)
+        return [shuffled(q) for q in questions] if definition.shuffle and style == "letter" else questions
+
+    has_pool = (
+        options.shots and definition.shots_split in splits and definition.shots_split != definition.split
+    )
+    pool = read(splits[str(definition.shots_split)](), True) if has_pool else None
+    instruction = options.instruction or (OPEN_INSTRUCTION if is_open and options.chat else "")
+    prompt = PromptFormat(
+        style,
+        template,
+        (INSTRUCTION if instruction else "") + definition.description,
+        subject=(definition.config or "").replace("_", " "),
+        instruction=instruction,
+        blank=definition.blank if style == "cloze" else None,
+        close_prefixes=not source.is_built_in
+        or style == "letter",  # lm-evaluation-harness scores bare options
+        shot_separator=definition.shot_separator,
+        context_columns=context,
+        question_template=definition.question if len(variables(definition.question)) > 1 else None,
+        stops=(definition.stops or OPEN_STOPS) if is_open else [],
+        grading=definition.grading,
+    )
+    table = splits[definition.split]()
+    columns = None if source.is_built_in else _column_use(table, definition, context)
+    return Task(name, prompt, read(table, not options.unlabelled), columns), pool
+
+
+def _column_use(table: Table, definition: TaskDefinition, context: list[str]) -> ColumnUse:
+    def named(*sources: str | None) -> list[str]:
+        words = {column_key(word) for text in sources if text for word in (text, *re.findall(r"\w+", text))}
+        return [key for key in table.names if key in words]
+
+    listed = [definition.options] if isinstance(definition.options, str) else definition.options
+    roles = {
+        "context": named(*context),
+        "question": named(definition.question),
+        "options": named(*listed),
+        "answer": named(definition.answer),
+        "id": named(definition.id),
+    }
+    unused = table.unused([key for keys in roles.values() for key in keys])
+    if passages := [key for key in unused if key in CONTEXT]:
+        warn(
+            f"{table.path}: the task's prompt leaves out {first_few(table.headers(passages))}. If the "
+            f"questions need that, pass --context-columns {table.quoted(passages)}"
+        )
+    return ColumnUse({role: table.headers(keys) for role, keys in roles.items()}, table.headers(unused))
+
+
+def _with_shots(
+    task: Task, pool: list[Question] | None, options: TaskOptions, recorded: list[shots.Shot]
+) -> Task:
+    questions, count = task.questions, options.shots
+    if not questions:
+        raise LlmcalError(f"{task.name} has no questions")
+    if count and pool is None:
+        questions, pool = shots.set_aside(task.name, questions, options, bool(task.prompt.labels), recorded)
+    if count > len(pool or ()):
+        raise LlmcalError(f"{task.name} has {len(pool or ())} examples for shots, not {count}")
+    examples = [shots.stored_form(question, options.orders > 1) for question in (pool or [])[:count]]
+    prompt = replace(
+        task.prompt, chat=options.chat, chat_args=options.chat_args, shots=examples, asking=options.asking
+    )
+    return replace(task, prompt=prompt, questions=questions)
+
+
+def _check_asking(task: Task) -> None:
+    prompt, asking = task.prompt, task.prompt.asking
+    if asking.orders > 1 and prompt.style != "letter":
+        raise LlmcalError("--orders rotates the options that the prompt lists: use --style letter")
+    if prompt.style == "open" and (asking.pmi or asking.hidden_states):
+        raise LlmcalError(f"--pmi and --hidden-states need options, and {task.name} has none")
+    if prompt.blank and asking != type(asking)(hidden_states=asking.hidden_states):
+        raise LlmcalError(
+            f"each option of {task.name} has a prompt of its own: use --style letter with these flags"
+        )
+    if asking.pmi and asking.think:
+        raise LlmcalError(
+            "--pmi scores the options without the question, which leaves nothing to --think about"
+        )
+
+
+def _check_names(tasks: list[Task]) -> None:
+    reported = [group for task in tasks for group in {task.group(question) for question in task.questions}]
     for listed in (reported, [task.name for task in tasks]):
         if twice := [name for name, count in Counter(listed).items() if count > 1]:
             raise LlmcalError(
@@ -41,73 +224,7 @@ def load_tasks(names: Sequence[str], options: TaskOptions) -> list[Task]:
         ids = Counter((question.group, question.id) for question in task.questions)
         if twice := [name for (_, name), count in ids.items() if count > 1]:
             raise LlmcalError(f"{task.name} uses the ids {first_few(twice)} more than once")
-    return tasks
-
-
-def _resolve(name: str) -> list[tuple[str, TaskSpec | str, bool]]:
-    """(task name, its definition or its file of questions, whether it is the user's own)"""
-    path = Path(name).expanduser()
-    if path.suffix.lower() in (".yaml", ".yml"):
-        return [(task, spec, True) for task, spec in expand(path.stem, read_spec(path)).items()]
-    if path.suffix or os.sep in name:
-        return [(path.stem, str(path), True)]
-    return [(task, spec, False) for task, spec in find_built_in(name).items()]
-
-
-def _from_file(name: str, path: str, options: TaskOptions) -> Task:
-    questions, labels = read_questions(path, options)
-    style = options.style or ("cloze" if labels else "letter")
-    if labels:
-        description, template = CLASSIFY_CLOZE if style == "cloze" else CLASSIFY_LETTER
-    else:
-        description, template = INSTRUCTION, CLOZE_PROMPT if style == "cloze" else LETTER_PROMPT
-    instruction = options.instruction or (CLASSIFY_INSTRUCTION if labels else "")
-    prompt = PromptFormat(style, template, description, instruction=instruction, labels=labels)
-    return _with_shots(name, prompt, questions, None, options)
-
-
-def _from_spec(name: str, spec: TaskSpec, own: bool, options: TaskOptions) -> Task:
-    style = options.style or spec.style
-    is_folder = own and Path(str(spec.dataset)).is_dir()
-    splits = fetch_splits(name, spec, None if is_folder else options.data_dir)
-    spec = spec.model_copy(update={"answer_format": spec.answer_format or options.answer_format})
-
-    def read(split: str, labelled: bool) -> list[Question]:
-        questions = to_questions(splits[split](), spec, verbatim=not own, labelled=labelled)
-        return [shuffled(q) for q in questions] if spec.shuffle and style == "letter" else questions
-
-    has_pool = options.shots and spec.shots_split in splits and spec.shots_split != spec.split
-    pool = read(str(spec.shots_split), True) if has_pool else None
-    prompt = PromptFormat(
-        style,
-        spec.letter_prompt if style == "letter" else spec.cloze_prompt,
-        (INSTRUCTION if options.instruction else "") + spec.description,
-        subject=(spec.config or "").replace("_", " "),
-        instruction=options.instruction or "",
-        blank=spec.blank if style == "cloze" else None,
-        close_prefixes=own or style == "letter",  # lm-evaluation-harness scores bare options
-    )
-    return _with_shots(name, prompt, read(spec.split, not options.unlabelled), pool, options)
-
-
-def _with_shots(
-    name: str,
-    prompt: PromptFormat,
-    questions: list[Question],
-    pool: list[Question] | None,
-    options: TaskOptions,
-) -> Task:
-    count = options.shots
-    if not questions:
-        raise LlmcalError(f"{name} has no questions")
-    if count and pool is None:
-        if count >= len(questions) or options.unlabelled:
-            raise LlmcalError(f"{name} has too few labelled questions to set {count} aside as shots")
-        questions, pool = questions[:-count], questions[-count:]
-        warn(f"{name} has no split for shots, so its last {count} questions are set aside as shots")
-    if count > len(pool or ()):
-        raise LlmcalError(f"{name} has {len(pool or ())} examples for shots, not {count}")
-    shots = [
-        {"id": q.id, "question": q.text, "options": q.options, "label": q.label} for q in (pool or [])[:count]
-    ]
-    return Task(name, replace(prompt, chat=options.chat, chat_args=options.chat_args, shots=shots), questions)
+    if len({task.prompt.style == "open" for task in tasks}) > 1:
+        raise LlmcalError(
+            "open questions and questions with options cannot be pooled: score them into two folders"
+        )

@@ -1,36 +1,47 @@
-"""A task's questions, and the choices that users make about how they are read and asked."""
+"""A task's questions."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Any
 
-import yaml
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, field_validator
-
-from llmcal.errors import LlmcalError
-from llmcal.record.prompts import MAX_OPTIONS, PromptFormat, Request, fold_key
+from llmcal.errors import LlmcalError, first_few
+from llmcal.record.files import digest
+from llmcal.record.prompts import MAX_OPTIONS, PromptFormat, fold_key
+from llmcal.record.request import Request
 from llmcal.record.scores import Scores
-from llmcal.tabular.answers import caseless
-from llmcal.tabular.settings import AnyCase, CommaList
 
 LETTER_PROMPT = "Question: {{ question }}\n{{ options }}\nAnswer:"
 CLOZE_PROMPT = "Question: {{ question }}\nAnswer:"
-
-Style = Annotated[Literal["letter", "cloze"], AnyCase]
-AnswerFormat = Annotated[Literal["letter", "text", "index0", "index1"], AnyCase]
 
 
 @dataclass(frozen=True)
 class Question:
     id: str
     text: str
-    options: list[str]
-    label: int | None
+    options: list[str]  # none, if it is open
+    label: int | None = None
     group: str | None = None  # from a `task` column
-    others: dict[str, str] = field(default_factory=dict)  # an unlabelled row's other cells, by header
+    context: dict[str, Any] = field(default_factory=dict)  # its other columns in the prompt
+    accepted: list[str] | None = None  # the right answers of an open question
 
     @property
     def key(self) -> str:
-        return fold_key(self.text, self.options)
+        return fold_key(self.text, self.options, self.context)
+
+    @property
+    def is_labelled(self) -> bool:
+        return self.label is not None or self.accepted is not None
+
+
+@dataclass(frozen=True)
+class ColumnUse:
+    used: dict[str, list[str]]  # headers, by their role
+    unused: list[str]
+
+    def __str__(self) -> str:
+        roles = "; ".join(
+            f"{first_few(names, 8)} as the {role}" for role, names in self.used.items() if names
+        )
+        return f"uses {roles}; leaves {first_few(self.unused, 12) or 'no column'} out"
 
 
 @dataclass(frozen=True)
@@ -38,53 +49,27 @@ class Task:
     name: str
     prompt: PromptFormat
     questions: list[Question]  # all of them, whatever the limit, less any set aside as shots
+    columns: ColumnUse | None = None  # of a user's file
 
     def request(self, question: Question) -> Request:
         try:
-            return self.prompt.request(question.text, question.options)
+            return self.prompt.request(question.text, question.options, question.context)
         except LlmcalError as error:
             raise LlmcalError(f"{self.name}, question {question.id}: {error}") from error
 
+    def group(self, question: Question) -> str:
+        """The name under which the report has it."""
+        return question.group or self.name
+
     def positions(self, scores: Scores) -> list[int]:
         """Where each scored row stands among the questions; -1 if it is not there."""
-        index = {(question.group or self.name, question.id): i for i, question in enumerate(self.questions)}
+        index = {(self.group(question), question.id): i for i, question in enumerate(self.questions)}
         return [index.get(key, -1) for key in zip(scores.tasks, scores.ids, strict=True)]
 
-
-class TaskOptions(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    shots: NonNegativeInt = 0
-    limit: PositiveInt | None = None
-    style: Style | None = None
-    chat: bool = False
-    chat_args: dict[str, Any] = {}
-    data_dir: str | None = None
-    instruction: str | None = None
-    labels: CommaList | None = None
-    question_column: str | None = None
-    option_columns: CommaList | None = None
-    answer_column: str | None = None
-    answer_format: AnswerFormat | None = None
-    unlabelled: bool = False
-
-    @field_validator("chat_args")
-    @classmethod
-    def _typed(cls, arguments: dict[str, Any]) -> dict[str, Any]:
-        """A template tests `enable_thinking` for truth, and the text "false" is true."""
-
-        def typed(value: Any) -> Any:
-            plain = isinstance(value, str) and (value.isdecimal() or value.lower() in ("true", "false"))
-            return yaml.safe_load(value.lower()) if plain else value
-
-        return {key: typed(value) for key, value in arguments.items()}
-
-    @field_validator("labels")
-    @classmethod
-    def _distinct(cls, labels: list[str] | None) -> list[str] | None:
-        if labels is not None and not 2 <= len(set(map(caseless, labels))) == len(labels) <= MAX_OPTIONS:
-            raise ValueError(f"give 2 to {MAX_OPTIONS} distinct labels")
-        return labels
+    def lot(self, position: int, seed: int, purpose: str) -> str:
+        """A question's place in a seeded random order. It stays when others are added."""
+        question = self.questions[position]
+        return digest([purpose, seed, self.group(question), question.id])
 
 
 def option_problem(options: list[str]) -> str | None:

@@ -4,6 +4,8 @@ import hashlib
 import json
 import os
 import re
+import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,30 @@ def write_whole(path: PathLike, content: str | bytes) -> None:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise LlmcalError(f"cannot write {target}: {error.strerror}") from error
+
+
+def check_writable(path: PathLike) -> None:
+    """Refuse a file that could not be written, before the work that it would hold is done."""
+    target = Path(path)
+    if target.is_dir():
+        raise LlmcalError(f"cannot write {target}: it is a folder")
+    nearest = next(folder for folder in target.absolute().parents if folder.exists())
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise LlmcalError(f"cannot write {target}: {error.strerror}") from error
+
+
+def keep_inputs(outputs: Iterable[PathLike], inputs: Iterable[PathLike]) -> None:
+    read = {Path(path).expanduser().resolve() for path in inputs}
+    for output in outputs:
+        if Path(output).resolve() in read:
+            raise LlmcalError(f"writing {output} would replace an input: choose another --out")
+
+
+def visible(folder: Path, pattern: str) -> list[Path]:
+    """The matching files, less the `._*` twins that macOS leaves in copies and archives."""
+    return sorted(path for path in folder.glob(pattern) if not path.name.startswith("._"))
 
 
 def read_text(path: PathLike, max_megabytes: int) -> str:

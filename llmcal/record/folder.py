@@ -3,23 +3,24 @@
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from llmcal.errors import LlmcalError, first_few
-from llmcal.questions.task import Task
-from llmcal.record.files import file_stem
-from llmcal.record.provenance import Provenance
-from llmcal.record.scores import UNLABELLED, NotScoresError, Scores, concat, read_scores
+from llmcal.errors import LlmcalError
+from llmcal.record.files import PathLike, file_stem, visible
+from llmcal.record.joining import concat
+from llmcal.record.parquet import DamagedError, NotScoresError
+from llmcal.record.scores import Scores, read_scores
 
 PARTS = ".partial"
 
 
 class RunFolder:
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
+        self.journal = self.path / PARTS / "replies.jsonl"  # those that no stored part holds yet
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -40,22 +41,21 @@ class RunFolder:
     def finished(self) -> dict[str, Scores]:
         """By file stem. Other Parquet files, such as a user's questions, are passed over."""
         found = {}
-        for path in sorted(self.path.glob("*.parquet")):
-            try:
+        for path in visible(self.path, "*.parquet"):
+            with suppress(NotScoresError):
                 found[path.stem] = read_scores(path)
-            except NotScoresError:
-                continue
         return found
 
     def unfinished(self) -> dict[str, list[Path]]:
-        folders = sorted((self.path / PARTS).glob("*"))
-        return {folder.name: parts for folder in folders if (parts := sorted(folder.glob("*.parquet")))}
+        parts = {folder.name: visible(folder, "*.parquet") for folder in visible(self.path / PARTS, "*/")}
+        return {stem: paths for stem, paths in parts.items() if paths}
 
     def everything(self) -> dict[str, Scores]:
         """All stored rows by file stem. A kill during `finish` leaves some rows in it twice."""
         stored = self.finished()
-        for stem, parts in self.unfinished().items():
-            stored[stem] = concat([*([stored[stem]] if stem in stored else []), *map(read_scores, parts)])
+        for stem, paths in self.unfinished().items():
+            earlier = [stored[stem]] if stem in stored else []
+            stored[stem] = concat(earlier + [read_scores(path) for path in paths])
         return stored
 
     def file(self, task: str) -> Path:
@@ -68,62 +68,21 @@ class RunFolder:
         scores.save(self.file(task))
         shutil.rmtree(self.path / PARTS / file_stem(task), ignore_errors=True)
 
-    def clear(self) -> None:
-        for stem in self.finished():
-            (self.path / f"{stem}.parquet").unlink()
+    def replaceable(self, tasks: list[str]) -> list[Path]:
+        """The files of scores, with any damaged one that bears the name of one of these tasks."""
+        found = []
+        for path in visible(self.path, "*.parquet"):
+            try:
+                read_scores(path)
+            except NotScoresError:
+                continue
+            except DamagedError:
+                if path not in map(self.file, tasks):  # it may be a file of the user's
+                    raise
+            found.append(path)
+        return found
+
+    def clear(self, tasks: list[str]) -> None:
+        for path in self.replaceable(tasks):
+            path.unlink()
         shutil.rmtree(self.path / PARTS, ignore_errors=True)
-
-    def check_names(self, stored: dict[str, Scores], model: str | None, dtype: str | None) -> None:
-        """Refuse early what the names alone show. A model in a folder is known by its weights."""
-        for source in _sources(stored):
-            if dtype and source.dtype and source.dtype != dtype:
-                raise self._conflict(f"{source.dtype} against {dtype}")
-            if model and source.revision and source.model != model and not Path(model).is_dir():
-                raise self._conflict(f"{source.model} against {model}")
-
-    def check_model(self, stored: dict[str, Scores], current: Provenance) -> None:
-        for source in _sources(stored):
-            if source.dtype != current.dtype:
-                raise self._conflict(f"{source.dtype} against {current.dtype}")
-            if not source.same_model(current):
-                raise self._conflict(f"{source.model_label()} against {current.model_label()}")
-            if source.details.get("setup") != current.details.get("setup"):
-                raise self._conflict("another model config, tokenizer, chat template, --max-length or server")
-
-    def check_task(self, stored: dict[str, Scores], task: Task, grid: tuple[float, ...]) -> None:
-        groups = {question.group or task.name for question in task.questions}
-        for stem, scores in stored.items():
-            prompt = next(iter(scores.provenance.values())).prompt
-            same_task = stem == file_stem(task.name)
-            # Tasks differ in their templates, but one run has one way of asking.
-            differences = prompt.differences(task.prompt) if prompt else ["no prompt format"]
-            if differences := [d for d in differences if same_task or d.startswith(("shots", "chat"))]:
-                raise self._conflict("; ".join(differences))
-            if same_task:
-                self._check_questions(scores, task, grid)
-            elif shared := groups.intersection(scores.provenance):
-                raise self._conflict(f"{stem} has a task named {first_few(shared)} too")
-
-    def _check_questions(self, scores: Scores, task: Task, grid: tuple[float, ...]) -> None:
-        if scores.sampling_temperatures != grid:
-            raise self._conflict(f"{task.name} has another grid of sampling temperatures")
-        if task.questions[0].label is None and (scores.labels != UNLABELLED).any():
-            raise self._conflict(f"{task.name} is labelled, and this run is --unlabelled")
-        digests = [None] * len(scores) if scores.prompt_digests is None else scores.prompt_digests
-        changed = [
-            name
-            for name, position, digest in zip(scores.ids, task.positions(scores), digests, strict=True)
-            if position < 0 or task.request(task.questions[position]).digest() != digest
-        ]
-        if changed:
-            raise self._conflict(f"the prompts of {task.name} have changed, at ids {first_few(changed)}")
-
-    def _conflict(self, difference: str) -> LlmcalError:
-        return LlmcalError(
-            f"{self.path} holds scores made with other settings ({difference}). "
-            "Use another --out, or pass --overwrite to replace all of its scores"
-        )
-
-
-def _sources(stored: dict[str, Scores]) -> list[Provenance]:
-    return [next(iter(scores.provenance.values())) for scores in stored.values()]

@@ -1,27 +1,22 @@
 """The prompt format of a task, and the request that it makes of each question."""
 
-import json
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
-from functools import cache, cached_property
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
-from jinja2 import StrictUndefined, Template
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from llmcal.errors import LlmcalError, first_line
+from llmcal.errors import LlmcalError
 from llmcal.record.files import digest
+from llmcal.record.request import Bare, Request, context_lines
+from llmcal.record.templates import Listed, render, variables
 
-STYLES = ("letter", "cloze")
 MAX_OPTIONS = 1000
-SANDBOX = ImmutableSandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True)
+ALL_ORDERS = len(LETTERS)  # no lettered question has more rotations
+OWN_VARIABLES = frozenset({"question", "options", "letters", "subject", "instruction", "labels"})
 
-
-@cache
-def template(source: str) -> Template:
-    return SANDBOX.from_string(source)
+Context = Mapping[str, Any]  # a question's other columns, by name
 
 
 def option_name(slot: int) -> str:
@@ -29,34 +24,34 @@ def option_name(slot: int) -> str:
     return (option_name(slot // 26 - 1) if slot >= 26 else "") + LETTERS[slot % 26]
 
 
-def fold_key(question: str, options: Sequence[str]) -> str:
+def are_positions(names: Sequence[str]) -> bool:
+    """Whether options are named only by where they stand: A, B, C, or 0, 1, 2."""
+    places = range(len(names))
+    return [name.upper() for name in names] in ([option_name(i) for i in places], [str(i) for i in places])
+
+
+def lettered(options: Sequence[str]) -> str:
+    return "\n".join(f"{option_name(slot)}. {option}" for slot, option in enumerate(options))
+
+
+def fold_key(question: str, options: Sequence[str], context: Context | None = None) -> str:
     """Equal for duplicates of a question, whatever their label or the order of their options."""
-    return digest([" ".join(question.split()), sorted(option.strip() for option in options)])
+    text = context_lines(dict(context or {})) + question
+    return digest([" ".join(text.split()), sorted(option.strip() for option in options)])
 
 
 @dataclass(frozen=True)
-class Request:
-    """One question as a model sees it: option i is the pair (contexts[i], continuations[i])."""
+class Asking:
+    """How often each question is put, and what is read from the model."""
 
-    contexts: tuple[str, ...]
-    continuations: tuple[str, ...]
-    preamble: str = ""
-    shots: tuple[tuple[str, str], ...] = ()  # (context, continuation)
-    chat: bool = False
-    chat_args: dict[str, Any] = field(default_factory=dict)
-    closed: bool = False  # score the end of the answer too: one option is a prefix of another
-
-    def text(self, context: str, shots: int) -> str:
-        return self.preamble + "".join(f"{ask}{reply}\n\n" for ask, reply in self.shots[:shots]) + context
-
-    def messages(self, context: str, shots: int) -> list[dict[str, str]]:
-        turns = [text for shot in self.shots[:shots] for text in shot] + [context]
-        # Not every chat template has a system role.
-        turns[0] = self.preamble + turns[0]
-        return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)]
-
-    def digest(self) -> str:
-        return digest(vars(self))
+    orders: int = 1
+    pmi: bool = False
+    hidden_states: bool = False
+    think: int = 0  # tokens
+    confidence: list[str] = field(default_factory=lambda: ["logits"])
+    votes: int = 10
+    sampling_temperature: float = 1.0  # of the votes
+    seed: int = 0
 
 
 @dataclass(frozen=True)
@@ -73,60 +68,111 @@ class PromptFormat:
     close_prefixes: bool = True
     chat: bool = False
     chat_args: dict[str, Any] = field(default_factory=dict)
-    shots: list[dict[str, Any]] = field(default_factory=list)  # id, question, options, label
+    shots: list[dict[str, Any]] = field(default_factory=list)  # id, question, options, label, context
+    shot_separator: str = "\n\n"
+    context_columns: list[str] = field(default_factory=list)
+    question_template: str | None = None  # how a task's definition made the question from several columns
+    stops: list[str] = field(default_factory=list)  # what ends an open answer
+    grading: str = "match"  # of an open answer
+    asking: Asking = field(default_factory=Asking)
 
-    def differences(self, other: "PromptFormat") -> list[str]:
-        """How two formats differ, leaving aside the subject and which examples the shots are."""
-        mine, theirs = ({**asdict(f), "shots": len(f.shots), "subject": ""} for f in (self, other))
-        return [
-            f"{key} {json.dumps(mine[key])[:60]} against {json.dumps(theirs[key])[:60]}"
-            for key in mine
-            if mine[key] != theirs[key]
-        ]
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "PromptFormat":
+        return cls(**{**content, "asking": Asking(**content.get("asking", {}))})
 
-    def request(self, question: str, options: Sequence[str]) -> Request:
-        contexts, continuations = self._pairs(question, options)
-        key = fold_key(question, options)
-        shots = tuple(shot for shot_key, shot in self._shot_pairs if shot_key != key)
-        closed = self.close_prefixes and any(
-            a != b and b.startswith(a) for a, b in pairwise(sorted(continuations))
+    def request(self, question: str, options: Sequence[str], context: Context | None = None) -> Request:
+        context = context or {}
+        contexts, continuations = self._pairs(question, options, context)
+        key = fold_key(question, options, context)
+        nested = any(a != b and b.startswith(a) for a, b in pairwise(sorted(continuations)))
+        texts = {name: str(value) for name, value in context.items() if value}
+        return Request(
+            contexts,
+            continuations,
+            preamble=self._preamble,
+            shots=tuple(shot for shot_key, shot in self._shot_pairs if shot_key != key),
+            chat=self.chat,
+            chat_args=self.chat_args,
+            closed=self.close_prefixes and nested,
+            shot_separator=self.shot_separator,
+            bare=Bare(question, tuple(options), texts, self.instruction),
+            markup=self.description + self.template,
         )
-        return Request(contexts, continuations, self._preamble, shots, self.chat, self.chat_args, closed)
 
-    def _pairs(self, question: str, options: Sequence[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        space = "" if self.chat or self.template[-1:].isspace() else " "
+    def without_question(self, options: Sequence[str]) -> Request:
+        """What the options score here is the model's liking for them, whatever is asked."""
+        return self.request("", options, dict.fromkeys(self.context_columns, ""))
+
+    @property
+    def _space(self) -> str:
+        """What stands between the prompt and an answer."""
+        return "" if self.chat or self.template[-1:].isspace() else " "
+
+    def _pairs(
+        self, question: str, options: Sequence[str], context: Context
+    ) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        if self.style == "open":
+            return (self._prompt(question, Listed.of([], ""), context),), ()
         if self.style == "letter":
-            if len(options) > len(LETTERS):
-                raise LlmcalError(f"{len(options)} options are too many for letters: use --style cloze")
-            listed = "\n".join(f"{LETTERS[i]}. {option}" for i, option in enumerate(options))
-            context = self._render(self.template, question=question, options=listed)
-            return (context,) * len(options), tuple(space + letter for letter in LETTERS[: len(options)])
+            prompt = self._letter_prompt(question, options, context)
+            return (prompt,) * len(options), tuple(self._space + letter for letter in LETTERS[: len(options)])
+        listed = Listed.of(options, ", ".join(options))
         if self.blank:
             start, blank, ending = question.partition(self.blank)
             if not blank:
                 raise LlmcalError(f"the question has no blank ({self.blank}) to fill")
-            contexts = tuple(self._render(self.template, question=start + o) for o in options)
-            return contexts, (space + ending.strip(),) * len(options)
-        context = self._render(self.template, question=question, options=", ".join(options))
-        return (context,) * len(options), tuple(space + option for option in options)
+            prompts = tuple(self._prompt(start + option, listed, context) for option in options)
+            return prompts, (self._space + ending.strip(),) * len(options)
+        prompt = self._prompt(question, listed, context)
+        return (prompt,) * len(options), tuple(self._space + option for option in options)
 
-    def _render(self, source: str, **values: str) -> str:
-        try:
-            return template(source).render(
-                subject=self.subject, instruction=self.instruction, labels=self.labels, **values
-            )
-        except Exception as error:  # a user's template can raise anything
-            raise LlmcalError(f"the template {source!r} fails: {first_line(error)}") from error
+    def _letter_prompt(self, question: str, options: Sequence[str], context: Context) -> str:
+        if len(options) > len(LETTERS):
+            raise LlmcalError(f"{len(options)} options are too many for letters: use --style cloze")
+        prompt = self._prompt(question, Listed.of(options, lettered(options)), context)
+        shown = _squeezed(self._preamble + prompt)
+        for letter, option in zip(LETTERS, options, strict=False):
+            if option not in prompt and _squeezed(option) not in shown:
+                raise LlmcalError(
+                    f"the prompt lacks the text of option {letter} ({option[:40]!r}), so the model cannot "
+                    "know what that letter means: put {{ options }} in letter_prompt"
+                )
+        return prompt
+
+    def _prompt(self, question: str, options: Listed, context: Context) -> str:
+        """Context that the template does not place itself goes before it."""
+        unplaced = {name: text for name, text in context.items() if name not in variables(self.template)}
+        values = {**context, **self._fixed_values, "question": question, "options": options}
+        return context_lines(unplaced) + render(self.template, values)
+
+    @cached_property
+    def _fixed_values(self) -> dict[str, Any]:
+        return {
+            "subject": self.subject,
+            "instruction": self.instruction,
+            "labels": self.labels,
+            "letters": LETTERS,
+        }
 
     @cached_property
     def _preamble(self) -> str:
-        return self._render(self.description)
+        return render(self.description, self._fixed_values)
 
     @cached_property
     def _shot_pairs(self) -> list[tuple[str, tuple[str, str]]]:
+        """Each shot's fold key, and its prompt with the right answer."""
         pairs = []
         for shot in self.shots:
-            contexts, continuations = self._pairs(shot["question"], shot["options"])
-            pair = contexts[shot["label"]], continuations[shot["label"]]
-            pairs.append((fold_key(shot["question"], shot["options"]), pair))
+            asked = shot["question"], shot["options"], shot.get("context", {})
+            contexts, continuations = self._pairs(*asked)
+            if self.style == "open":
+                pair = contexts[0], self._space + shot["answer"]
+            else:
+                pair = contexts[shot["label"]], continuations[shot["label"]]
+            pairs.append((fold_key(*asked), pair))
         return pairs
+
+
+def _squeezed(text: str) -> str:
+    """A template may change an option's letter case or spacing, and still show it."""
+    return "".join(text.casefold().split())

@@ -1,6 +1,7 @@
-"""What produced some scores, and whether two sets of them come from one model."""
+"""What produced a run's scores."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from llmcal.record.prompts import PromptFormat
@@ -8,28 +9,91 @@ from llmcal.record.prompts import PromptFormat
 
 @dataclass(frozen=True)
 class Provenance:
-    """What produced a task's scores. Whatever is unknown is None."""
+    """The facts that all of a run's tasks share. Whatever is unknown is None, or left out."""
 
     model: str | None = None
     revision: str | None = None
     weights: str | None = None  # checksum of the weights as loaded
     dtype: str | None = None
-    prompt: PromptFormat | None = None
     raw: bool = False  # log-probabilities over the whole vocabulary, not bare logits
-    top_only: bool = False  # the two columns are (the answer given, any other)
-    details: dict[str, Any] = field(default_factory=dict)
-
-    @classmethod
-    def from_json(cls, content: dict[str, Any]) -> "Provenance":
-        prompt = content.get("prompt")
-        return cls(**{**content, "prompt": PromptFormat(**prompt) if prompt else None})
-
-    def same_model(self, other: "Provenance") -> bool:
-        if self.weights and other.weights and self.dtype == other.dtype:
-            return self.weights == other.weights
-        revisions = {self.revision, other.revision} - {None}
-        return self.model == other.model and len(revisions) < 2
+    # Checksums of the weights as each 16-bit dtype rounds them, and of their signs, which none changes.
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)  # whatever else would change the scores
+    columns: dict[str, Any] = field(default_factory=dict)  # the flags that named the user's columns
+    details: dict[str, Any] = field(default_factory=dict)  # for the reader only: device, versions
+    stopped: dict[str, Any] | None = None  # why the run ended before its last question
 
     def model_label(self) -> str:
         version = self.revision or self.weights
         return (self.model or "an unnamed model") + (f" ({version[:8]})" if version else "")
+
+
+@dataclass(frozen=True)
+class TaskProvenance:
+    """A run's facts beside one task's prompt format, as report.json gives them."""
+
+    model: str | None
+    revision: str | None
+    weights: str | None
+    dtype: str | None
+    prompt: PromptFormat | None
+    raw: bool
+    top_only: bool  # there is only an answer's confidence, and no score for each option
+    details: dict[str, Any]
+
+
+Prompts = dict[str, PromptFormat | None]  # by task, in the order of the report
+
+
+def by_task(run: Provenance, prompts: Prompts, confidence_only: bool) -> dict[str, TaskProvenance]:
+    details = run.settings | run.details
+    return {
+        task: TaskProvenance(
+            run.model, run.revision, run.weights, run.dtype, prompt, run.raw, confidence_only, details
+        )
+        for task, prompt in prompts.items()
+    }
+
+
+def merged(runs: Sequence[Provenance]) -> Provenance:
+    """The facts of one run's parts. A detail on which they differ becomes a list of its values."""
+    values: dict[str, list[Any]] = {}
+    for run in runs:
+        for name, value in run.details.items():
+            known = values.setdefault(name, [])
+            known += [item for item in (value if isinstance(value, list) else [value]) if item not in known]
+    details = {name: known[0] if len(known) == 1 else known for name, known in values.items()}
+    best_known = max(runs, key=lambda run: len(run.settings))
+    stopped = next((run.stopped for run in runs if run.stopped), None)
+    return replace(best_known, details=details, stopped=stopped)
+
+
+def prompts_to_json(prompts: Prompts) -> dict[str, Any]:
+    return {task: asdict(prompt) if prompt else None for task, prompt in prompts.items()}
+
+
+def prompts_from_json(content: dict[str, Any]) -> Prompts:
+    return {task: PromptFormat.from_json(prompt) if prompt else None for task, prompt in content.items()}
+
+
+def from_version_1(tasks: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 repeated a run's facts for each task. Gives today's `run` and `prompts`, as JSON."""
+    runs = []
+    for facts in tasks.values():
+        details = dict(facts["details"])
+        settings = {
+            name: details.pop(name)
+            for name in ("setup", "max_length", "base_url", "top_logprobs")
+            if name in details
+        }
+        named = {name: facts[name] for name in ("model", "revision", "weights", "dtype", "raw")}
+        runs.append(Provenance(**named, settings=settings, details=details))
+    prompts = {task: _prompt_from_version_1(facts["prompt"]) for task, facts in tasks.items()}
+    return {"run": asdict(merged(runs)), "prompts": prompts}
+
+
+def _prompt_from_version_1(prompt: dict[str, Any] | None) -> dict[str, Any] | None:
+    if prompt is None:
+        return None
+    # There `options` was one string, so an index gave a character. The stored template must go on doing so.
+    return prompt | {"template": prompt["template"].replace("options[", '(options ~ "")[')}

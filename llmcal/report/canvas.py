@@ -12,12 +12,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from PIL import Image
 
-from llmcal.report.text import printable
+from llmcal.errors import printable
 
 INCHES, DPI = 3.6, 150
 BOX = 0.16, 0.235, 0.8, 0.64  # the axes within a panel: left, bottom, width, height
 TITLE_CHARACTERS = 40
 STRIP = 0.1  # its height
+TITLE_SHARE = 0.055  # of a panel's height, above its subtitle
 
 
 @dataclass(frozen=True)

@@ -1,94 +1,47 @@
-"""Draw every plot into its file, and put it all in one HTML page that needs nothing else."""
+"""A report as one HTML page that needs nothing else."""
 
-import warnings
 from base64 import b64encode
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from hashlib import sha256
+from math import log
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-from matplotlib import style
-from PIL.Image import Image
+from llmcal.report import advice, tables
+from llmcal.report.entries import Entry, entries, overall, runs
+from llmcal.report.gallery import TASK_PLOTS, Gallery
+from llmcal.report.lead import lead
+from llmcal.report.schema import Content
+from llmcal.report.templating import read_asset, render
 
-from llmcal.record.files import file_stem, write_whole
-from llmcal.report import advice, canvas, content, plots, tables, text
-from llmcal.report.content import Entry, Json
-
-TASK_PLOTS = ("reliability", "histogram", "risk_coverage")
 UNFOLDED_UP_TO = 4  # tasks
-STYLE: Any = ["default", {"text.hinting": "no_hinting"}]  # hinting is slow
+AXIS = 0.25, 16.0  # the calibration temperatures at the ends of each task's small plot
 
 
-@dataclass(frozen=True)
-class Picture:
-    source: str
-    description: str
-    width: int
-    height: int
-
-
-class _Gallery:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.painter = folder, canvas.Painter()
-        # Those of an earlier report may show tasks, or a model, that this one lacks.
-        for kind in TASK_PLOTS:
-            for stale in folder.glob(f"*.{kind}.png"):
-                stale.unlink()
-
-    def plot(self, entry: Entry, kind: str) -> list[Picture]:
-        """The file has the panels side by side. The page has them singly, so that a phone can stack them."""
-        panels = plots.PANELS[kind](entry)
-        descriptions = [f"{kind.replace('_', ' ')} of {panel.title}, {panel.subtitle}" for panel in panels]
-        return self._store(entry, kind, [self.painter.paint(panel) for panel in panels], descriptions)
-
-    def transfer(self, name: str, run: Json) -> list[Picture]:
-        description = "the change in NLL when the T of one task is used on another"
-        return self._store(
-            Entry(name, None, {}), "transfer", [canvas.pixels(plots.transfer(run))], [description]
-        )
-
-    def _store(self, entry: Entry, kind: str, images: list[Image], descriptions: list[str]) -> list[Picture]:
-        name = f"{kind}.png" if entry.task is None else f"{file_stem(entry.task)}.{kind}.png"
-        whole, (width, height) = canvas.side_by_side(images), images[0].size
-        write_whole(self.folder / file_stem(entry.run) / name, data := canvas.png(whole))
-        pictures = []
-        for place, description in enumerate(descriptions):
-            if len(images) > 1:
-                data = canvas.png(whole.crop((place * width, 0, (place + 1) * width, height)))
-            pictures.append(
-                Picture(f"data:image/png;base64,{b64encode(data).decode()}", description, width, height)
-            )
-        return pictures
-
-
-def write_page(report: Json, folder: Path) -> None:
+def page(report: Content, gallery: Gallery) -> str:
     by_task: dict[str | None, list[Entry]] = {}
-    for entry in content.entries(report):
+    for entry in entries(report):
         by_task.setdefault(entry.task, []).append(entry)
-    templates = Environment(
-        loader=PackageLoader("llmcal.report", "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
+    script = read_asset("sorting.js")
+    models = (facts["model"] for run in runs(report).values() for facts in run["provenance"].values())
+    return render(
+        "page.html",
+        report=report,
+        lead=lead(report),
+        runs=list(zip(overall(report), runs(report).values(), strict=True)),
+        models=list(dict.fromkeys(filter(None, models))),
+        entries=list(entries(report)),
+        by_task=by_task,
+        anchors={task: f"task-{number}" for number, task in enumerate(by_task)},
+        unfolded=len(by_task) <= UNFOLDED_UP_TO,
+        task_plots=TASK_PLOTS,
+        gallery=gallery,
+        tables=tables,
+        advice=advice,
+        on_axis=_on_axis,
+        script=script,
+        script_digest=b64encode(sha256(script.encode()).digest()).decode(),
     )
-    runs = content.runs(report)
-    with style.context(STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the page's own text has the name in full
-        page = templates.get_template("page.html").render(
-            report=report,
-            runs=list(zip(content.overall(report), runs.values(), strict=True)),
-            models=dict.fromkeys(
-                s["model"] for r in runs.values() for s in r["provenance"].values() if s["model"]
-            ),
-            entries=list(content.entries(report)),
-            by_task=by_task,
-            anchors={task: f"task-{number}" for number, task in enumerate(by_task)},
-            unfolded=len(by_task) <= UNFOLDED_UP_TO,
-            task_plots=TASK_PLOTS,
-            gallery=_Gallery(folder / "plots"),
-            tables=tables,
-            advice=advice,
-            paired_caption=text.paired_caption,
-        )
-    write_whole(folder / "report.html", page)
+
+
+def _on_axis(calibration_temperature: float) -> float:
+    """In per cent, on a logarithmic scale."""
+    low, high = AXIS
+    return round(100 * log(min(max(calibration_temperature, low), high) / low) / log(high / low), 1)

@@ -1,8 +1,9 @@
 """What each plot shows. The colours are Okabe and Ito's, and series differ in shape as well."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,11 +11,12 @@ from matplotlib.figure import Figure
 from scipy.special import bdtrik
 
 from llmcal.report.canvas import DPI, STRIP, Frame, Key, Panel, shortened
-from llmcal.report.content import Entry, Json
+from llmcal.report.entries import Entry, overall
+from llmcal.report.schema import Bins, Content, Run, Stage
 from llmcal.stats.intervals import wilson
 
 VERMILION, BLUE, GREEN, GREY = "#D55E00", "#0072B2", "#009E73", "#555555"
-STAGES = {"before": Key("before", VERMILION, "o"), "after": Key("after", BLUE, "s")}
+POINTS = {"before": Key("before", VERMILION, "o"), "after": Key("after", BLUE, "s")}
 CURVES = {"before": Key("before", VERMILION), "after": Key("after", BLUE, linestyle="--")}
 IDEAL = Key("calibrated", GREY, linestyle=":", linewidth=1)
 NOISE = Key("95% noise band", "#DDDDDD", linewidth=8)
@@ -22,21 +24,44 @@ ONE, VOTE = Key("one sample", VERMILION, "o"), Key("majority vote", GREEN, "^")
 OFF, SCALED = Key("not an option", GREY, "x", ":"), Key("calibration T", BLUE, linestyle="--")
 COUNTS_SHOWN_UP_TO, CELLS_WRITTEN_UP_TO, NAMES_SHOWN_UP_TO = 12, 8, 100
 COUNT_WIDTH = 0.082
+GUARANTEED = Key("guaranteed", GREY, "D", linestyle="none")
+METHOD_COLORS = {
+    "temperature": BLUE,
+    "platt": BLUE,
+    "vector": GREEN,
+    "combined": "#CC79A7",
+    "probe": VERMILION,
+    "auto": "#000000",
+}
+METHOD_LINES = {
+    "temperature": "-",
+    "platt": "-",
+    "vector": "--",
+    "combined": "-.",
+    "probe": "-.",
+    "auto": ":",
+}
+RUNS_SHOWN = 40
 
 
 def reliability(entry: Entry) -> list[Panel]:
     task, panels = entry.figures, []
     for name, stage in _stages(entry).items():
-        keys = replace(STAGES[name], label="bin, with 95% interval"), IDEAL, NOISE
+        keys = replace(POINTS[name], label="bin, with 95% interval"), IDEAL, NOISE
         frame = Frame("confidence", "accuracy", keys, strip="n")
-        start = "before" if name == "before" else f"after T = {task['calibration_temperature']:.2f}"
+        how = entry.method if "corrected" in task else f"T = {task['calibration_temperature'] or 1:.2f}"
+        start = "before" if name == "before" else f"after {how}"
         subtitle = f"{start}: ECE {stage['ece']:.3f}, floor {stage['ece_floor']:.3f}"
-        panels.append(Panel(frame, entry.title, subtitle, partial(_draw_bins, stage["bins"], STAGES[name])))
+        panels.append(Panel(frame, entry.title, subtitle, partial(_draw_bins, stage["bins"], POINTS[name])))
     return panels
 
 
-def _draw_bins(bins: Json, key: Key, axes: Axes) -> None:
-    count, confidence, accuracy = (np.array(bins[name]) for name in ("count", "confidence", "accuracy"))
+def _draw_bins(bins: Bins, key: Key, axes: Axes) -> None:
+    count, confidence, accuracy = (
+        np.array(bins["count"]),
+        np.array(bins["confidence"]),
+        np.array(bins["accuracy"]),
+    )
     # The binomial quantiles of the number right, if the bin were calibrated.
     band = np.ceil(bdtrik([0.025, 0.975], count[:, None], confidence[:, None].clip(1e-9, 1 - 1e-9)))
     axes.plot(*_uprights(confidence, band / count[:, None]), **NOISE.style)
@@ -88,11 +113,32 @@ def risk_coverage(entry: Entry) -> list[Panel]:
     return [Panel(frame, entry.title, "answering the surest questions first", draw)]
 
 
+def decision(entry: Entry) -> list[Panel]:
+    decisions = entry.figures.get("decisions", {})
+    keys = {
+        method: Key(method, METHOD_COLORS[method], linestyle=METHOD_LINES[method]) for method in decisions
+    }
+
+    def draw(axes: Axes) -> None:
+        for method, found in decisions.items():
+            axes.plot(found["curve"]["risk"], found["curve"]["coverage"], **keys[method].style)
+            reached = [(one["max_error"], one["guaranteed"]) for one in found["shares"] if one["guaranteed"]]
+            if reached:
+                marks = replace(GUARANTEED, color=keys[method].color)
+                axes.plot(*zip(*reached, strict=True), clip_on=False, **marks.style)
+
+    worst = max((found["curve"]["risk"][-1] for found in decisions.values()), default=0)
+    frame = Frame(
+        "error among the answers", "share answered", (*keys.values(), GUARANTEED), _ceiling(max(worst, 0.2))
+    )
+    return [Panel(frame, entry.title, "lines: in hindsight", draw)] if decisions else []
+
+
 def temperatures(entry: Entry) -> list[Panel]:
     task = entry.figures
     if not task["sampling"]:
         return []
-    grid = task["sampling"]["grid"]
+    grid: Sequence[Mapping[str, Any]] = task["sampling"]["grid"]
     taus = [row["sampling_temperature"] for row in grid]
 
     def panel(ylabel: str, subtitle: str, columns: dict[Key, str], scaled: float | None) -> Panel:
@@ -116,18 +162,19 @@ def temperatures(entry: Entry) -> list[Panel]:
             "ECE",
             "each one taken as confidence",
             {ONE: "ece", VOTE: "vote_ece"},
-            (task["after"] or {}).get("ece"),
+            task["after"]["ece"] if task["after"] else None,
         ),
     ]
 
 
 PANELS: dict[str, Callable[[Entry], list[Panel]]] = {
-    plot.__name__: plot for plot in (reliability, histogram, risk_coverage, temperatures)
+    plot.__name__: plot for plot in (reliability, histogram, risk_coverage, decision, temperatures)
 }
 
 
-def transfer(run: Json) -> Figure:
+def transfer(run: Run) -> Figure:
     """Tasks are sorted by their T, so that those that can share one form a block."""
+    assert run["transfer"]
     names = run["transfer"]["tasks"]
     fitted = np.array([run["tasks"][name]["calibration_temperature"] for name in names])
     order = np.argsort(fitted, kind="stable")
@@ -136,7 +183,7 @@ def transfer(run: Json) -> Figure:
     written, named = len(names) <= CELLS_WRITTEN_UP_TO, len(names) <= NAMES_SHOWN_UP_TO
     side = 0.55 * max(len(names), 4) if written else min(max(4.4, 0.135 * len(names)), 13.5)
     size = 9 if len(names) < 25 else 7.5
-    margin = 0.5 + named * max(map(len, labels)) * size / 118  # inches
+    margin = 0.5 + (max(map(len, labels)) * size / 118 if named else 0)  # inches
     width, height = margin + side + 1.8, margin + side + 0.15
     figure = Figure((width, height), DPI)
     axes = figure.add_axes(((margin + 0.5) / width, margin / height, side / width, side / height))
@@ -144,7 +191,7 @@ def transfer(run: Json) -> Figure:
     image = axes.imshow(change, cmap="RdBu_r", vmin=-reach, vmax=reach, interpolation="nearest")
     bar = figure.add_axes(((margin + side + 0.65) / width, margin / height, 0.15 / width, side / height))
     figure.colorbar(image, bar, extend="both", label="change in NLL (red: worse)")
-    shown = range(len(names) * named)
+    shown = range(len(names) if named else 0)
     rows = [f"{labels[i]} ({fitted[order[i]]:.2f})" for i in shown]
     axes.set_yticks(shown, rows, size=size, parse_math=False)
     axes.set_xticks(shown, labels[: len(shown)], size=size, parse_math=False, rotation=90)
@@ -155,8 +202,46 @@ def transfer(run: Json) -> Figure:
     return figure
 
 
-def _stages(entry: Entry) -> dict[str, Json]:
-    return {name: entry.figures[name] for name in STAGES if entry.figures[name]}
+def runs(report: Content) -> Figure:
+    """Each run's accuracy beside its confidence, before and after. The most accurate is at the top."""
+    order = [rank["run"] for rank in report.get("ranking", [])]
+    found = {entry.run: entry for entry in overall(report)}
+    listed = [found[name] for name in order or found][:RUNS_SHOWN]
+    names = [shortened(entry.run, 44) for entry in listed]
+    margin, height = 0.3 + max(map(len, names)) * 0.068, 1.15 + 0.3 * len(listed)  # inches
+    figure = Figure((margin + 3.6, height), DPI)
+    axes = figure.add_axes(
+        (margin / (margin + 3.6), 0.95 / height, 3.4 / (margin + 3.6), (height - 1.05) / height)
+    )
+    places = np.arange(len(listed))
+    ends = np.array([entry.figures["accuracy_interval"] for entry in listed])
+    axes.plot(*_uprights(places, ends)[::-1], color="#000000", linewidth=1.2)
+    after = [entry.figures["after"] or entry.corrected for entry in listed]
+    series = {
+        Key("accuracy, 95% interval", "#000000", "D", "none"): [
+            entry.figures["accuracy"] for entry in listed
+        ],
+        Key("confidence before", VERMILION, "o", "none"): [
+            entry.figures["before"]["confidence"] for entry in listed
+        ],
+        Key("confidence after", BLUE, "|", "none"): [
+            stage["confidence"] if stage else np.nan for stage in after
+        ],
+    }
+    for key, values in series.items():
+        style: dict[str, Any] = key.style | {"markersize": 11 if key.marker == "|" else 5}
+        axes.plot(values, places, clip_on=False, **style)
+    axes.set(xlim=(0, 1), ylim=(len(listed) - 0.5, -0.5))
+    axes.set_yticks(places, names, size=8.5, parse_math=False)
+    axes.tick_params(axis="x", labelsize=9)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", color="0.92")
+    figure.legend(loc="lower right", ncols=2, fontsize=8.5, frameon=False)
+    return figure
+
+
+def _stages(entry: Entry) -> dict[str, Stage]:
+    return {"before": entry.figures["before"]} | ({"after": entry.corrected} if entry.corrected else {})
 
 
 def _ceiling(highest: float) -> float:

@@ -1,37 +1,51 @@
 """The report: the content of report.json, and the ways to look at it."""
 
-from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from llmcal.errors import LlmcalError, require_choice
-from llmcal.evaluation.evaluate import Evaluation, Settings
 from llmcal.record.files import PathLike, read_versioned_json, write_json, write_whole
-from llmcal.record.scores import Scores
-from llmcal.report import content, tables, text
+from llmcal.report import entries, latex, tables, text
+from llmcal.report.schema import Content
 from llmcal.tabular.writing import write_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FORMAT_VERSION = 1
+FIGURE_FORMATS = ("png", "pdf", "svg")
 
 
 class Report(dict[str, Any]):
-    """A dictionary with the keys of report.json. Printing it gives the table."""
+    """A dictionary with the keys of report.json. Printing it gives the summary."""
 
     def __repr__(self) -> str:
-        return text.summary(self)
+        return text.summary(self.content)
 
-    def write(self, folder: PathLike) -> None:
-        """Write report.json, report.csv, report.md, report.html and plots/."""
-        from llmcal.report.page import write_page
+    @property
+    def content(self) -> Content:
+        """Itself, with the types that schema.py gives its keys."""
+        return cast(Content, self)
 
+    def write(self, folder: PathLike, *, figures: str = "png") -> None:
+        """Write report.html, .json, .csv, .md and .tex, and plots/ as PNG, PDF or SVG."""
+        from llmcal.report import gallery, page
+
+        require_choice("figures", figures, FIGURE_FORMATS)
         write_json(Path(folder, "report.json"), self)
-        write_table(Path(folder, "report.csv"), tables.flat_summary(self))
-        write_whole(Path(folder, "report.md"), text.markdown(self))
-        write_page(self, Path(folder))
+        write_table(Path(folder, "report.csv"), tables.flat_summary(self.content))
+        write_whole(Path(folder, "report.md"), text.markdown(self.content))
+        write_whole(Path(folder, "report.tex"), latex.document(self.content))
+        drawn, plots = gallery.draw(self.content, figures), Path(folder, "plots")
+        write_whole(Path(folder, "report.html"), page.page(self.content, drawn))
+        # Those of an earlier report may show tasks, or runs, that this one lacks.
+        for earlier in [*plots.glob("*.*"), *plots.glob("*/*.*")]:
+            if earlier.is_file() and gallery.FILE_NAME.fullmatch(earlier.name):
+                earlier.unlink()
+                if earlier.parent != plots and not any(earlier.parent.iterdir()):
+                    earlier.parent.rmdir()
+        for place, content in drawn.files.items():
+            write_whole(plots / place, content)
 
     def figure(
         self, kind: str = "reliability", task: str | None = None, *, run: str | None = None
@@ -39,43 +53,24 @@ class Report(dict[str, Any]):
         """A plot, of the tasks pooled unless one is named. `run` chooses among several runs."""
         from llmcal.report import canvas, plots
 
-        runs = content.runs(self)
-        require_choice("kind", kind, [*plots.PANELS, "transfer"])
+        runs = entries.runs(self.content)
+        require_choice("kind", kind, [*plots.PANELS, "transfer", "runs"])
+        if kind == "runs":
+            return plots.runs(self.content)
         require_choice("run", run := run or "", runs)
         if kind == "transfer":
             if not runs[run]["transfer"]:
                 raise LlmcalError("the transfer matrix takes two or more tasks with a T")
             return plots.transfer(runs[run])
-        entry = next(entry for entry in content.overall(self) if entry.run == run)
+        entry = next(entry for entry in entries.overall(self.content) if entry.run == run)
         if task is not None:
             require_choice("task", task, runs[run]["tasks"])
-            entry = content.Entry(run, task, runs[run]["tasks"][task])
-        if not (panels := plots.PANELS[kind](entry)):
-            raise LlmcalError("with only confidence and correct there are no options to sample from")
-        return canvas.to_figure(panels)
-
-
-def evaluate(
-    scores: Scores | Mapping[str, Scores],
-    *,
-    bins: int = 10,
-    binning: str = "width",
-    normalize: str = "none",
-    votes: int = 5,
-) -> Report:
-    """All that the report shows. Several runs, by name, are set side by side and never pooled."""
-    settings = Settings(bins, binning, normalize, votes)
-    report = Report(format_version=FORMAT_VERSION, settings=asdict(settings))
-    named = {"": scores} if isinstance(scores, Scores) else scores
-    if not isinstance(named, Mapping) or not named:
-        raise LlmcalError("evaluate takes Scores, or a dictionary of them by the name of each run")
-    (_, first), *others = runs = [(name, Evaluation(own, settings)) for name, own in named.items()]
-    if others:
-        report["runs"] = {name: run.content() for name, run in runs}
-        report["paired"] = {name: run.against(first) for name, run in others}
-    else:
-        report.update(first.content())
-    return report
+            entry = entries.Entry(run, task, runs[run]["tasks"][task])
+        if panels := plots.PANELS[kind](entry):
+            return canvas.to_figure(panels)
+        if kind == "decision":
+            raise LlmcalError("the decision is drawn for a run as a whole, from 30 questions up")
+        raise LlmcalError("with only confidence and correct there are no options to sample from")
 
 
 def load_report(path: PathLike) -> Report:

@@ -1,70 +1,86 @@
-"""The report's tables, as text that the terminal, Markdown and HTML share."""
+"""The report's tables."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from math import inf
 from typing import Any
 
-from llmcal.report.content import Entry, Json, entries
+from llmcal.errors import first_few
+from llmcal.record.prompts import Asking
+from llmcal.report.cells import MISSING, Cell, Table, count, number, share, words
+from llmcal.report.entries import Entry, entries, runs, task_names
+from llmcal.report.schema import STAGES, Content, Difference, Figures, Run, Verdict
 
-MISSING = "-"
-
-
-@dataclass(frozen=True)
-class Cell:
-    text: str
-    interval: str = ""
-    is_number: bool = True
-
-
-Table = list[dict[str, Cell]]  # rows, by heading
-
-
-def words(text: str) -> Cell:
-    return Cell(text, is_number=False)
-
-
-def number(value: float | None, interval: Sequence[float] | None = None, form: str = "z.3f") -> Cell:
-    if value is None:
-        return Cell(MISSING)
-    ends = [format(end, form) for end in interval or ()]
-    signed = any(end[0] in "+-" for end in ends)
-    return Cell(format(value, form), (" to " if signed else "–").join(ends))
+SHORT_VERDICTS = {
+    Verdict.CHANCE: "at chance",
+    Verdict.OVER: "overconfident",
+    Verdict.UNDER: "underconfident",
+    Verdict.BOTH: "off both ways",
+    Verdict.CALIBRATED: "no clear gap",
+}
+LOSSES = {"ece": "ECE", "nll": "NLL", "brier": "Brier"}
+LABELS_SHOWN = 30
 
 
 def temperature_name(sampling_temperature: float) -> str:
     return f"{sampling_temperature:g}" if sampling_temperature else "greedy"
 
 
-def _figure(stage: Json | None, name: str) -> Cell:
+def temperature_interval(task: Figures) -> list[float] | None:
+    """An end that the data do not set is 0 or infinite."""
+    if "calibration_temperature_interval" not in task:
+        return None
+    low, high = task["calibration_temperature_interval"]
+    unbounded = task.get("calibration_temperature_unbounded")
+    return [0 if unbounded == "below" else low, inf if unbounded == "above" else high]
+
+
+def verdict(task: Figures, short: bool = False) -> str:
+    """Being at chance never hides a miscalibration."""
+    found = [Verdict(task["verdict"]), Verdict(task.get("calibration_verdict", task["verdict"]))]
+    shown = (
+        found
+        if found[0] is Verdict.CHANCE and found[1] not in (Verdict.CHANCE, Verdict.CALIBRATED)
+        else found[:1]
+    )
+    return ", ".join(SHORT_VERDICTS[one] if short else one for one in shown)
+
+
+def _figure(stage: Mapping[str, Any] | None, name: str) -> Cell:
     return number(stage[name], stage.get("intervals", {}).get(name)) if stage else Cell(MISSING)
 
 
-def summary(report: Json) -> Table:
+def summary_row(entry: Entry, losses: Sequence[str] = tuple(LOSSES), extras: bool = True) -> dict[str, Cell]:
+    """Less its name and its verdict."""
+    task = entry.figures
+    row = {"n": count(task["n"]), "accuracy": number(task["accuracy"], task["accuracy_interval"])}
+    row["confidence"] = _figure(task["before"], "confidence")
+    row["T"] = number(task["calibration_temperature"], temperature_interval(task), ".2f")
+    after = task["after"] or entry.corrected
+    for name in losses:
+        row[f"{LOSSES[name]} before"], row[f"{LOSSES[name]} after"] = (
+            _figure(task["before"], name),
+            _figure(after, name),
+        )
+        if name == "ece" and extras:
+            row["ECE floor"] = number(task["before"]["ece_floor"])
+    return row
+
+
+def summary(report: Content, brief: bool = False) -> Table:
+    """`brief` fits a terminal."""
     listed = list(entries(report))
-    has_norm = any(entry.figures["accuracy_norm"] is not None for entry in listed)
+    has_norm = not brief and any(entry.figures["accuracy_norm"] is not None for entry in listed)
+    losses = ("ece",) if brief and "runs" in report else ("ece", "nll") if brief else tuple(LOSSES)
     rows = []
     for entry in listed:
-        task = entry.figures
         row = {"task": words(entry.name)} | ({"run": words(entry.run)} if entry.run else {})
-        row |= {
-            "n": number(task["n"], form=","),
-            "accuracy": number(task["accuracy"], task["accuracy_interval"]),
-        }
-        if has_norm:
-            row["acc_norm"] = number(task["accuracy_norm"])
-        row["confidence"] = _figure(task["before"], "confidence")
-        row["T"] = number(
-            task["calibration_temperature"], task.get("calibration_temperature_interval"), ".2f"
-        )
-        for name, heading in (("ece", "ECE"), ("nll", "NLL"), ("brier", "Brier")):
-            row |= {f"{heading} {stage}": _figure(task[stage], name) for stage in ("before", "after")}
-            if name == "ece":
-                row["ECE floor"] = number(task["before"]["ece_floor"])
-        rows.append(row | {"verdict": words(task["verdict"])})
+        row |= summary_row(entry, losses, extras=not brief)
+        row |= {"acc_norm": number(entry.figures["accuracy_norm"])} if has_norm else {}
+        rows.append(row | {"verdict": words(verdict(entry.figures, short=brief))})
     return rows
 
 
-def flat_summary(report: Json) -> list[dict[str, Any]]:
+def flat_summary(report: Content) -> list[dict[str, Any]]:
     """The summary at full precision, with a column for each end of each interval."""
 
     def with_ends(name: str, value: float | None, interval: Sequence[float] | None) -> dict[str, Any]:
@@ -74,16 +90,44 @@ def flat_summary(report: Json) -> list[dict[str, Any]]:
     rows = []
     for entry in entries(report):
         task = entry.figures
-        row = ({"run": entry.run} if entry.run else {}) | {"task": entry.name, "n": task["n"]}
-        for name in ("accuracy", "calibration_temperature"):
-            row |= with_ends(name, task[name], task.get(f"{name}_interval"))
-        for stage in ("before", "after"):
-            own = task[stage] or {"intervals": {}}
+        row: dict[str, Any] = {"run": entry.run} if entry.run else {}
+        row |= {"task": entry.name, "n": task["n"]}
+        row |= with_ends("accuracy", task["accuracy"], task["accuracy_interval"])
+        row |= with_ends(
+            "calibration_temperature", task["calibration_temperature"], temperature_interval(task)
+        )
+        for stage in STAGES:
+            figures: Mapping[str, Any] = task[stage] or {"intervals": {}}
             for name in ("confidence", "ece", "nll", "brier", "auroc"):
-                row |= with_ends(f"{name}_{stage}", own.get(name), own["intervals"].get(name))
-            row |= {f"{name}_{stage}": own.get(name) for name in ("ece_floor", "smooth_ece")}
-        rows.append(row | {name: task[name] for name in ("accuracy_norm", "outcome", "verdict")})
+                row |= with_ends(f"{name}_{stage}", figures.get(name), figures["intervals"].get(name))
+            row |= {f"{name}_{stage}": figures.get(name) for name in ("ece_floor", "smooth_ece")}
+        row |= {
+            "accuracy_norm": task["accuracy_norm"],
+            "outcome": task["outcome"],
+            "verdict": task["verdict"],
+        }
+        rows.append(
+            row | {"set_aside": task.get("set_aside", 0)} | _settings(runs(report)[entry.run], entry.task)
+        )
     return rows
+
+
+def _settings(run: Run, task: str | None) -> dict[str, Any]:
+    """How a task was scored. For the pooled tasks, a setting on which they differ is empty."""
+    found = []
+    for facts in run["provenance"].values() if task is None else [run["provenance"][task]]:
+        prompt = facts["prompt"] or {}
+        shots = len(prompt["shots"]) if prompt else None
+        found.append(
+            {
+                "model": facts["model"],
+                "shots": shots,
+                **{n: prompt.get(n) for n in ("style", "chat", "instruction")},
+            }
+        )
+    return {
+        name: value if all(one[name] == value for one in found) else None for name, value in found[0].items()
+    }
 
 
 def details(entry: Entry) -> Table:
@@ -97,7 +141,7 @@ def details(entry: Entry) -> Table:
     headings |= {"nll": "NLL", "brier": "Brier", "auroc": "AUROC"}
     rows = [
         {"": words(stage)} | {heading: _figure(task[stage], name) for name, heading in headings.items()}
-        for stage in ("before", "after")
+        for stage in STAGES
         if task[stage]
     ]
     if gain := task["gain"]:
@@ -108,21 +152,70 @@ def details(entry: Entry) -> Table:
     return rows
 
 
+def decisions(entry: Entry) -> Table:
+    rows = []
+    for method, decision in entry.figures.get("decisions", {}).items():
+        row = {"method": words(method)}
+        for found in decision["shares"]:
+            row[f"≤ {found['max_error']:.0%} wrong: guaranteed"] = share(found["guaranteed"])
+            row[f"≤ {found['max_error']:.0%} wrong: hindsight"] = share(found["hindsight"])
+        rows.append(row)
+    return rows
+
+
 def calibrators(entry: Entry) -> Table:
     task = entry.figures
-    nothing = task["before"] | {"accuracy": task["accuracy"], "intervals": {}, "gain": None}
+    nothing = {**task["before"], "accuracy": task["accuracy"], "gain": None}
+    methods: dict[str, Mapping[str, Any]] = (
+        {"none": nothing, **task["calibrators"]} if task["calibrators"] else {}
+    )
     return [
         {
             "method": words(name),
-            "can change the answer": words("yes" if own.get("changes_answer") else "no"),
-            "accuracy": number(own["accuracy"]),
-            "ECE": number(own["ece"]),
-            "NLL": number(own["nll"]),
-            "Brier": number(own["brier"]),
-            "NLL gain": _figure(own["gain"], "nll"),
+            "changes answers": words("yes" if method.get("changes_answer") else "no"),
+            "accuracy": number(method["accuracy"]),
+            **{heading: number(method[key]) for key, heading in LOSSES.items()},
+            "AUROC": number(method.get("auroc")),
+            "NLL gain": _figure(method["gain"], "nll"),
         }
-        for name, own in ({"none": nothing} | task["calibrators"]).items()
-        if task["calibrators"]
+        for name, method in methods.items()
+    ]
+
+
+def signals(entry: Entry) -> Table:
+    return [
+        {
+            "signal": words(signal["name"]),
+            "n": count(signal["n"]),
+            "AUROC": number(signal["auroc"], signal["auroc_interval"]),
+            "ECE before": number(signal["ece_before"]),
+            "ECE after": number(signal["ece_after"]),
+        }
+        for signal in entry.figures.get("signals", [])
+    ]
+
+
+def labels(entry: Entry) -> Table:
+    return [
+        {
+            "label": words(label["label"]),
+            "n": count(label["n"]),
+            "missed": share(label["missed"] / label["n"] if label["n"] else None),
+            "times given": count(label["given"]),
+            "given wrongly": share(label["wrongly_given"] / label["given"] if label["given"] else None),
+        }
+        for label in entry.figures.get("labels", [])[:LABELS_SHOWN]
+    ]
+
+
+def confusions(entry: Entry) -> Table:
+    return [
+        {
+            "right label": words(pair["label"]),
+            "answered": words(pair["answer"]),
+            "times": count(pair["count"]),
+        }
+        for pair in entry.figures.get("confusions", [])
     ]
 
 
@@ -133,67 +226,148 @@ def temperatures(entry: Entry) -> Table:
     vote = f"{sampling['votes']}-vote"
     headings = {"accuracy": "accuracy", "off_option": "not an option", "ece": "ECE", "nll": "NLL"}
     headings |= {"vote_accuracy": f"{vote} accuracy", "vote_ece": f"{vote} ECE", "vote_nll": f"{vote} NLL"}
-    rows = {
-        f"τ = {tau:g}" if (tau := row["sampling_temperature"]) else "greedy": row for row in sampling["grid"]
-    }
+    rows: list[tuple[str, str, Mapping[str, Any]]] = []
+    for row in sampling["grid"]:
+        tau = row["sampling_temperature"]
+        rows.append((f"τ = {tau:g}" if tau else "greedy", "sampling", row))
     if task["after"]:
-        name = f"T = {task['calibration_temperature']:.2f}"
-        rows[name] = task["after"] | {"accuracy": task["accuracy"]}
+        rows.append(
+            (
+                f"T = {task['calibration_temperature']:.2f}",
+                "calibration",
+                {**task["after"], "accuracy": task["accuracy"]},
+            )
+        )
     return [
-        {"temperature": words(name), "kind": words("calibration" if name[0] == "T" else "sampling")}
+        {"temperature": words(name), "kind": words(kind)}
         | {heading: number(row.get(key)) for key, heading in headings.items()}
-        for name, row in rows.items()
+        for name, kind, row in rows
     ]
 
 
+def real_votes(entry: Entry) -> Table:
+    if not (votes := entry.figures.get("votes")):
+        return []
+    row = {
+        "real votes": words(f"{votes['samples']} at τ = {votes['sampling_temperature']:g}"),
+        "accuracy": number(votes["accuracy"]),
+    }
+    row |= {"T": number(votes["calibration_temperature"], form=".2f")}
+    row |= {"ECE before": number(votes["ece"]), "ECE after": number(votes["ece_after"])}
+    row |= {"NLL before": number(votes["nll"]), "NLL after": number(votes["nll_after"])}
+    if right := votes["right"]:
+        row |= {
+            "right, predicted": number(right["predicted"]),
+            "right, observed": number(right["observed"], right["interval"]),
+        }
+    return [row]
+
+
 def observed(entry: Entry) -> Table:
-    rows = []
-    for row in (entry.figures["sampling"] or {}).get("observed", {}).get("grid", ()):
+    sampling, rows = entry.figures["sampling"], []
+    for row in sampling["observed"]["grid"] if sampling and "observed" in sampling else ():
         cells = {"τ": words(temperature_name(row["sampling_temperature"]))}
-        for name, heading in (("accuracy", "accuracy"), ("off_option", "not an option")):
-            cells[f"{heading}, predicted"] = number(row[name]["predicted"])
-            cells[f"{heading}, observed"] = number(row[name]["observed"], row[name]["interval"])
+        for heading, rate in (("accuracy", row["accuracy"]), ("not an option", row["off_option"])):
+            cells[f"{heading}, predicted"] = number(rate["predicted"])
+            cells[f"{heading}, observed"] = number(rate["observed"], rate["interval"])
         rows.append(cells)
     return rows
 
 
-def paired(report: Json) -> Table:
-    def change(stage: Json | None, name: str) -> Cell:
-        return number(stage[name]["difference"], stage[name]["interval"], "+z.3f") if stage else Cell(MISSING)
+def _change(difference: Difference | None) -> Cell:
+    return number(difference["difference"], difference["interval"], "+z.3f") if difference else Cell(MISSING)
 
+
+def paired(report: Content) -> Table:
     return [
         {
             "task": words(task),
             "run": words(run),
-            "shared n": number(pair["n"], form=","),
-            "accuracy": change(pair, "accuracy"),
-            "NLL before": change(pair["before"], "nll"),
-            "NLL after": change(pair["after"], "nll"),
-            "Brier after": change(pair["after"], "brier"),
+            "shared n": count(pair["n"]),
+            "accuracy": _change(pair["accuracy"]),
+            "ECE before": _change((pair["before"] or {}).get("ece")),
+            "ECE after": _change((pair["after"] or {}).get("ece")),
+            "NLL before": _change((pair["before"] or {}).get("nll")),
+            "NLL after": _change((pair["after"] or {}).get("nll")),
+            "Brier after": _change((pair["after"] or {}).get("brier")),
         }
         for run, tasks in report.get("paired", {}).items()
         for task, pair in tasks.items()
     ]
 
 
-def provenance(run: Json) -> dict[str, str]:
+def ranking(report: Content) -> Table:
+    ranks = report.get("ranking", [])
+    return [
+        {
+            "run": words(rank["run"]),
+            "rank": count(place),
+            "accuracy": number(rank["accuracy"]),
+            "less the first": _change(rank["behind"]),
+            "ECE after": number(rank["ece"]),
+            "NLL after": number(rank["nll"]),
+            "lead over the next": words(
+                MISSING
+                if place == len(ranks)
+                else "within noise"
+                if rank["within_noise_of_next"]
+                else "clear"
+            ),
+        }
+        for place, rank in enumerate(ranks, 1)
+    ]
+
+
+def runs_by_tasks(report: Content) -> Table:
+    """Each cell is the accuracy, with the ECE before and after."""
+
+    def cell(task: Figures | None) -> Cell:
+        if task is None:
+            return Cell(MISSING)
+        after = f" → {task['after']['ece']:.3f}" if task["after"] else ""
+        return Cell(
+            f"{task['accuracy']:.3f}", f"ECE {task['before']['ece']:.3f}{after}", value=task["accuracy"]
+        )
+
+    order = [rank["run"] for rank in report.get("ranking", [])] or list(report.get("runs", {}))
+    names = task_names(report)
+    return [
+        {"": words(run)} | {name: cell(report["runs"][run]["tasks"].get(name)) for name in names}
+        for run in order
+    ]
+
+
+def provenance(run: Run) -> dict[str, str]:
     """What was run. A setting that differs between tasks is given with its tasks."""
     settings: dict[str, dict[str, list[str]]] = {}
+    digests = ("setup", "config", "tokenizer", "chat_template", "extra_body", "versions")
     for task, source in run["provenance"].items():
         prompt, extra = source["prompt"] or {}, source["details"]
         facts = {name: source[name] for name in ("model", "revision", "dtype")}
         facts |= {
-            name: prompt.get(name) for name in ("style", "chat", "chat_args", "instruction", "template")
+            name: prompt.get(name)
+            for name in ("style", "chat", "chat_args", "instruction", "context_columns")
         }
-        facts |= {"shots": len(prompt["shots"]) if prompt else None, **extra.get("versions", {})}
-        facts |= {name: value for name, value in extra.items() if name not in ("setup", "versions")}
+        facts |= {"template": repr(prompt["template"]), "shots": len(prompt["shots"])} if prompt else {}
+        facts |= _asking(prompt.get("asking", {}))
+        facts |= (
+            extra["versions"]
+            if isinstance(extra.get("versions"), dict)
+            else {"versions": extra.get("versions")}
+        )
+        facts |= {name: value for name, value in extra.items() if name not in digests}
         for name, value in facts.items():
-            if value not in (None, "", {}):
-                text = repr(value) if name == "template" else str(value)
-                settings.setdefault(name.replace("_", " "), {}).setdefault(text, []).append(task)
+            if value not in (None, "", {}, []):
+                settings.setdefault(name.replace("_", " "), {}).setdefault(str(value), []).append(task)
     return {
         name: "\n".join(
-            f"{text} ({', '.join(tasks)})" if len(values) > 1 else text for text, tasks in values.items()
+            f"{text} ({first_few(tasks)})" if len(values) > 1 else text for text, tasks in values.items()
         )
         for name, values in settings.items()
     }
+
+
+def _asking(stored: dict[str, Any]) -> dict[str, Any]:
+    """Those of the settings that are not the defaults."""
+    defaults = vars(Asking())
+    return {name: value for name, value in stored.items() if value != defaults.get(name)}

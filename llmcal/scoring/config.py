@@ -1,15 +1,24 @@
 """The settings of a run, from a YAML file, flags or Python arguments."""
 
+import json
 import os
 from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
 
 from llmcal.errors import LlmcalError, first_few
-from llmcal.questions.task import TaskOptions
+from llmcal.questions.options import TaskOptions
 from llmcal.record.files import PathLike
 from llmcal.tabular.settings import AnyCase, CommaList, as_list, read_settings, validated
 
@@ -28,11 +37,25 @@ class ModelOptions(BaseModel):
     share_prefixes: bool = True
     trust_remote_code: bool = False
     base_url: str | None = None
-    api_key_env: str = "OPENAI_API_KEY"
+    api: Annotated[Literal["openai", "systemone"], AnyCase] | None = None
+    api_key_env: str | None = None
+    extra_body: dict[str, Any] | None = None
     concurrency: Annotated[int, Field(ge=1, le=256)] = 8
     timeout: PositiveFloat = 60
     retries: Annotated[int, Field(ge=0, le=100)] = 4
     top_logprobs: PositiveInt = 20
+
+    @property
+    def model_options(self) -> dict[str, Any]:
+        return self.model_dump(include=set(ModelOptions.model_fields))
+
+    @field_validator("extra_body", mode="before")
+    @classmethod
+    def _from_json(cls, body: Any) -> Any:
+        try:
+            return json.loads(body) if isinstance(body, str) else body
+        except ValueError as error:
+            raise ValueError(f'must be a JSON object, such as {{"seed": 1}} ({error})') from error
 
 
 class RunConfig(TaskOptions, ModelOptions):
@@ -40,6 +63,7 @@ class RunConfig(TaskOptions, ModelOptions):
     task: CommaList = []
     out: str | None = None
     overwrite: bool = False
+    stop_within: Annotated[float, Field(gt=0, lt=1)] | None = None
     store_grid: bool | None = None  # by default for letter style, where it is nearly free
     sampling_temperatures: Annotated[list[SamplingTemperature], BeforeValidator(as_list)] = []
 
@@ -48,7 +72,7 @@ def run_config(config: PathLike | None, arguments: Mapping[str, Any]) -> RunConf
     """Arguments win over the file, and the file over the environment."""
     settings: dict[str, Any] = {"data_dir": os.environ.get("LLMCAL_DATA_DIR") or None}
     if config is not None:
-        path = _config_path(config)
+        path = config_path(config)
         validated(RunConfig, stored := read_settings(path), path)
         settings |= stored
     settings |= {
@@ -57,12 +81,10 @@ def run_config(config: PathLike | None, arguments: Mapping[str, Any]) -> RunConf
     for key in ("data_dir", "out", "model"):
         if isinstance(settings.get(key), str):
             settings[key] = os.path.expanduser(settings[key])
-    if settings.get("base_url"):
-        settings.setdefault("style", "letter")
     return validated(RunConfig, settings)
 
 
-def _config_path(config: PathLike) -> Path:
+def config_path(config: PathLike) -> Path:
     shipped = {path.stem: path for path in sorted(Path(str(files("llmcal.configs"))).glob("*.yaml"))}
     if Path(config).is_file():
         return Path(config)

@@ -1,144 +1,221 @@
-"""Labelled questions in the form that the statistics take, and their folds."""
+"""Questions in the form that statistics and calibration methods take.
 
-import zlib
-from dataclasses import dataclass
+There are two kinds, with one interface, so that no figure needs to ask which it has.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
-from llmcal.errors import LlmcalError, require_choice
-from llmcal.record.scores import UNLABELLED, Scores
-
 FOLDS = 5
 MIN_QUESTIONS = 30  # below this, a report fits nothing
-NORMALIZATIONS = ("none", "chars")
 SEED = 20240229
+EDGE = 1e-12  # how near a confidence may come to 0 or 1
+QUESTION_KEY = "question_key"  # a feature: equal for repeats of a question, and 0 where that is unknown
 
 
-def log_softmax(z: np.ndarray) -> np.ndarray:
-    """Over the last axis. Options at -inf stay there."""
-    shifted = z - z.max(axis=-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+class Slots(Enum):
+    """What it means that an option stands first, or second."""
+
+    LABELS = auto()  # it is the same class in every question
+    LETTERS = auto()  # the model sees it under the same letter
+    NOTHING = auto()  # each option is scored alone, so the order is only the data's layout
 
 
-@dataclass(frozen=True)
-class Sample:
-    logp: np.ndarray  # (n, K) normalised over the options
+@dataclass(frozen=True, kw_only=True)
+class Batch(ABC):
     labels: np.ndarray  # (n,)
     folds: np.ndarray  # (n,) in range(FOLDS)
-    rows: np.ndarray  # (n,) where each question stands in the Scores
-    top_only: bool = False  # column 0 is the answer given, even where its confidence is under a half
+    rows: np.ndarray  # (n,) where each question stands in its record
+    features: dict[str, np.ndarray] = field(default_factory=dict)  # each (n, …)
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def take(self, rows: np.ndarray) -> "Sample":
-        rows = np.flatnonzero(rows) if rows.dtype == bool else rows
-        return Sample(
-            take_rows(self.logp, rows), self.labels[rows], self.folds[rows], self.rows[rows], self.top_only
-        )
-
-    def at_rows(self, rows: np.ndarray) -> "Sample":
-        """The questions that stand at these rows of the Scores."""
-        order = np.argsort(self.rows)
-        return self.take(order[np.searchsorted(self.rows, rows, sorter=order)])
-
-    def with_logp(self, logp: np.ndarray) -> "Sample":
-        return Sample(logp, self.labels, self.folds, self.rows, self.top_only)
-
-    @cached_property
+    @property
+    @abstractmethod
     def answers(self) -> np.ndarray:
-        return top_answers(self.logp, self.top_only)
+        """(n,): the answer is right where this equals the label."""
+
+    @property
+    @abstractmethod
+    def confidence(self) -> np.ndarray:
+        """(n,), rounded so that 0.7 is still 0.7 after a logarithm and back, and stays in its bin."""
+
+    @abstractmethod
+    def log_odds(self) -> np.ndarray:
+        """(n,): of the confidence, with as little rounding as the scores allow."""
+
+    @abstractmethod
+    def probabilities(self) -> np.ndarray:
+        """(n, K)"""
+
+    @abstractmethod
+    def log_losses(self) -> np.ndarray: ...
+
+    @abstractmethod
+    def brier_scores(self) -> np.ndarray: ...
+
+    @abstractmethod
+    def with_confidence(self, confidence: np.ndarray) -> Self:
+        """The same answers, with this confidence."""
+
+    @property
+    @abstractmethod
+    def values(self) -> np.ndarray:
+        """(n, …): what a calibration method changes."""
+
+    @abstractmethod
+    def with_values(self, values: np.ndarray) -> Self: ...
 
     @cached_property
     def correct(self) -> np.ndarray:
         return self.answers == self.labels
 
+    def take(self, chosen: np.ndarray) -> Self:
+        chosen = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
+        columns: dict[str, Any] = {name: getattr(self, name)[chosen] for name in ("labels", "folds", "rows")}
+        features = {name: values[chosen] for name, values in self.features.items()}
+        return replace(self.with_values(take_rows(self.values, chosen)), features=features, **columns)
+
+    def at_rows(self, rows: np.ndarray) -> Self:
+        """The questions that stand at these rows of the record."""
+        order = np.argsort(self.rows)
+        return self.take(order[np.searchsorted(self.rows, rows, sorter=order)])
+
+    @cached_property
+    def once(self) -> np.ndarray:
+        """(n,) bool: one row of each question, chosen by seed. A repeat is no new evidence."""
+        keys = self.features.get(QUESTION_KEY, np.zeros(len(self), np.uint64))
+        chosen = keys == 0
+        if not chosen.all():
+            shuffled = np.random.default_rng(SEED).permutation(len(self))
+            chosen[shuffled[np.unique(keys[shuffled], return_index=True)[1]]] = True
+        return chosen
+
+    def distinct(self) -> Self:
+        return self if self.once.all() else self.take(self.once)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptionBatch(Batch):
+    """A probability for each option. The label is the index of the right one."""
+
+    logp: np.ndarray  # (n, K) normalised over the options; -inf where a question lacks one
+    slots: Slots = Slots.LABELS
+
+    @cached_property
+    def answers(self) -> np.ndarray:
+        return self.logp.argmax(axis=1)  # ties go to the first option, as in lm-evaluation-harness
+
     @cached_property
     def confidence(self) -> np.ndarray:
-        # Rounded, so that 0.7 is still 0.7 after a logarithm and back, and stays in its bin.
-        return np.exp(self.logp[np.arange(len(self)), self.answers]).round(12)
+        return np.exp(self.logp.max(axis=1)).round(12)
+
+    @property
+    def present(self) -> np.ndarray:
+        return self.logp > -np.inf
+
+    def log_odds(self) -> np.ndarray:
+        return (self.logp.max(axis=1) - log_sum_exp(self._without_answers())).round(9)
+
+    def probabilities(self) -> np.ndarray:
+        """An option that exists never has probability 0."""
+        return np.maximum(np.exp(self.logp), np.finfo(float).tiny * self.present)
+
+    def log_losses(self) -> np.ndarray:
+        return -self.logp[np.arange(len(self)), self.labels]
+
+    def brier_scores(self) -> np.ndarray:
+        squares = 2 * self.logp
+        return np.exp(squares, out=squares).sum(axis=1) - 2 * np.exp(-self.log_losses()) + 1
+
+    def with_confidence(self, confidence: np.ndarray) -> Self:
+        """The other options share the rest in proportion, and the runner-up never overtakes the answer."""
+        logp = log_softmax(self._without_answers())
+        runner_up = np.exp(logp.max(axis=1))
+        confidence = np.maximum(confidence, runner_up / (1 + runner_up) + 1e-9).clip(EDGE, 1 - EDGE)
+        logp += np.log1p(-confidence)[:, None]
+        logp[np.arange(len(self)), self.answers] = np.log(confidence)
+        return self.with_values(logp)
+
+    def with_logits(self, logits: np.ndarray) -> Self:
+        return self.with_values(log_softmax(logits))
+
+    @property
+    def values(self) -> np.ndarray:
+        return self.logp
+
+    def with_values(self, values: np.ndarray) -> Self:
+        return replace(self, logp=values)
+
+    def _without_answers(self) -> np.ndarray:
+        others = self.logp.copy(order="K")
+        others[np.arange(len(self)), self.answers] = -np.inf
+        return others
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConfidenceBatch(Batch):
+    """One answer's probability of being right. The label is 0 if it is, and 1 if it is not."""
+
+    p: np.ndarray  # (n,)
+
+    @property
+    def answers(self) -> np.ndarray:
+        return np.zeros(len(self), int)
+
+    @cached_property
+    def confidence(self) -> np.ndarray:
+        return self.p.clip(EDGE, 1 - EDGE).round(12)
+
+    def log_odds(self) -> np.ndarray:
+        return log_odds(self.confidence).round(9)
+
+    def probabilities(self) -> np.ndarray:
+        """Of right and of wrong."""
+        return np.maximum(np.column_stack([self.p, 1 - self.p]), EDGE)
+
+    def log_losses(self) -> np.ndarray:
+        return -np.log(self.probabilities()[np.arange(len(self)), self.labels])
+
+    def brier_scores(self) -> np.ndarray:
+        return (self.confidence - self.correct) ** 2
+
+    def with_confidence(self, confidence: np.ndarray) -> Self:
+        return self.with_values(confidence.clip(EDGE, 1 - EDGE))
+
+    @property
+    def values(self) -> np.ndarray:
+        return self.p
+
+    def with_values(self, values: np.ndarray) -> Self:
+        return replace(self, p=values)
+
+
+def log_sum_exp(z: np.ndarray) -> np.ndarray:
+    """Over the last axis."""
+    top = z.max(axis=-1, keepdims=True)
+    weights = z - top
+    return np.log(np.exp(weights, out=weights).sum(axis=-1)) + top[..., 0]
+
+
+def log_softmax(z: np.ndarray) -> np.ndarray:
+    """Over the last axis. Options at -inf stay there."""
+    shifted = z - z.max(axis=-1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return shifted
+
+
+def log_odds(confidence: np.ndarray) -> np.ndarray:
+    confidence = confidence.clip(EDGE, 1 - EDGE)
+    return np.log(confidence) - np.log1p(-confidence)
 
 
 def take_rows(matrix: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Rows of an (n, K) matrix, stored by column: sums over a few options are many times faster so."""
-    return matrix.T.take(rows, axis=1).T
-
-
-def top_answers(logp: np.ndarray, top_only: bool) -> np.ndarray:
-    """Ties go to the first option, as in lm-evaluation-harness."""
-    return np.zeros(len(logp), int) if top_only else logp.argmax(axis=1)
-
-
-def logits_of(scores: Scores, normalize: str, sampling_temperature: float = 1.0) -> np.ndarray:
-    """(n, K): what a calibrator takes. A sampling temperature that the scores include is undone."""
-    require_choice("normalize", normalize, NORMALIZATIONS)
-    logits = np.asfortranarray(scores.logprobs) * checked_temperature(sampling_temperature)
-    if normalize == "none":
-        return logits
-    if scores.lengths is None or not scores.lengths[scores.mask].all():
-        raise LlmcalError("normalising by characters needs each option's length, which these scores lack")
-    return logits / np.maximum(scores.lengths, 1)
-
-
-def checked_temperature(sampling_temperature: float) -> float:
-    if not 0 < sampling_temperature < np.inf:
-        raise LlmcalError(f"the sampling temperature must be above 0, not {sampling_temperature}")
-    return sampling_temperature
-
-
-def is_top_only(scores: Scores) -> bool:
-    kinds = {source.top_only for source in scores.provenance.values()}
-    if len(kinds) > 1:
-        raise LlmcalError("a table of confidence and correct cannot be pooled with scores of every option")
-    return kinds == {True}
-
-
-def by_task(scores: Scores, normalize: str = "none", sampling_temperature: float = 1.0) -> dict[str, Sample]:
-    """Each task's questions in a canonical order, so that no result depends on the order of the rows."""
-    if not len(scores):
-        raise LlmcalError("there are no questions")
-    if unlabelled := np.sum(scores.labels == UNLABELLED):
-        raise LlmcalError(
-            f"{unlabelled:,} of the {len(scores):,} questions have no label: only `predict` takes those"
-        )
-    logp, top_only = log_softmax(logits_of(scores, normalize, sampling_temperature)), is_top_only(scores)
-    order, answers = _canonical_rank(logp, scores.labels), top_answers(logp, top_only)
-    samples = {}
-    for name, rows in scores.task_rows().items():
-        keys = None if scores.fold_keys is None else scores.fold_keys[rows]
-        if keys is not None and all(keys):
-            hashes = np.array([int(key, 16) for key in keys], np.uint64)
-            sort = np.lexsort([order[rows], hashes])
-            rows, folds = rows[sort], (hashes[sort] % FOLDS).astype(int)
-        else:
-            # Equal scores are not duplicates, and a hash of the outcome would sort the folds by outcome.
-            rows = rows[np.argsort(order[rows])]
-            folds = _dealt(scores.labels[rows], answers[rows])
-        samples[name] = Sample(take_rows(logp, rows), scores.labels[rows], folds, rows, top_only)
-    return samples
-
-
-def pooled(samples: list[Sample]) -> Sample:
-    if len(samples) == 1:
-        return samples[0]
-    logp = np.hstack([sample.logp.T for sample in samples]).T
-    columns = (np.concatenate([getattr(s, name) for s in samples]) for name in ("labels", "folds", "rows"))
-    labels, folds, rows = columns
-    return Sample(np.asfortranarray(logp), labels, folds, rows, samples[0].top_only)
-
-
-def _dealt(labels: np.ndarray, answers: np.ndarray) -> np.ndarray:
-    """Balanced folds for rows in their canonical order.
-
-    With one seed for all data, the same ranks would always be held out, which is no random sample and
-    voids the guarantees. So the seed follows the data: its whole numbers, which rounding leaves alone.
-    """
-    digest = zlib.crc32(np.stack([labels, answers]).astype("<i4").tobytes())
-    return np.random.default_rng([SEED, digest]).permutation(len(labels)) % FOLDS
-
-
-def _canonical_rank(logp: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """One number a row to sort by, which is the same only for rows that are alike."""
-    weights = 1 / np.sqrt(np.arange(logp.shape[1]) + np.pi)
-    return (np.where(logp > -np.inf, logp, np.e) * weights).sum(axis=1) + np.euler_gamma * labels
+    """Keeps the layout in memory: sums over a few options are many times faster if it is by column."""
+    return matrix.T.take(rows, axis=-1).T if matrix.flags.f_contiguous else matrix[rows]

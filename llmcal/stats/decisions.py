@@ -1,94 +1,108 @@
-"""Thresholds on calibrated probabilities: when to abstain, and which answers to keep in a set."""
+"""Thresholds with a guarantee: when to abstain, and which answers to keep in a set."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
 from math import ceil
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import bdtr, betainc
+from scipy.special import bdtr, bdtrin
 
-from llmcal.stats.batch import Sample
+# The search starts at each of these shares of the surest questions, with this share of delta.
+STARTS = {0.05: 0.2, 0.25: 0.6, 0.5: 0.2}
+BELOW_ALL = -1e9  # the threshold that every question passes
 
-FITTING_FOLDS = 2  # of five. The rest set the guarantees: T needs few questions, and they need many.
-CANDIDATES = 40
 
-
-@dataclass(frozen=True)
-class Abstention:
-    max_error: float
-    delta: float
-    threshold: float | None  # answer at this confidence or above; None: never answer
-    n: int  # questions that set the guarantee
+class Certified(NamedTuple):
+    threshold: float | None  # answer at this rank or above; None if no threshold passed
     answered: int
     errors: int
-    questions_needed: int | None = None  # about how many, in all, would reach the target
 
 
-@dataclass(frozen=True)
-class Conformal:
-    coverage: float
-    threshold: float  # the set holds the top answer and every option with this probability or more
-    n: int
+def certify(
+    ranks: np.ndarray,
+    wrong: np.ndarray,
+    max_error: float,
+    delta: float,
+    starts: Mapping[float, float] = STARTS,
+) -> Certified:
+    """The lowest threshold whose error among answered questions passes an exact binomial test.
 
-
-@dataclass(frozen=True)
-class Costs:
-    wrong: float
-    abstain: float
-
-    @property
-    def threshold(self) -> float:
-        """Answering is worth it when (1 - confidence) * wrong <= abstain."""
-        return max(0.0, 1 - self.abstain / self.wrong)
-
-
-def fit_abstention(fitting: Sample, held_out: Sample, max_error: float, delta: float) -> Abstention:
-    """A threshold whose error among answered questions is at most `max_error`, with probability 1 - delta.
-
-    The thresholds, and the order in which to test them, come from the fitting questions alone. Each gets
-    an exact binomial test on the held-out ones, and the first failure ends the search. Such a fixed
-    sequence of tests needs no correction for their number.
+    The ranks must not have been fitted on these labels. Thresholds are tested from the surest down. A test
+    that passes hands its part of delta on to the next, one that fails loses it, and each start adds its own
+    part. So all the tests together spend delta once.
     """
-    levels = np.arange(1, CANDIDATES) / CANDIDATES
-    thresholds = np.append(np.unique(np.quantile(fitting.confidence, levels, method="lower"))[::-1], 0.0)
-    answered, errors = _answered_and_errors(fitting, thresholds)
-    doubt = np.array([(1 - fitting.confidence[fitting.confidence >= t]).sum() for t in thresholds])
-    # Start where the test is likeliest to pass, judged by the errors seen and by those expected.
-    size, rate = answered * len(held_out) / len(fitting), (errors + doubt) / 2 / answered
-    start = int(np.argmin(betainc(np.maximum(size * (1 - rate), 1e-9), size * rate + 1, 1 - max_error)))
-    answered, errors = _answered_and_errors(held_out, thresholds)
-    passed = (answered > 0) & (bdtr(errors, answered, max_error) <= delta)
-    if run := int(np.cumprod(passed[start:]).sum()):
-        last = start + run - 1
-        counts = len(held_out), int(answered[last]), int(errors[last])
-        return Abstention(max_error, delta, float(thresholds[last]), *counts)
-    needed = _questions_needed(fitting, held_out, thresholds, max_error, delta)
-    return Abstention(max_error, delta, None, len(held_out), 0, 0, needed)
+    if not len(ranks):
+        return Certified(None, 0, 0)
+    order = np.argsort(-ranks, kind="stable")
+    descending, errors = ranks[order], np.cumsum(wrong[order])
+    sizes, shares = _plan(len(ranks), max_error, delta, starts)
+    with_ties = np.searchsorted(-descending, -descending[sizes - 1], "right")
+    sizes, test = np.unique(with_ties, return_inverse=True)
+    p_values = bdtr(errors[sizes - 1], sizes, max_error)
+    level, best = 0.0, 0
+    for size, share, p_value in zip(sizes, np.bincount(test, shares), p_values, strict=True):
+        level += share * delta
+        if level and p_value <= level:
+            best = int(size)
+        else:
+            level = 0.0
+    if not best:
+        return Certified(None, 0, 0)
+    threshold = BELOW_ALL if best == len(ranks) else float(descending[best - 1])
+    return Certified(threshold, best, int(errors[best - 1]))
 
 
-def _answered_and_errors(sample: Sample, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    every, wrong = np.sort(sample.confidence), np.sort(sample.confidence[~sample.correct])
-    return len(every) - np.searchsorted(every, thresholds), len(wrong) - np.searchsorted(wrong, thresholds)
+def _plan(
+    n: int, max_error: float, delta: float, starts: Mapping[float, float]
+) -> tuple[np.ndarray, np.ndarray]:
+    """How many of the surest questions each test takes, and the share of delta that it adds.
+
+    Only those sizes are tested at which one more error would pass: any between them is a harder test.
+    """
+    first = []
+    for start, share in starts.items():
+        sizes = _smallest_sizes(n, max_error, share * delta)
+        first.append(sizes[sizes >= start * n].min())
+    later = _smallest_sizes(n, max_error, delta)
+    later = later[later > min(first)]
+    return np.concatenate([first, later]), np.concatenate([list(starts.values()), np.zeros(len(later))])
 
 
-def _questions_needed(
-    fitting: Sample, held_out: Sample, thresholds: np.ndarray, max_error: float, delta: float
-) -> int | None:
-    """The size at which some threshold would pass, if the error rates seen so far hold."""
-    answered, errors = np.sum(
-        [_answered_and_errors(part, thresholds) for part in (fitting, held_out)], axis=0
-    )
-    n = len(fitting) + len(held_out)
-    rate = (errors + 0.5 * max_error) / (answered + 0.5)  # no errors in a few answers is not a rate of 0
+def _smallest_sizes(n: int, max_error: float, level: float) -> np.ndarray:
+    """For 0, 1, 2, … errors, the fewest answers among which they would pass; and n itself."""
+    most = int(n * max_error)
+    errors = np.unique(np.linspace(0, most, min(most + 1, 1000)).astype(int))
+    sizes = np.ceil(bdtrin(errors, level, max_error)).astype(int)
+    return np.append(sizes[sizes < n], n)
+
+
+def likeliest_start(ranks: np.ndarray, wrong: np.ndarray, max_error: float) -> float:
+    """The share of the surest questions on which a test is likeliest to pass, judged on other questions."""
+    errors = np.cumsum(wrong[np.argsort(-ranks, kind="stable")])
+    shares = np.arange(1, 21) / 20
+    sizes = np.ceil(shares * len(ranks)).astype(int)
+    rates = (errors[sizes - 1] + 1) / (sizes + 2)
+    return float(shares[np.argmax((max_error - rates) * np.sqrt(sizes))])
+
+
+def questions_needed(ranks: np.ndarray, wrong: np.ndarray, max_error: float, delta: float) -> float | None:
+    """How many times as many questions would pass some test, if the error rates seen so far hold."""
+    if not len(ranks):
+        return None
+    order = np.argsort(-ranks, kind="stable")
+    descending, errors = -ranks[order], np.cumsum(wrong[order])
+    cuts = np.ceil(np.linspace(min(STARTS), 1, 20) * len(ranks)).astype(int)
+    sizes = np.searchsorted(descending, descending[cuts - 1], "right")
+    rates = (errors[sizes - 1] + 0.5 * max_error) / (sizes + 0.5)  # no errors in a few is not a rate of 0
+    level = delta * min(STARTS.values())
     for growth in 1.25 ** np.arange(1, 42):
-        size = np.maximum((answered * growth * len(held_out) / n).astype(int), 1)
-        if (bdtr(np.ceil(size * rate - 0.5).clip(0), size, max_error) <= delta)[rate < max_error].any():
-            return int(float(f"{n * growth:.2g}"))
+        grown = (sizes * growth).astype(int)
+        if (bdtr(np.round(grown * rates), grown, max_error) <= level)[rates < max_error].any():
+            return float(growth)
     return None
 
 
-def fit_conformal(held_out: Sample, coverage: float) -> Conformal:
-    """Split-conformal sets. With too few questions for the coverage, every set holds every option."""
-    n = len(held_out)
-    right = np.sort(np.exp(held_out.logp[np.arange(n), held_out.labels]))[::-1]
-    rank = ceil((n + 1) * coverage - 1e-9)
-    return Conformal(coverage, float(right[rank - 1]) if rank <= n else 0.0, n)
+def conformal_threshold(right: np.ndarray, coverage: float) -> float:
+    """Split-conformal, from the probabilities of held-out right options. 0 if they are too few."""
+    rank = ceil((len(right) + 1) * coverage - 1e-9)
+    return float(np.sort(right)[::-1][rank - 1]) if rank <= len(right) else 0.0

@@ -1,16 +1,15 @@
-"""95% intervals, and the simulated null of a perfectly calibrated model."""
-
-from dataclasses import dataclass
+"""Intervals, at 95% unless a tail is given."""
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import betaincinv, stdtrit
 
-from llmcal.stats.batch import SEED
-from llmcal.stats.metrics import Bins
+from llmcal.stats.batch import SEED, Batch
+from llmcal.stats.metrics import Bins, bin_indexes
 
 Z_95 = 1.959963984540054
 INTERVAL_DRAWS = 600
 NULL_DRAWS = 4000
+BOOTSTRAP_DRAWS = 200
 
 Interval = list[float]
 
@@ -22,8 +21,24 @@ def wilson(successes: np.ndarray | float, n: np.ndarray | float) -> np.ndarray:
     return np.stack([centre - half, centre + half], axis=-1).round(12).clip(0, 1)
 
 
+def clopper_pearson(successes: float, n: float, tail: float) -> Interval:
+    """The exact interval for a proportion. Each end is wrong with at most the chance `tail`."""
+    low = betaincinv(successes, n - successes + 1, tail) if successes > 0 else 0.0
+    high = betaincinv(successes + 1, n - successes, 1 - tail) if successes < n else 1.0
+    return [float(low), float(high)]
+
+
+def holding(interval: Interval | None, value: float) -> Interval | None:
+    """An interval from the distinct questions, stretched to hold a figure from all of the rows."""
+    return [min(interval[0], value), max(interval[1], value)] if interval else None
+
+
 def mean_interval(
-    values: np.ndarray, low: float = -np.inf, high: float = np.inf, extra_variance: float = 0.0
+    values: np.ndarray,
+    low: float = -np.inf,
+    high: float = np.inf,
+    extra_variance: float = 0.0,
+    tail: float = 0.025,
 ) -> Interval | None:
     """Student's interval, each end moved out to Hall's (1992) where the values are skewed.
 
@@ -33,7 +48,7 @@ def mean_interval(
     if n < 2:
         return None
     spread = values.std(ddof=1)
-    quantiles = stdtrit(n - 1, 0.975) * np.array([1, -1])
+    quantiles = stdtrit(n - 1, 1 - tail) * np.array([1, -1])
     skew = ((values - mean) ** 3).mean() / spread**3 / np.sqrt(n) if spread > 1e-12 else 0.0
     corrected = 3 / skew * (np.cbrt(1 + skew * (quantiles - skew / 6)) - 1) if abs(skew) > 1e-6 else quantiles
     widest = np.array([max(quantiles[0], corrected[0]), min(quantiles[1], corrected[1])])
@@ -58,29 +73,15 @@ def _simulated_gaps(bins: Bins, accuracy: np.ndarray, draws: int) -> np.ndarray:
     return right.T / bins.counts - bins.confidence
 
 
-@dataclass(frozen=True)
-class Null:
-    """How a perfectly calibrated model with these confidences would fare on as many questions."""
-
-    floor: float  # its mean ECE
-    p_ece: float  # the chance of an ECE as high as the observed one
-    p_gap: float  # the chance of a mean gap, of either sign, as far out as the observed one
+def ece_floor(bins: Bins) -> float:
+    """The mean ECE of a perfectly calibrated model with these confidences, on as many questions."""
+    return float((np.abs(_simulated_gaps(bins, bins.confidence, NULL_DRAWS)) @ bins.weights).mean())
 
 
-def calibrated_null(bins: Bins, draws: int = NULL_DRAWS) -> Null:
-    gaps = _simulated_gaps(bins, bins.confidence, draws)
-    errors, net = np.abs(gaps) @ bins.weights, gaps @ bins.weights
-    observed = (bins.accuracy - bins.confidence) @ bins.weights
-
-    def chance(as_extreme: np.ndarray) -> float:
-        return float((as_extreme.sum() + 1) / (draws + 1))
-
-    p_gap = 2 * min(chance(net >= observed - 1e-12), chance(net <= observed + 1e-12))
-    return Null(float(errors.mean()), chance(errors >= bins.ece - 1e-12), min(p_gap, 1.0))
-
-
-def ece_interval(bins: Bins) -> Interval:
+def ece_interval(bins: Bins, tail: float = 0.025) -> Interval:
     """The true ECEs under which the observed one would be no surprise, found by simulation.
+
+    Each end is wrong with the chance `tail`.
 
     Noise only adds to ECE, and adds most where the true gaps lie in few bins. So the lower end supposes
     gaps shaped like the observed ones, and the upper end gaps that are spread like the noise.
@@ -88,22 +89,26 @@ def ece_interval(bins: Bins) -> Interval:
     gaps = bins.accuracy - bins.confidence
     smoothed = (bins.accuracy * bins.counts + 1) / (bins.counts + 2)
     noise = np.sqrt(smoothed * (1 - smoothed) / bins.counts)
-    low = _inverted(bins, gaps, 0.975, 1.0)
+    low = _inverted(bins, gaps, 1 - tail, 1.0)
     # Near a confidence of 1 there is room for a gap in one direction only.
-    shapes = [np.where(gaps > 0, noise, -noise), -noise]
+    shapes = [np.where(gaps > 0, noise, -noise)]
+    if (gaps > 0).any():
+        shapes.append(-noise)
     reach = 4 + 2 * (np.abs(gaps) / noise).max()
-    high = max(_inverted(bins, shape, 0.025, reach) for shape in shapes[: 1 + (gaps > 0).any()])
+    high = max(_inverted(bins, shape, tail, reach) for shape in shapes)
     return [min(low, bins.ece), max(high, bins.ece)]
 
 
 def _inverted(bins: Bins, shape: np.ndarray, level: float, reach: float) -> float:
     """The true ECE, with gaps along `shape`, that puts the observed ECE at this quantile."""
 
+    draws = min(round(INTERVAL_DRAWS * 0.025 / min(level, 1 - level)), 20_000)
+
     def truth(scale: float) -> np.ndarray:
         return (bins.confidence + scale * shape).clip(0, 1)
 
     def observed_is_higher(scale: float) -> bool:
-        errors = np.abs(_simulated_gaps(bins, truth(scale), INTERVAL_DRAWS)) @ bins.weights
+        errors = np.abs(_simulated_gaps(bins, truth(scale), draws)) @ bins.weights
         return np.mean(errors < bins.ece + (1e-12 if level < 0.5 else -1e-12)) > level
 
     if not observed_is_higher(0):
@@ -113,3 +118,22 @@ def _inverted(bins: Bins, shape: np.ndarray, level: float, reach: float) -> floa
         middle = (low + high) / 2
         low, high = (middle, high) if observed_is_higher(middle) else (low, middle)
     return float(np.abs(truth(high if level < 0.5 else low) - bins.confidence) @ bins.weights)
+
+
+def ece_difference(first: Batch, second: Batch, bins: int, binning: str) -> tuple[float, Interval]:
+    """The second's ECE less the first's, on the same questions, with a paired bootstrap's interval."""
+    n, rng = len(first), np.random.default_rng(SEED)
+    sides = [
+        (bin_indexes(batch.confidence, bins, binning), batch.correct - batch.confidence)
+        for batch in (first, second)
+    ]
+
+    def difference(weights: np.ndarray) -> float:
+        before, after = (np.abs(np.bincount(index, weights * gaps)).sum() / n for index, gaps in sides)
+        return float(after - before)
+
+    observed = difference(np.ones(n))
+    draws = [difference(np.bincount(rng.integers(n, size=n), minlength=n)) for _ in range(BOOTSTRAP_DRAWS)]
+    # Noise adds more to a small ECE than to a large one. The resamples show by how much, which widens it.
+    reach = Z_95 * np.std(draws) + abs(np.mean(draws) - observed)
+    return observed, [observed - reach, observed + reach]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from llmcal.stats.batch import Sample
+from llmcal.stats.batch import Batch
 
 BINNINGS = ("width", "mass")
 SMOOTHING_GRID = 2048
@@ -43,38 +43,32 @@ def binned(confidence: np.ndarray, correct: np.ndarray, bins: int = 10, binning:
     return Bins(counts[used], *means)
 
 
-def log_losses(sample: Sample) -> np.ndarray:
-    return -sample.logp[np.arange(len(sample)), sample.labels]
-
-
-def brier_scores(sample: Sample) -> np.ndarray:
-    if sample.top_only:
-        return (sample.confidence - sample.correct) ** 2
-    return np.exp(2 * sample.logp).sum(axis=1) - 2 * np.exp(-log_losses(sample)) + 1
-
-
-def headline(sample: Sample, bins: int = 10, binning: str = "width") -> dict[str, float]:
+def headline(batch: Batch, bins: int = 10, binning: str = "width") -> dict[str, float]:
     return {
-        "accuracy": float(sample.correct.mean()),
-        "confidence": float(sample.confidence.mean()),
-        "ece": binned(sample.confidence, sample.correct, bins, binning).ece,
-        "nll": float(log_losses(sample).mean()),
-        "brier": float(brier_scores(sample).mean()),
+        "accuracy": float(batch.correct.mean()),
+        "confidence": float(batch.confidence.mean()),
+        "ece": binned(batch.confidence, batch.correct, bins, binning).ece,
+        "nll": float(batch.log_losses().mean()),
+        "brier": float(batch.brier_scores().mean()),
     }
 
 
-def auroc_placements(sample: Sample) -> tuple[np.ndarray, np.ndarray] | None:
+def auroc_placements(confidence: np.ndarray, correct: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
     """For each right answer the share of wrong ones below it, and the reverse. Each has mean AUROC."""
-    right, wrong = np.sort(sample.confidence[sample.correct]), np.sort(sample.confidence[~sample.correct])
+    right, wrong = np.sort(confidence[correct]), np.sort(confidence[~correct])
     if not len(right) or not len(wrong):
         return None
 
     def share_below(others: np.ndarray, values: np.ndarray) -> np.ndarray:
-        return (np.searchsorted(others, values) + np.searchsorted(others, values, "right")) / (
-            2 * len(others)
-        )
+        below, not_above = np.searchsorted(others, values), np.searchsorted(others, values, "right")
+        return (below + not_above) / (2 * len(others))  # a tie counts a half
 
     return share_below(wrong, right), 1 - share_below(right, wrong)
+
+
+def auroc(confidence: np.ndarray, correct: np.ndarray) -> float | None:
+    placements = auroc_placements(confidence, correct)
+    return float(placements[0].mean()) if placements else None
 
 
 def smooth_ece(confidence: np.ndarray, correct: np.ndarray) -> float:
@@ -93,10 +87,10 @@ def smooth_ece(confidence: np.ndarray, correct: np.ndarray) -> float:
     return float(brentq(excess, 0, 1.01, xtol=1e-6))
 
 
-def risk_coverage(sample: Sample, points: int = 50) -> tuple[np.ndarray, np.ndarray]:
-    """The share answered and the error among them, as the threshold on confidence falls."""
-    order = np.argsort(-sample.confidence, kind="stable")
-    descending, errors = -sample.confidence[order], np.cumsum(~sample.correct[order])
+def risk_coverage(ranks: np.ndarray, wrong: np.ndarray, points: int = 50) -> tuple[np.ndarray, np.ndarray]:
+    """The share answered and the error among them, as the threshold falls."""
+    order = np.argsort(-ranks, kind="stable")
+    descending, errors = -ranks[order], np.cumsum(wrong[order])
     cuts = np.ceil(np.arange(1, points + 1) / points * len(order)).astype(int).clip(1, len(order))
     answered = np.unique(np.searchsorted(descending, descending[cuts - 1], "right"))  # ties stay together
     return answered / len(order), errors[answered - 1] / answered

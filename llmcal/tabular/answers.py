@@ -1,35 +1,57 @@
-"""Settle how a column of answers is written. The whole column decides, or it is refused."""
+"""Find how a column of answers is written. The whole column decides, or it is refused."""
 
 import re
-import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 from llmcal.errors import LlmcalError, first_few, require_choice
 from llmcal.record.prompts import option_name
-from llmcal.tabular.reading import Table
+from llmcal.tabular.cells import caseless, truth, whole
+from llmcal.tabular.table import Table
 
-Answer = tuple[int, str, Sequence[str]]  # row number, the answer as written, the row's options
-
-
-def caseless(text: str) -> str:
-    """Text, less its letter case and spacing."""
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+Reading = Callable[[str, tuple[str, ...]], int | None]
 
 
-def _by_text(answer: str, options: Sequence[str]) -> int | None:
+class Answer(NamedTuple):
+    row: int  # its number in the file
+    text: str  # as it was written
+    options: tuple[str, ...]
+
+
+@lru_cache(maxsize=64)
+def _slots(options: tuple[str, ...]) -> dict[str, list[int]]:
+    slots: dict[str, list[int]] = {}
+    for slot, option in enumerate(options):
+        slots.setdefault(caseless(option), []).append(slot)
+    return slots
+
+
+def by_text(answer: str, options: tuple[str, ...]) -> int | None:
+    """Of options that are exactly alike, the first: the model cannot tell them apart either."""
     if answer in options:
-        return options.index(answer) if options.count(answer) == 1 else None
-    matches = [i for i, option in enumerate(options) if caseless(option) == caseless(answer)]
-    return matches[0] if len(matches) == 1 else None
+        return options.index(answer)
+    slots = _slots(options)
+    matches = slots.get(caseless(answer)) or slots.get(whole(answer), [])
+    if len({options[slot] for slot in matches}) == 1:
+        return matches[0]
+    return by_truth(answer, options) if caseless(answer) in ("true", "false", "yes", "no") else None
 
 
-def _by_letter(answer: str, options: Sequence[str]) -> int | None:
+def by_truth(answer: str, options: tuple[str, ...]) -> int | None:
+    """True is the option `yes`."""
+    meanings = [truth(option) for option in options[:3]]
+    is_pair = meanings in ([True, False], [False, True])
+    return meanings.index(truth(answer)) if is_pair and truth(answer) is not None else None
+
+
+def _by_letter(answer: str, options: tuple[str, ...]) -> int | None:
     match = re.fullmatch(r"\(?([A-Z])[.):]?", answer.upper())
     return _within(ord(match[1]) - ord("A"), options) if match else None
 
 
-def _by_index(first: int) -> Callable[[str, Sequence[str]], int | None]:
-    def read(answer: str, options: Sequence[str]) -> int | None:
+def _by_index(first: int) -> Reading:
+    def read(answer: str, options: tuple[str, ...]) -> int | None:
         match = re.fullmatch(r"([0-9]{1,6})([.,]0{1,2})?", answer)
         return _within(int(match[1]) - first, options) if match else None
 
@@ -40,52 +62,78 @@ def _within(index: int, options: Sequence[str]) -> int | None:
     return index if 0 <= index < len(options) else None
 
 
-READINGS = {
-    "letter": ("an option's letter", _by_letter),
-    "text": ("an option's text", _by_text),
-    "index0": ("a position counted from 0", _by_index(0)),
-    "index1": ("a position counted from 1", _by_index(1)),
+READINGS: dict[str, Reading] = {
+    "letter": _by_letter,
+    "text": by_text,
+    "index0": _by_index(0),
+    "index1": _by_index(1),
+}
+DESCRIPTIONS = {
+    "letter": "an option's letter",
+    "text": "an option's text",
+    "index0": "a position counted from 0",
+    "index1": "a position counted from 1",
 }
 
 
 def answer_indexes(
-    table: Table, answers: Sequence[Answer], chosen: str | None, allowed: Sequence[str] = tuple(READINGS)
+    table: Table, answers: Sequence[Answer], chosen: str | None, allowed: Mapping[str, Reading] = READINGS
 ) -> list[int]:
     """Each answer's index. Refuses the table, with all of its problems, if it has any."""
     if chosen:
         require_choice("--answer-format", chosen, READINGS)
-    given = [entry for entry in answers if entry[1] not in ("", "-1") or entry[1] in entry[2]]
-    for row, answer, options in answers:
-        if answer in ("", "-1") and answer not in options:
-            table.problems.append((row, "it has no answer" + (" (-1 hides a label)" if answer else "")))
-    readings = {
-        name: [READINGS[name][1](answer, options) for _, answer, options in given]
-        for name in ([chosen] if chosen else allowed)
-    }
+        allowed = {chosen: allowed.get(chosen, READINGS[chosen])}
+    given = []
+    for answer in answers:
+        if answer.text in ("", "-1") and answer.text not in answer.options:
+            hidden = " (-1 hides a label)" if answer.text else ""
+            table.problems.append((answer.row, f"it has no answer{hidden}"))
+        else:
+            given.append(answer)
+    readings = {name: _read_all(read, given) for name, read in allowed.items()}
     best = min(readings, key=lambda name: readings[name].count(None))
-    for (row, answer, options), index in zip(given, readings[best], strict=True):
+    others_fit = any(index is not None for index in readings[best])
+    for answer, index in zip(given, readings[best], strict=True):
         if index is None:
             table.problems.append(
-                (row, _cause(answer, options, best, any(i is not None for i in readings[best])))
+                (answer.row, _cause(answer, best, others_fit) + _hint(given, chosen, allowed, table))
             )
     table.refuse_problems()
     fitting = [name for name, indexes in readings.items() if None not in indexes]
     if any(readings[name] != readings[best] for name in fitting):
         raise LlmcalError(
-            f"{table.path}: each answer could be {' or '.join(READINGS[name][0] for name in fitting)}. "
+            f"{table.path}: each answer could be {' or '.join(DESCRIPTIONS[name] for name in fitting)}. "
             f"Say which with --answer-format {'|'.join(fitting)}"
         )
     return [index for index in readings[best] if index is not None]
 
 
-def _cause(answer: str, options: Sequence[str], reading: str, others_fit: bool) -> str:
-    shown = repr(answer[:40])
-    if reading == "text" and sum(caseless(option) == caseless(answer) for option in options) > 1:
+def _read_all(read: Reading, answers: Sequence[Answer]) -> list[int | None]:
+    """Where all rows share their options, each distinct answer is read once."""
+    if answers and all(answer.options is answers[0].options for answer in answers):
+        known = {text: read(text, answers[0].options) for text in {answer.text for answer in answers}}
+        return [known[answer.text] for answer in answers]
+    return [read(answer.text, answer.options) for answer in answers]
+
+
+def _hint(answers: Sequence[Answer], chosen: str | None, allowed: Mapping[str, Reading], table: Table) -> str:
+    """For the first problem only: a reading that was not tried, and that would fit every row."""
+    for name, read in () if chosen or table.problems else READINGS.items():
+        if name not in allowed and None not in _read_all(read, answers):
+            return f". If each is {DESCRIPTIONS[name]}, pass --answer-format {name}"
+    return ""
+
+
+def _cause(answer: Answer, reading: str, others_fit: bool) -> str:
+    shown, count = repr(answer.text[:40]), len(answer.options)
+    if reading == "text" and len(_slots(answer.options).get(caseless(answer.text), ())) > 1:
         return f"the answer {shown} matches more than one option"
     if reading == "text" or not others_fit:
-        return (
-            f"the answer {shown} is none of its {len(options)} options ({first_few(o[:20] for o in options)})"
-        )
-    span = {"letter": f"A to {option_name(len(options) - 1)}", "index0": f"0 to {len(options) - 1}"}
-    span["index1"] = f"1 to {len(options)}"
-    return f"the answer is {shown}, but there are {len(options)} options, {span[reading]}"
+        listed = first_few(option[:20] for option in answer.options)
+        return f"the answer {shown} is none of its {count} options ({listed})"
+    spans = {
+        "letter": f"A to {option_name(count - 1)}",
+        "index0": f"0 to {count - 1}",
+        "index1": f"1 to {count}",
+    }
+    return f"the answer is {shown}, but there are {count} options, {spans[reading]}"

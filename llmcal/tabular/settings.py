@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from llmcal.errors import LlmcalError, first_line, suggestion
 from llmcal.record.files import PathLike, check_version, read_text
-from llmcal.tabular.reading import column_key
+from llmcal.tabular.table import column_key
 
 FORMAT_VERSION = 1
 MAX_MEGABYTES = 1
@@ -46,7 +46,13 @@ class _TextLoader(yaml.BaseLoader):
 
 def read_settings(path: PathLike) -> dict[str, Any]:
     try:
-        content = yaml.load(read_text(path, MAX_MEGABYTES), _TextLoader)
+        text = read_text(path, MAX_MEGABYTES)
+        content = yaml.load(text, _TextLoader)
+        # These go to a server as JSON, so their numbers and truth values keep their types.
+        for key in (
+            [key for key in content if column_key(key) == "extra_body"] if isinstance(content, dict) else ()
+        ):
+            content[key] = yaml.safe_load(text)[key]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = ". Quote a value that starts with {{" if "unhashable" in str(error.problem) else ""

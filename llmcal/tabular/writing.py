@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import pyarrow.parquet as pq
 
 from llmcal.errors import LlmcalError
 from llmcal.record.files import PathLike, write_json, write_whole
+from llmcal.tabular.cells import Number, is_plain_number
 
 SUFFIXES = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".parquet")
 FORMULA_STARTS = ("=", "+", "-", "@")
@@ -28,31 +30,56 @@ def table_suffix(path: PathLike) -> str:
 
 def write_table(path: PathLike, rows: Rows) -> None:
     suffix = table_suffix(path)
+    if suffix in (".csv", ".tsv"):
+        writer = csv.writer(text := io.StringIO(), delimiter="\t" if suffix == ".tsv" else ",")
+        writer.writerows(map(_inert, cells) for cells in _grid(rows))
+        write_whole(path, text.getvalue())
+        return
+    rows = [_plain(row) for row in rows]
     if suffix == ".json":
         write_json(path, rows)
     elif suffix == ".jsonl":
         write_whole(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
     elif suffix == ".parquet":
-        pq.write_table(pa.Table.from_pylist(rows), buffer := io.BytesIO())
+        columns = {name: _column([row[name] for row in rows]) for name in rows[0]}
+        pq.write_table(pa.table(columns), buffer := io.BytesIO())
         write_whole(path, buffer.getvalue())
-    elif suffix == ".xlsx":
-        write_whole(path, _workbook(path, _grid(rows)))
     else:
-        writer = csv.writer(text := io.StringIO(), delimiter="\t" if suffix == ".tsv" else ",")
-        writer.writerows(map(_inert, cells) for cells in _grid(rows))
-        write_whole(path, text.getvalue())
+        write_whole(path, _workbook(path, _grid(rows)))
+
+
+def _plain(value: Any) -> Any:
+    """As JSON can hold it."""
+    if isinstance(value, dict):
+        return {name: _plain(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_plain(inner) for inner in value]
+    value = value.value if isinstance(value, Number) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def _column(values: list[Any]) -> pa.Array:
+    """Parquet gives a column one type, so one that mixes them becomes text."""
+    try:
+        return pa.array(values)
+    except (pa.ArrowInvalid, pa.ArrowTypeError):
+        return pa.array([None if value is None else str(_flat(value)) for value in values])
+
+
+def _flat(value: Any) -> Any:
+    return json.dumps(_plain(value), ensure_ascii=False) if isinstance(value, list | dict) else value
 
 
 def _grid(rows: Rows) -> list[list[Any]]:
-    def flat(value: Any) -> Any:
-        return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
-
-    return [list(rows[0]), *([flat(value) for value in row.values()] for row in rows)]
+    return [list(rows[0]), *([_flat(value) for value in row.values()] for row in rows)]
 
 
 def _inert(value: Any) -> Any:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(FORMULA_STARTS) else value
+    is_text = isinstance(value, str) and not is_plain_number(value)
+    return f"'{value}" if is_text and value.lstrip().startswith(FORMULA_STARTS) else value
 
 
 def _workbook(path: PathLike, grid: list[list[Any]]) -> bytes:

@@ -7,15 +7,15 @@ from scipy.special import log_softmax, softmax
 
 import llmcal
 from llmcal import LlmcalError, LlmcalWarning, Scores
+from llmcal.calibration.batches import labelled
 from llmcal.record.prompts import PromptFormat
 from llmcal.record.provenance import Provenance
-from llmcal.stats.batch import by_task
 from tests.helpers import planted, planted_scores
 
 
 def made_by(model, style="letter", task="logits"):
-    source = Provenance(model, prompt=PromptFormat(style, "{{ question }}"))
-    return replace(planted_scores(100, 2, tasks=task), provenance={task: source})
+    prompts = {task: PromptFormat(style, "{{ question }}")}
+    return replace(planted_scores(100, 2, tasks=task), run=Provenance(model), prompts=prompts)
 
 
 @pytest.mark.parametrize(
@@ -68,9 +68,7 @@ def test_t_fitted_on_tempered_log_probabilities_is_t_over_tau():
 
 
 def test_normalising_by_characters_is_stored_and_can_change_answers():
-    scores = replace(
-        Scores.from_logits([[-2, -6], [-1, -9]] * 20, [1, 0] * 20), lengths=np.array([[1, 6]] * 40)
-    )
+    scores = Scores.from_logits([[-2, -6], [-1, -9]] * 20, [1, 0] * 20).with_features(lengths=[[1, 6]] * 40)
     assert llmcal.fit(scores).predict(scores).answers[0] == 0
     assert llmcal.fit(scores, normalize="chars").predict(scores).answers[0] == 1
 
@@ -98,7 +96,7 @@ def test_the_guarantees_hold_on_new_questions():
 
 def test_the_questions_that_set_a_guarantee_never_fit_t():
     scores = planted_scores(400, 2)
-    sample = by_task(scores)["logits"]
+    sample = labelled(scores).pooled
     apart = llmcal.fit(scores.take(sample.rows[sample.folds < 2]))
     assert llmcal.fit(scores, coverage=0.9).calibration_temperature == pytest.approx(
         apart.calibration_temperature
@@ -117,11 +115,15 @@ def test_a_target_out_of_reach_says_how_many_questions_would_do():
         lambda c: c.pop("pooled"),
         lambda c: c.update(method="magic"),
         lambda c: c.update(calibration_temperature=9),
-        lambda c: c["pooled"]["parameters"].update(calibration_temperature=-1),
+        lambda c: c["pooled"]["steps"][0].update(calibration_temperature=-1),
+        lambda c: c["pooled"]["abstention"].update(threshold=float("nan")),
+        lambda c: c["pooled"].update(abstension=c["pooled"].pop("abstention")),
+        lambda c: c["pooled"].update(costs={"wrong": 0, "abstain": 1}),
+        lambda c: c.update(threshold=0.9),
     ],
 )
 def test_a_damaged_calibrator_is_refused(tmp_path, damage):
-    llmcal.fit(planted_scores(50)).save(path := tmp_path / "c.json")
+    llmcal.fit(planted_scores(300), max_error=0.3).save(path := tmp_path / "c.json")
     damage(content := json.loads(path.read_text()))
     path.write_text(json.dumps(content))
     with pytest.raises(LlmcalError, match="c.json"):

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -15,11 +13,12 @@ from sklearn.metrics import log_loss
 import llmcal
 from examples.breast_cancer import MODELS, losses
 from llmcal import LlmcalWarning, Scores
-from llmcal.calibration.methods import METHODS, Temperature, cross_fit
+from llmcal.calibration.batches import labelled
+from llmcal.calibration.methods import Temperature
+from llmcal.calibration.recipes import STEPS, Recipe, cross_fit
 from llmcal.record.prompts import fold_key
-from llmcal.stats.batch import by_task
 from llmcal.stats.metrics import headline
-from tests.helpers import planted, planted_scores, sample_of
+from tests.helpers import batch_of, planted, planted_scores
 
 SEEDS = st.integers(0, 10**6)
 
@@ -33,7 +32,7 @@ def test_the_closed_form():
 
 
 def test_t_divides():
-    assert np.exp(Temperature(2).apply(np.array([[2.0, 0]])))[0, 0] == pytest.approx(0.731, abs=1e-3)
+    assert Temperature(2).apply(batch_of([[2, 0]], [0])).confidence[0] == pytest.approx(0.731, abs=1e-3)
 
 
 def test_the_unguarded_t_is_scikit_learn_s():
@@ -110,7 +109,7 @@ def test_the_guard_fades_and_says_when_it_acts():
     assert fitted(*large) == pytest.approx(fitted(*large, guard=False), rel=0.005)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["temperature", "vector", "platt", "isotonic"])
 def test_the_contract_of_every_method(method, tmp_path):
     logits, labels = planted(2000, 3.0)
     llmcal.fit(Scores.from_logits(logits, labels), method=method).save(tmp_path / "c.json")
@@ -123,7 +122,7 @@ def test_the_contract_of_every_method(method, tmp_path):
     np.testing.assert_allclose(p.sum(axis=1), 1)
     assert ((p > 0) == np.isfinite(hard)).all()
     np.testing.assert_allclose(calibrator.predict_proba(hard[0] + 7), p[0])
-    assert METHODS[method].changes_answer or (p.argmax(axis=1) == hard.argmax(axis=1)).all()
+    assert STEPS[method].changes_answer or (p.argmax(axis=1) == hard.argmax(axis=1)).all()
 
 
 @pytest.mark.parametrize("method", ["platt", "isotonic"])
@@ -133,9 +132,9 @@ def test_the_other_options_share_the_rest_in_proportion(method):
 
 
 def test_platt_and_isotonic_agree_with_scikit_learn():
-    sample = sample_of(*planted(3000, 3, options=2))
+    sample = batch_of(*planted(3000, 3, options=2))
     x, y = sample.confidence, sample.correct
-    mapped = {m: np.exp(METHODS[m].fit(sample).apply(sample.logp)).max(axis=1) for m in ("platt", "isotonic")}
+    mapped = {m: STEPS[m].fit(sample).apply(sample).confidence for m in ("platt", "isotonic")}
     odds = logit(x.clip(max=1 - 1e-12))[:, None]
     curve = LogisticRegression(C=1e9).fit(odds, y).predict_proba(odds)[:, 1]
     np.testing.assert_allclose(mapped["platt"], curve.clip(0.5), atol=3e-3)
@@ -153,7 +152,7 @@ def test_vector_scaling_removes_a_liking_for_a():
 
 def test_after_figures_come_from_fits_on_the_other_folds():
     scores = planted_scores(80, 2.5)
-    sample, total = by_task(scores)["logits"], 0
+    sample, total = labelled(scores).pooled, 0
     for fold in range(5):
         held = sample.folds == fold
         logp = log_softmax(sample.logp[held] / fitted(sample.logp[~held], sample.labels[~held]), axis=1)
@@ -169,22 +168,22 @@ def test_nothing_is_fitted_below_thirty_questions():
 
 def test_duplicates_share_a_fold_across_tasks_whatever_their_labels():
     keys = [fold_key(f"q{i}", options) for options in (["a", "b"], ["b", "a"]) for i in range(50)]
-    scores = replace(planted_scores(100, tasks=["x"] * 50 + ["y"] * 50), fold_keys=np.array(keys, object))
-    first, second = (sample.folds[np.argsort(sample.rows)] for sample in by_task(scores).values())
+    scores = planted_scores(100, tasks=["x"] * 50 + ["y"] * 50).with_features(fold_key=keys)
+    first, second = (sample.folds[np.argsort(sample.rows)] for sample in labelled(scores).tasks.values())
     assert (first == second).all()
     assert set(first) == set(range(5))
 
 
 def test_a_rows_rank_does_not_decide_its_fold():
     # Split-conformal sets and the abstention test need a held-out part that is a random sample.
-    folds = np.array([sample_of(*planted(50, 2, seed)).folds for seed in range(400)])  # (sets, ranks)
+    folds = np.array([batch_of(*planted(50, 2, seed)).folds for seed in range(400)])  # (sets, ranks)
     np.testing.assert_allclose((folds < 2).mean(axis=0), 0.4, atol=0.1)
 
 
 def test_equal_scores_are_dealt_into_balanced_folds():
-    sample = sample_of([[2, 0]] * 1000, np.arange(1000) % 10 < 3)
+    sample = batch_of([[2, 0]] * 1000, np.arange(1000) % 10 < 3)
     assert np.bincount(sample.folds).tolist() == [200] * 5
-    assert headline(cross_fit(METHODS["isotonic"], sample))["ece"] < 0.04
+    assert headline(cross_fit(Recipe("isotonic"), sample))["ece"] < 0.04
 
 
 def test_a_t_that_does_not_carry_over_is_flagged():

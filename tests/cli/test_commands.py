@@ -11,7 +11,7 @@ from llmcal.tabular.reading import read_table
 from llmcal.tabular.writing import SUFFIXES, write_table
 from tests.helpers import planted, write_csv
 
-COMMANDS = ["score", "report", "fit", "predict", "compare", "tasks"]
+COMMANDS = ["score", "report", "fit", "predict", "compare", "tasks", "preview", "check", "serve", "sweep"]
 
 
 @pytest.fixture
@@ -97,7 +97,7 @@ def test_an_unreachable_hub_and_a_gated_model_say_what_to_do(cli, tmp_path, monk
     import datasets
     from huggingface_hub.errors import GatedRepoError
 
-    from llmcal.adapters.hf import loading
+    from llmcal.adapters.hf import internals
 
     def unreachable(*_, **__):
         raise ConnectionError("no route")
@@ -106,7 +106,7 @@ def test_an_unreachable_hub_and_a_gated_model_say_what_to_do(cli, tmp_path, monk
         raise OSError("403") from GatedRepoError.__new__(GatedRepoError)
 
     monkeypatch.setattr(datasets, "load_dataset", unreachable)
-    monkeypatch.setattr(loading, "cached_file", gated)
+    monkeypatch.setattr(internals, "cached_file", gated)
     assert "--data-dir" in cli("score", "--model", "a/b", "--task", "piqa", "--out", tmp_path, status=1).err
     assert "gated" in cli("score", "--model", "a/b", "--task", "starter", "--out", tmp_path, status=1).err
 
@@ -116,7 +116,7 @@ def test_predictions_can_be_reported_on_in_every_format(cli, table, tmp_path, su
     cli("fit", table, "--coverage", 0.8, "--out", tmp_path / "c.json")
     cli("predict", "--calibrator", tmp_path / "c.json", table, "--out", out := tmp_path / f"p{suffix}")
     expected = llmcal.load_calibrator(tmp_path / "c.json").predict(llmcal.load_scores(table))
-    confidence = [float(row["confidence"]) for _, row in read_table(out, lambda keys: "id" in keys, "").rows]
+    confidence = list(map(float, read_table(out, lambda keys: "id" in keys).texts("confidence")))
     assert confidence == pytest.approx(expected.confidence.tolist())
 
 

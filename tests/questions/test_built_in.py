@@ -9,7 +9,7 @@ import pytest
 import llmcal
 from llmcal import LlmcalError, LlmcalWarning
 from llmcal.questions.load import load_tasks
-from llmcal.questions.task import TaskOptions
+from llmcal.questions.options import TaskOptions
 from tests.helpers import STARTER, write_csv, write_questions
 
 ROWS = {"arc_easy": 2376, "arc_challenge": 1172, "commonsense_qa": 1221, "openbookqa": 500}

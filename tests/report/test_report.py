@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 import llmcal
 from llmcal import Scores
 from llmcal.report import canvas, plots
-from llmcal.report.content import overall
+from llmcal.report.entries import overall
 from tests.helpers import planted, planted_scores, read_csv
 
 NAMES = ["<script>alert(1)</script>", "$x^2$ and $\\bad{$", "=1+1", "../a|b"]
@@ -20,7 +20,7 @@ NAMES = ["<script>alert(1)</script>", "$x^2$ and $\\bad{$", "=1+1", "../a|b"]
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     scores = planted_scores(200, 2, tasks=np.repeat(NAMES, 50))
-    scores = replace(scores, questions=np.array(['<img src=x onerror="alert(2)">'] * 200, object))
+    scores = scores.with_features(question=['<img src=x onerror="alert(2)">'] * 200)
     (report := llmcal.evaluate(scores)).write(folder := tmp_path_factory.mktemp("report"))
     return report, folder
 
@@ -48,7 +48,7 @@ def test_names_stay_text_in_the_tables_and_stay_in_the_folder(written):
     assert [Image.open(path).size for path in diagrams] == [(1080, 540)] * 4
 
 
-@pytest.mark.parametrize("kind", [*plots.PANELS, "transfer"])
+@pytest.mark.parametrize("kind", ["reliability", "histogram", "risk_coverage", "temperatures", "transfer"])
 def test_figures_show_names_as_text(written, kind, tmp_path):
     figure = written[0].figure(kind, NAMES[1])
     figure.savefig(tmp_path / "figure.svg")

@@ -10,8 +10,8 @@ from sklearn.calibration import calibration_curve
 import llmcal
 from llmcal import Scores
 from llmcal.stats import metrics
-from llmcal.stats.intervals import calibrated_null, ece_interval, wilson
-from tests.helpers import planted, planted_scores, sample_of
+from llmcal.stats.intervals import ece_floor, ece_interval, wilson
+from tests.helpers import batch_of, planted, planted_scores
 
 
 def before(scores):
@@ -54,7 +54,7 @@ def test_metrics_agree_with_scikit_learn():
 
 
 def test_smooth_ece_is_the_fixed_point_of_a_directly_summed_kernel():
-    sample = sample_of(*planted(300, 2.5))
+    sample = batch_of(*planted(300, 2.5))
     width, grid = metrics.smooth_ece(sample.confidence, sample.correct), np.linspace(0, 1, 1001)
     images = (sample.confidence, -sample.confidence, 2 - sample.confidence)
     smoothed = (
@@ -65,7 +65,7 @@ def test_smooth_ece_is_the_fixed_point_of_a_directly_summed_kernel():
 
 def test_the_noise_floor():
     bins = metrics.binned(np.full(100, 0.7), np.arange(100) < 60)
-    assert calibrated_null(bins).floor == pytest.approx(0.036, abs=1.5e-3)
+    assert ece_floor(bins) == pytest.approx(0.036, abs=1.5e-3)
 
 
 def test_the_accuracy_interval_is_wilson_s():
@@ -83,8 +83,8 @@ def test_the_ece_interval_covers_the_truth_and_can_reach_zero(gap):
 
 
 def test_risk_against_coverage():
-    sample = sample_of([[4, 0], [3, 0], [3, 0], [1, 0]], [0, 0, 1, 1])
-    coverage, risk = metrics.risk_coverage(sample)
+    sample = batch_of([[4, 0], [3, 0], [3, 0], [1, 0]], [0, 0, 1, 1])
+    coverage, risk = metrics.risk_coverage(sample.confidence, ~sample.correct)
     assert (coverage.tolist(), risk.tolist()) == ([0.25, 0.75, 1], [0, 1 / 3, 0.5])
 
 

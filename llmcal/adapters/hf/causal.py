@@ -1,97 +1,117 @@
 """Causal models: shared prefixes where they give the plain forward pass's numbers, else that pass."""
 
-from collections.abc import Sequence
-from itertools import compress
+import copy
 from typing import Any
 
 import numpy as np
 
-from llmcal.adapters.hf.local import UNLIMITED_LENGTH, LocalAdapter, Pair, distinct_rows, is_out_of_memory
-from llmcal.adapters.hf.sharing.attention import Unshareable
-from llmcal.adapters.hf.sharing.packed import SharedPrefixes
-from llmcal.errors import first_line, warn
+from llmcal.adapters.hf import internals
+from llmcal.adapters.hf.job import Job, Pair, Tap
+from llmcal.adapters.hf.local import LocalAdapter
+from llmcal.adapters.hf.passes import UNLIMITED_LENGTH
+from llmcal.adapters.hf.sharing.copied import CopiedStates
+from llmcal.adapters.hf.sharing.packed import PackedTrie
+from llmcal.adapters.hf.sharing.refusal import Unshareable, refusing_on_model_errors
+from llmcal.errors import warn
 
 # Architectures whose fast path the test suite holds against a plain forward pass.
 TESTED = {
-    *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"),
-    *("gemma2", "gemma3_text", "gpt2", "gpt_neox", "phi3"),
+    *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen2_5_vl_text", "qwen3_vl_text"),
+    *("gemma2", "gemma3_text", "gpt2", "gpt_neox", "phi3", "gpt_oss", "smollm3"),
+    *("qwen3_5_text", "lfm2", "llama4_text"),
 }
 PROBE_TOKENS = 8
 # The largest gap between the two paths that rounding explains, for one token.
 TOLERANCE = {"bfloat16": 0.5, "float16": 0.1}
 FLOAT32_TOLERANCE = 5e-4
 
+Sharing = PackedTrie | CopiedStates
+
 
 class CausalAdapter(LocalAdapter):
     def __init__(self, model: Any, tokenizer: Any, **options: Any) -> None:
         super().__init__(model, tokenizer, **options)
-        self._shared: SharedPrefixes | None = None
+        # The ways to share that are left to try, the fastest first.
+        self._ways: list[Sharing] = [PackedTrie(self.passes)] if _can_pack(model, self.config) else []
+        self._ways = [*self._ways, CopiedStates(self.passes)] if self.share_prefixes else []
         self._checked_length = 0
         self._rope_limit = _rope_limit(self.config)
-        own_code = all(type(m).__module__.startswith(("transformers.", "torch.")) for m in model.modules())
-        self._tested = self.config.model_type in TESTED and own_code
+        known_code = all(type(m).__module__.startswith(("transformers.", "torch.")) for m in model.modules())
+        self._tested = self.config.model_type in TESTED and known_code
 
-    def score_pairs(self, pairs: Sequence[Pair], temperatures: Sequence[float]) -> np.ndarray:
-        totals = np.zeros((len(pairs), len(temperatures)))
-        plain = np.array([not self.share_prefixes or _length(pair) > self._rope_limit for pair in pairs])
-        if not plain.all():
+    @property
+    def path(self) -> str:
+        return self._ways[0].name if self._ways else "plain"
+
+    def twin(self) -> "CausalAdapter":
+        """On the same weights, with a cached prefix of its own."""
+        other = copy.copy(self)
+        other._ways = [type(way)(self.passes) for way in self._ways]
+        return other
+
+    def run(self, job: Job) -> None:
+        short = [index for index, pair in enumerate(job.pairs) if pair.length <= self._rope_limit]
+        shared = self._shared(job.part(short)) if short else None
+        if shared:
+            job.absorb(short, shared)
+        rest = sorted(set(range(len(job.pairs))) - set(short if shared else ()))
+        job.absorb(rest, self._plain(job.part(rest)))
+
+    def _plain(self, job: Job) -> Job:
+        for batch in self.passes.batches(job.rows(), alone_above=self._rope_limit):
+            ids, mask = self.passes.padded([row.context + row.forced for row in batch])
+            with Tap().on(self.model.get_decoder(), self.config.num_hidden_layers, job.watches) as tap:
+                self.passes.read(job, batch, mask, input_ids=ids, attention_mask=mask, use_cache=False)
+            if job.watches:
+                job.add_batch_states(tap.states(ids.shape[1]), batch)
+        return job
+
+    def _shared(self, job: Job) -> Job | None:
+        """None if no way of sharing gives this model's own numbers."""
+        while self._ways:
             try:
-                totals[~plain] = self._fast(list(compress(pairs, ~plain)), temperatures)
-            except Exception as error:  # unknown model code can fail in any way on a trie
-                if is_out_of_memory(error):
-                    raise
-                warn(f"{self.name} is scored on the slower plain path: {first_line(error)}")
-                self.share_prefixes, self._shared, plain[:] = False, None, True
-        if plain.any():
-            totals[plain] = self._plain(list(compress(pairs, plain)), temperatures)
-        return totals
+                with refusing_on_model_errors(not self._tested):
+                    return self._checked(self._ways[0], Job(job.pairs, job.temperatures))
+            except Unshareable as reason:
+                self._ways.pop(0)
+                self._checked_length = 0
+                slower = "by copying states, which is slower" if self._ways else "on the slower plain path"
+                warn(f"{self.name} is scored {slower}: {reason}")
+        return None
 
-    def _plain(self, pairs: Sequence[Pair], temperatures: Sequence[float]) -> np.ndarray:
-        totals = np.zeros((len(pairs), len(temperatures)))
-        for batch in self.batches(distinct_rows(pairs), alone_above=self._rope_limit):
-            ids, mask = self.padded([row.context + row.forced for row in batch])
-            padding = (mask == 0).sum(dim=1).tolist()
-            self.read_batch(batch, padding, pairs, temperatures, totals, input_ids=ids, attention_mask=mask)
-        return totals
-
-    def _fast(self, pairs: Sequence[Pair], temperatures: Sequence[float]) -> np.ndarray:
-        if self._shared is None:
-            _refuse_known_obstacles(self.model, self.config)
-            self._shared = self._probed(SharedPrefixes(self.model), pairs[0])
-        totals = self._shared.score(pairs, temperatures, self.pass_tokens, self.max_reads)
-        longest = max(range(len(pairs)), key=lambda i: _length(pairs[i]))
+    def _checked(self, way: Sharing, job: Job) -> Job:
+        if not self._checked_length:
+            # A cheap check that every model gets: a small trie that branches, cut from a real prompt.
+            ids = (job.pairs[0].context + job.pairs[0].continuation)[-PROBE_TOKENS - 1 :]
+            split = min(4, len(ids) - 1)
+            endings = ids[split:], ids[split:][::-1]
+            probe = Job([Pair(ids[:split], ending, split // 2) for ending in endings], [1.0])
+            way.run(probe)
+            self._compare(probe, [0, 1])
+            self._checked_length = 1
+        way.run(job)
+        longest = max(range(len(job.pairs)), key=lambda index: job.pairs[index].length)
         # Windows and chunked attention show only past some length, so each new record is checked.
-        if not self._tested and _length(pairs[longest]) > self._checked_length:
-            last = max(range(len(pairs)), key=pairs.__getitem__)  # the farthest into the trie
-            checked = [longest, last]
-            self._compare([pairs[i] for i in checked], totals[checked, temperatures.index(1.0)])
-            self._checked_length = _length(pairs[longest])
-        return totals
+        if not self._tested and job.pairs[longest].length > self._checked_length:
+            deepest = max(range(len(job.pairs)), key=lambda index: job.pairs[index].context)
+            self._compare(job, [longest, deepest])
+            self._checked_length = job.pairs[longest].length
+        return job
 
-    def _probed(self, shared: SharedPrefixes, pair: Pair) -> SharedPrefixes:
-        """A cheap check that every model gets: a small trie that branches, cut from a real prompt."""
-        ids = (pair[0] + pair[1])[-PROBE_TOKENS - 1 :]
-        probe = [(ids[:1], ids[1:]), (ids[:1], ids[:0:-1])]
-        self._compare(probe, shared.score(probe, [1.0], self.pass_tokens, self.max_reads)[:, 0])
-        return shared
-
-    def _compare(self, pairs: Sequence[Pair], fast: np.ndarray) -> None:
-        gaps = np.abs(fast - self._plain(pairs, [1.0])[:, 0])
-        allowed = TOLERANCE.get(self.dtype, FLOAT32_TOLERANCE) * np.sqrt([len(c) for _, c in pairs])
-        if (gaps > allowed).any():
+    def _compare(self, job: Job, indexes: list[int]) -> None:
+        plain = self._plain(job.part(indexes))
+        column = list(job.temperatures).index(1.0)
+        gaps = np.abs(job.totals[indexes, column] - plain.totals[:, column])
+        tokens = [len(pair.continuation) for pair in plain.pairs]
+        if (gaps > TOLERANCE.get(self.dtype, FLOAT32_TOLERANCE) * np.sqrt(tokens)).any():
             raise Unshareable(f"sharing prefixes moved a log-probability by {gaps.max():.2g}")
 
 
-def _length(pair: Pair) -> int:
-    return len(pair[0]) + len(pair[1]) - 1
-
-
-def _refuse_known_obstacles(model: Any, config: Any) -> None:
-    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if kinds or getattr(model, "_is_stateful", False):
-        raise Unshareable(f"it has {', '.join(sorted(kinds)) or 'recurrent'} layers")
-    if not model._can_set_attn_implementation():
-        raise Unshareable("its attention does not use transformers' attention interface")
+def _can_pack(model: Any, config: Any) -> bool:
+    """A trie needs attention in every layer, and through transformers' interface for it."""
+    kinds = set(getattr(config, "layer_types", None) or ())
+    only_attention = kinds <= {"full_attention", "sliding_attention"} and not internals.keeps_a_state(model)
+    return only_attention and internals.takes_other_attention(model)
 
 
 def _rope_limit(config: Any) -> int:

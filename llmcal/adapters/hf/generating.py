@@ -1,78 +1,212 @@
-"""Draw real samples through transformers' `generate`, and count which option each one is."""
+"""Have a local model write, through transformers' `generate`."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from accelerate.utils import recursively_apply
-from transformers import GenerationConfig
+from torch import Tensor
+from transformers import DynamicCache, GenerationConfig
 
-from llmcal.adapters.hf.local import MODEL_LOCK, LocalAdapter
-from llmcal.adapters.hf.patches import scoring_mode, wrapped
-from llmcal.record.prompts import Request
+from llmcal.adapters.contract import Failed, Writing, Written
+from llmcal.adapters.hf.passes import Passes
+from llmcal.adapters.hf.patches import wrapped
+from llmcal.adapters.hf.readout import logits_at
+from llmcal.adapters.hf.sharing.copied import STATE_PER_PASS_TOKEN, cache_argument, copies
+from llmcal.adapters.hf.tokens import Encoded, Encoder, Ids
+from llmcal.adapters.stops import before_stop, logprob_before_stop
+from llmcal.record.files import digest
 
 SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+STOP_WITHIN = 16  # tokens; no stop is longer
+STRAGGLERS = 0.25  # when no more than this share of a batch is still writing, it goes on without the rest
 
 
-def sample_counts(
-    adapter: LocalAdapter,
-    request: Request,
-    temperatures: Sequence[float],
-    samples: int,
-    seed: int,
-    top_k: int | None = None,
-    top_p: float | None = None,
-) -> np.ndarray:
-    """(G, K + 1): how many samples start with each option's tokens; last, how many with none."""
-    (encoded,) = adapter.encoder.encode([request])
-    model, context, options = adapter.model, encoded.contexts[0], encoded.continuations
-    length = max(map(len, options))
-    step = adapter.max_reads if length == 1 else max(1, 4 * adapter.pass_tokens // len(context))
-    ids, mask = adapter.padded([context])
-    start = 1 if model.config.is_encoder_decoder else len(context)
-    counts = np.zeros((len(temperatures), len(options) + 1), int)
-    with (
-        MODEL_LOCK,
-        scoring_mode(model, adapter.scratch),
-        torch.random.fork_rng(),
-        _neutral(model, one_token=length == 1),
-    ):
-        torch.manual_seed(seed)
-        for tally, temperature in zip(counts, temperatures, strict=True):
-            filters = {"temperature": temperature, "top_k": top_k or 0, "top_p": top_p or 1.0}
-            settings = {"do_sample": True, **filters} if temperature else {"do_sample": False}
-            draws = samples if temperature else 1  # greedy decoding always gives the same
-            for done in range(0, draws, step):
-                size = min(step, draws - done)
-                rows = model.generate(
-                    input_ids=ids,
-                    attention_mask=mask,
-                    max_new_tokens=length,
-                    num_return_sequences=size,
-                    **settings,
+@dataclass
+class Draft:
+    index: int  # of its writing
+    writing: Writing
+    prompt: Encoded
+    stops: tuple[str, ...]
+    limit: int  # tokens
+    tokens: Ids = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    ended: bool = False
+
+
+Group = list[Draft] | list[tuple[int, Failed]]
+
+
+class Generator:
+    def __init__(self, model: Any, encoder: Encoder, passes: Passes) -> None:
+        self.model, self.encoder, self.passes, self.tokenizer = model, encoder, passes, encoder.tokenizer
+        ends = getattr(model.generation_config, "eos_token_id", None)
+        self._ends = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None}
+        self._first_logits: tuple[Ids, list[Any]] = ([], [])  # of the last prompt that took one token
+
+    def groups(self, writings: Sequence[Writing]) -> Iterator[Group]:
+        """What can be written together: greedy replies of one kind, or samples of one prompt."""
+        groups: dict[Any, list[Draft]] = defaultdict(list)
+        prepared: dict[str, Draft | Failed] = {}
+        for index, writing in enumerate(writings):
+            key = digest(
+                [writing.request.digest(), writing.request.thought, writing.is_thought, writing.max_tokens]
+            )
+            if key not in prepared:
+                prepared[key] = self._draft(writing)
+            if isinstance(draft := prepared[key], Failed):
+                yield [(index, draft)]
+                continue
+            sampling = key, writing.sampling_temperature, writing.top_k, writing.top_p
+            alone = writing.sampling_temperature or draft.prompt.continuations
+            groups[sampling if alone else draft.limit].append(replace(draft, index=index, writing=writing))
+        yield from groups.values()
+
+    def write(self, group: Group) -> list[tuple[int, Written | Failed]]:
+        if not isinstance(group[0], Draft):
+            return list(group)
+        drafts = [replace(draft, tokens=[], logprobs=[]) for draft in group if isinstance(draft, Draft)]
+        first = drafts[0]
+        with torch.random.fork_rng(), _neutral(self.model):
+            torch.manual_seed(first.writing.seed)
+            if first.writing.sampling_temperature or first.prompt.continuations:
+                self._sample(drafts)
+            else:
+                self._greedy(drafts)
+        return [(draft.index, self._written(draft)) for draft in drafts]
+
+    def _draft(self, writing: Writing) -> Draft | Failed:
+        frame = self.encoder.frame(writing.request, writing.is_thought)
+        if writing.request.continuations and not writing.is_thought:
+            (prompt,) = self.encoder.encode([writing.request])
+            if isinstance(prompt, Failed):
+                return prompt
+            return Draft(0, writing, prompt, (), max(map(len, prompt.continuations)))
+        # A small window keeps at least half of its room for the prompt.
+        limit = min(writing.max_tokens, self.encoder.max_length // 2)
+        prompt = self.encoder.prompt(frame, limit + (STOP_WITHIN if writing.is_thought else 0))
+        stops = frame.thought_stops if writing.is_thought else writing.stops
+        return prompt if isinstance(prompt, Failed) else Draft(0, writing, prompt, stops, limit)
+
+    def _greedy(self, drafts: list[Draft]) -> None:
+        waiting = drafts
+        while waiting := [draft for draft in waiting if not draft.ended and len(draft.tokens) < draft.limit]:
+            waiting.sort(key=lambda draft: len(draft.prompt.contexts[0]) + len(draft.tokens))
+            longest = len(waiting[-1].prompt.contexts[0]) + len(waiting[-1].tokens)
+            size = max(1, min(2 * self.passes.tokens // longest, self._most_rows(longest + waiting[0].limit)))
+            for first in range(0, len(waiting), size):
+                self._generate(
+                    waiting[first : first + size], regroup=not self.model.config.is_encoder_decoder
                 )
-                for row in rows[:, start:].tolist():
-                    tally[next((i for i, o in enumerate(options) if row[: len(o)] == o), -1)] += (
-                        samples // draws
-                    )
-    return counts
+
+    def _sample(self, drafts: list[Draft]) -> None:
+        """All have one prompt, which is computed once."""
+        first, prompt = drafts[0], drafts[0].prompt.contexts[0]
+        size = self.passes.reads if first.limit == 1 else self._most_rows(len(prompt) + first.limit)
+        state, argument = None, cache_argument(self.model)
+        if first.limit > 1 and argument and len(prompt) > 1 and not self.model.config.is_encoder_decoder:
+            state = DynamicCache(config=self.model.config.get_text_config())
+            ids, _ = self.passes.padded([prompt[:-1]])
+            logits_at(self.model, [0], [-1], input_ids=ids, use_cache=True, **{argument: state})
+        if self._first_logits[0] != prompt:
+            self._first_logits = prompt, []
+        once = wrapped(_inner(self.model), partial(_run_once, self._first_logits[1]))
+        with once if first.limit == 1 else ExitStack():
+            for start in range(0, len(drafts), size):
+                batch = drafts[start : start + size]
+                shared = (
+                    {str(argument): copies(state, [0] * len(batch), self.model.device)}
+                    if state is not None
+                    else {}
+                )
+                self._generate(batch, regroup=False, **shared)
+
+    def _generate(self, batch: list[Draft], regroup: bool, **inputs: Any) -> None:
+        """Adds to each draft's tokens. With `regroup`, a few that are left may still be unfinished."""
+        writing, seq2seq = batch[0].writing, self.model.config.is_encoder_decoder
+        sequences = [draft.prompt.contexts[0] + draft.tokens for draft in batch]
+        # A causal model writes on from the end, so its padding goes before the prompt.
+        ids, mask = self.passes.padded([sequence if seq2seq else sequence[::-1] for sequence in sequences])
+        ids, mask = (ids, mask) if seq2seq else (ids.flip(1), mask.flip(1))
+        best: list[float] = []
+
+        def note_best(_: Tensor, logits: Tensor) -> Tensor:
+            best[:] = logits.log_softmax(dim=-1).amax(dim=-1).tolist()
+            return logits
+
+        def take_tokens(written: Tensor, *_: Any, **__: Any) -> Tensor:
+            for row, (draft, token) in enumerate(zip(batch, written[:, -1].tolist(), strict=True)):
+                if not draft.ended and len(draft.tokens) < draft.limit:
+                    self._append(draft, token, best[row] if best else 0.0)
+            done = [draft.ended or len(draft.tokens) >= draft.limit for draft in batch]
+            few_left = regroup and len(batch) >= 8 and done.count(False) <= STRAGGLERS * len(batch)
+            return torch.tensor(done, device=written.device) | few_left
+
+        filters = {
+            "temperature": writing.sampling_temperature,
+            "top_k": writing.top_k or 0,
+            "top_p": writing.top_p or 1.0,
+        }
+        self.model.generate(
+            input_ids=ids,
+            attention_mask=mask,
+            max_new_tokens=max(draft.limit - len(draft.tokens) for draft in batch),
+            logits_processor=[note_best] if writing.wants_logprob else None,
+            stopping_criteria=[take_tokens],
+            **({"do_sample": True, **filters} if writing.sampling_temperature else {"do_sample": False}),
+            **inputs,
+        )
+
+    def _append(self, draft: Draft, token: int, logprob: float) -> None:
+        # An option may end with the end of the turn, which is then one of its own tokens.
+        if token not in self._ends or draft.prompt.continuations:
+            draft.tokens.append(token)
+            draft.logprobs.append(logprob)
+        ending = self.tokenizer.decode(draft.tokens[-STOP_WITHIN:]) if draft.stops else ""
+        draft.ended = token in self._ends or any(stop in ending for stop in draft.stops)
+
+    def _written(self, draft: Draft) -> Written:
+        tokens, truncated = draft.tokens, draft.prompt.truncated
+        if options := draft.prompt.continuations:
+            choice = next((slot for slot, ids in enumerate(options) if tokens[: len(ids)] == ids), -1)
+            return Written(self.tokenizer.decode(tokens), choice=choice, truncated=truncated)
+        # Decoded alone, a first token may lose its leading space.
+        anchor = [] if self.model.config.is_encoder_decoder else draft.prompt.contexts[0][-1:]
+        decode = partial(self.tokenizer.decode, skip_special_tokens=not draft.writing.is_thought)
+        skipped = len(decode(anchor))
+        text = before_stop(decode(anchor + tokens)[skipped:], draft.stops)
+        logprob = None
+        if draft.writing.wants_logprob:
+            so_far = [decode(anchor + tokens[:count]) for count in range(len(tokens) + 1)]
+            pieces = [now[len(before) :] for before, now in zip(so_far, so_far[1:], strict=False)]
+            logprob = logprob_before_stop(list(zip(pieces, draft.logprobs, strict=True)), draft.stops)
+        return Written(
+            text.rstrip() if draft.writing.is_thought else text, not draft.ended, logprob, None, truncated
+        )
+
+    def _most_rows(self, length: int) -> int:
+        return max(1, min(self.passes.reads, STATE_PER_PASS_TOKEN * self.passes.tokens // length))
+
+
+def _inner(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 @contextmanager
-def _neutral(model: Any, one_token: bool) -> Iterator[None]:
+def _neutral(model: Any) -> Iterator[None]:
     """Keep the model's own generation config, with its top_k or penalties, out of the samples."""
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     tokens = {name: getattr(model.generation_config, name, None) for name in SPECIAL_TOKENS}
+    tokens["pad_token_id"] = tokens["pad_token_id"] or 0
+    owners = {model, _inner(model)}
     with ExitStack() as stack:
-        for owner in {model, inner}:
+        for owner in owners:
             stack.callback(setattr, owner, "generation_config", owner.generation_config)
-        for owner in {model, inner}:
+        for owner in owners:
             owner.generation_config = GenerationConfig(**tokens)
-        if one_token:
-            stack.enter_context(wrapped(inner, partial(_run_once, [])))
         yield
 
 

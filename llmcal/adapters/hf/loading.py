@@ -1,24 +1,18 @@
 """Open a Hugging Face model by id or folder, or wrap one that is already loaded."""
 
-import json
 import os
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from accelerate import PartialState
-from huggingface_hub import try_to_load_from_cache
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
-from transformers.utils import cached_file
 
+from llmcal.adapters.hf import internals
 from llmcal.adapters.hf.causal import CausalAdapter
-from llmcal.adapters.hf.local import LocalAdapter
+from llmcal.adapters.hf.checkpoints import Checkpoint
+from llmcal.adapters.hf.classifier import ClassifierAdapter, is_classifier, labels_for_file
 from llmcal.adapters.hf.seq2seq import Seq2SeqAdapter
 from llmcal.errors import LlmcalError, first_few, first_line
-
-ADAPTER_CONFIG = "adapter_config.json"
 
 
 def open_local(
@@ -30,35 +24,59 @@ def open_local(
     device: str | None = None,
     chat: bool = False,
     trust_remote_code: bool = False,
-    max_length: int | None = None,
-    share_prefixes: bool = True,
-) -> LocalAdapter:
+    **options: Any,
+) -> Any:
     name = None
     if isinstance(model, str | os.PathLike):
-        name = str(Path(model).resolve()) if Path(model).is_dir() else str(model)
-        place = _placement(device)
-        try:
-            model, tokenizer = _load(name, tokenizer, revision, dtype, place, chat, trust_remote_code)
-        except LlmcalError:
-            raise
-        except Exception as error:  # the Hub client and each file format have errors of their own
-            raise LlmcalError(f"cannot load the model {name}: {_explain(name, error)}") from error
-        revision = _commit(name, revision)
+        checkpoint, place = Checkpoint.named(model, revision, trust_remote_code), _placement(device)
+        with checkpoint.explaining_failure():
+            checkpoint.config  # noqa: B018 (its faults are the clearest)
+            tokenizer = checkpoint.tokenizer() if tokenizer is None else tokenizer
+            if chat and not tokenizer.chat_template:
+                raise LlmcalError(f"{checkpoint.name} has no chat template: leave out --chat")
+            model = _load(checkpoint, len(tokenizer), dtype or default_dtype(place), place)
+        name, revision = checkpoint.name, checkpoint.commit()
     elif tokenizer is None:
         raise LlmcalError("a loaded model needs its tokenizer: pass tokenizer=")
     elif dtype or device:
         raise LlmcalError("a loaded model is scored as it is: leave out dtype and device")
+    if _has_a_head(model):
+        return ClassifierAdapter(model, tokenizer, name=name, revision=revision, **options)
     kind = Seq2SeqAdapter if model.config.is_encoder_decoder else CausalAdapter
-    return kind(
-        model, tokenizer, name=name, revision=revision, max_length=max_length, share_prefixes=share_prefixes
-    )
+    return kind(model, tokenizer, name=name, revision=revision, **options)
+
+
+def classifier_labels(
+    model: Any, revision: str | None, trust_remote_code: bool, written: list[str]
+) -> list[str] | None:
+    """The labels to use for a file that has these, if the model is a classifier."""
+    if not isinstance(model, str | os.PathLike):
+        return labels_for_file(model.config, written) if _has_a_head(model) else None
+    checkpoint = Checkpoint.named(model, revision, trust_remote_code)
+    try:
+        with checkpoint.explaining_failure():
+            classifies = (
+                is_classifier(checkpoint.config) or (checkpoint.adapter or {}).get("task_type") == "SEQ_CLS"
+            )
+    except LlmcalError:  # the file's faults come first; this one comes again when the model is opened
+        return None
+    return labels_for_file(checkpoint.config, written) if classifies else None
+
+
+def default_dtype(place: Any) -> str:
+    on_cuda = torch.cuda.is_available() if place == "auto" else place.type == "cuda"
+    return "bfloat16" if on_cuda and torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+
+
+def _has_a_head(model: Any) -> bool:
+    return any(type(module).__name__.endswith("ForSequenceClassification") for module in model.modules())
 
 
 def _placement(device: str | None) -> Any:
     """One device, or "auto" to spread the model over all of them."""
     if device == "auto":
         return device
-    if device is None or (device == "cuda" and PartialState._shared_state):
+    if device is None or (device == "cuda" and internals.has_process_group()):
         return PartialState().device
     try:
         return torch.empty(0, device=device).device
@@ -66,72 +84,42 @@ def _placement(device: str | None) -> Any:
         raise LlmcalError(f"the device {device} is not available: {first_line(error)}") from error
 
 
-def _load(
-    name: str, tokenizer: Any, revision: str | None, dtype: str | None, place: Any, chat: bool, trust: bool
-) -> tuple[Any, Any]:
-    source = {"revision": revision, "trust_remote_code": trust}
-    base, base_source = name, source
-    optional = {"revision": revision, "_raise_exceptions_for_missing_entries": False}
-    if not cached_file(name, "config.json", **optional) and (
-        peft := cached_file(name, ADAPTER_CONFIG, **optional)
-    ):
-        if not find_spec("peft"):
-            raise LlmcalError(f"{name} is a PEFT adapter: `pip install peft` to load it")
-        settings = json.loads(Path(peft).read_text(encoding="utf-8"))
-        base, base_source = (
-            settings["base_model_name_or_path"],
-            {**source, "revision": settings.get("revision")},
-        )
-    config = transformers.AutoConfig.from_pretrained(base, **base_source)
-    if tokenizer is None:
-        own = base == name or cached_file(name, "tokenizer_config.json", **optional)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name if own else base, **(source if own else base_source)
-        )
-    if chat and not tokenizer.chat_template:
-        raise LlmcalError(f"{name} has no chat template: leave out --chat")
-    if any(kind.endswith(("ForMaskedLM", "Classification")) for kind in config.architectures or ()):
-        raise LlmcalError(f"{name} is a {config.architectures[0]}, not a causal or seq2seq language model")
-    on_cuda = torch.cuda.is_available() if place == "auto" else place.type == "cuda"
-    dtype = dtype or ("bfloat16" if on_cuda and torch.cuda.is_bf16_supported() else "float32")
-    kind = (
-        transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    )
+def _load(checkpoint: Checkpoint, vocabulary: int, dtype: str, place: Any) -> Any:
+    config, base = checkpoint.config, checkpoint.base
+    tuning = None
+    if checkpoint.adapter:
+        from llmcal.adapters.hf.tuning import Tuning
+
+        tuning = Tuning(checkpoint)
+    kind = _auto_class(checkpoint, tuning is not None and tuning.is_multimodal)
     model, loading = kind.from_pretrained(
-        base,
+        base.name,
         dtype=getattr(torch, dtype),
         device_map=place if place == "auto" else {"": place},
         output_loading_info=True,
-        **base_source,
+        **(tuning.head_settings(config) if tuning else {}),
+        **base.source,
     )
-    if loading["missing_keys"]:
+    missing = [key for key in sorted(loading["missing_keys"]) if not (tuning and tuning.supplies(key))]
+    if missing:
+        raise LlmcalError(f"{checkpoint.name} lacks weights, which would be random: {first_few(missing)}")
+    return tuning.applied_to(model, vocabulary) if tuning else model
+
+
+def _auto_class(checkpoint: Checkpoint, tuned_as_multimodal: bool) -> Any:
+    config, task = checkpoint.config, (checkpoint.adapter or {}).get("task_type")
+    if task == "SEQ_CLS" or is_classifier(config):
+        return transformers.AutoModelForSequenceClassification
+    if any(kind.endswith(("ForMaskedLM", "Classification")) for kind in config.architectures or ()):
         raise LlmcalError(
-            f"{name} lacks weights, which would be random: {first_few(sorted(loading['missing_keys']))}"
+            f"{checkpoint.name} is a {config.architectures[0]}, not a causal or seq2seq language model or a "
+            "sequence classifier"
         )
-    if base != name:
-        from peft import PeftModel
-
-        model = PeftModel.from_pretrained(model, name, revision=revision)
-    return model, tokenizer
-
-
-def _commit(name: str, revision: str | None) -> str | None:
-    for file in () if Path(name).is_dir() else ("config.json", ADAPTER_CONFIG):
-        if isinstance(path := try_to_load_from_cache(name, file, revision=revision), str):
-            return Path(path).parent.name  # the cache keeps files in snapshots/<commit>/
-    return revision
-
-
-def _explain(name: str, error: BaseException) -> str:
-    cause: BaseException | None = error
-    while cause:
-        if isinstance(cause, GatedRepoError):
-            return f"it is gated. Ask for access at huggingface.co/{name}, then run `hf auth login`"
-        if isinstance(cause, RevisionNotFoundError):
-            return "it has no such revision"
-        if isinstance(cause, RepositoryNotFoundError) or "Repo id must" in str(cause):
-            return "there is no such folder, and no such model on the Hub (if it is private: `hf auth login`)"
-        cause = cause.__cause__
-    if "trust_remote_code" in str(error):
-        return "it runs code of its own. If you trust that code, pass --trust-remote-code"
-    return first_line(error)
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and (
+        tuned_as_multimodal or not is_causal
+    ):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM

@@ -1,6 +1,7 @@
 """Temporary changes to a model that make scoring exact and fast. Each is undone on the way out."""
 
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -13,26 +14,31 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from llmcal.adapters.hf.internals import forward_name, has_onednn_linear, onednn_linear
+
 HEAD_SLICE = 8192  # rows of a 16-bit output layer that are held in float32 at one time
 ONEDNN_MIN_WORK = 2**22  # multiplications; with fewer, the call costs more than it saves
 ONEDNN_MIN_GAIN = 1.1
 
-# oneDNN and torch each keep a kernel for the last 1,024 shapes. Every pass has new ones, so memory would
-# grow for thousands of questions. Both read their variable on first use.
-for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-    os.environ.setdefault(_variable, "16")
+# Scoring patches the model for a moment, so two threads must not do it at once.
+MODEL_LOCK = threading.RLock()
 
 
-def _forward_name(module: nn.Module) -> str:
-    # accelerate moves inputs and offloaded weights in `forward`, and calls `_old_forward` from there.
-    return "_old_forward" if hasattr(module, "_old_forward") else "forward"
+def prepare_process() -> None:
+    """Before a model first runs on a CPU."""
+    # oneDNN and torch each keep a kernel for the last 1,024 shapes. Every pass has new ones, so memory
+    # would grow for thousands of questions. Both read their variable on first use.
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "16")
+    # glibc pages a large block in afresh each time, until it has once freed a larger one, up to 32 MB.
+    torch.empty(31 * 2**20, dtype=torch.uint8)
 
 
 @contextmanager
 def wrapped(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
     """Run `wrapper(original_forward, ...)` in place of the module's forward."""
-    name = _forward_name(module)
-    own = vars(module).get(name)
+    name = forward_name(module)
+    earlier = vars(module).get(name)
     original = getattr(module, name)
     vars(module)[name] = replacement = partial(wrapper, original)
     vars(replacement)["__wrapped__"] = original  # `generate` reads the signature
@@ -40,8 +46,8 @@ def wrapped(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
         yield
     finally:
         del vars(module)[name]
-        if own is not None:
-            vars(module)[name] = own
+        if earlier is not None:
+            vars(module)[name] = earlier
 
 
 def linears(module: nn.Module) -> Iterable[nn.Linear]:
@@ -50,18 +56,24 @@ def linears(module: nn.Module) -> Iterable[nn.Linear]:
 
 
 @contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """No dropout, no gradients, and no other thread."""
+    with MODEL_LOCK, torch.inference_mode(), ExitStack() as stack:
+        for module in model.modules():
+            if module.training:
+                module.training = False
+                stack.callback(setattr, module, "training", True)
+        yield
+
+
+@contextmanager
 def scoring_mode(model: nn.Module, scratch: Tensor) -> Iterator[None]:
-    """No dropout, no gradients, the faster matrix product, and a float32 output layer.
+    """`evaluating`, with the faster matrix product and a float32 output layer.
 
     Logits may be written to `scratch`, so they last only until the next forward pass.
     """
-    training = [module for module in model.modules() if module.training]
     head = model.get_output_embeddings()
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode())
-        for module in training:
-            module.training = False
-            stack.callback(setattr, module, "training", True)
+    with evaluating(model), ExitStack() as stack:
         for layer in linears(model):
             weight = layer.weight
             if weight.is_cpu and weight.dtype == torch.float32 and onednn_is_faster():
@@ -92,10 +104,6 @@ def _reusing_forward(layer: nn.Linear, scratch: Tensor, original: Any, hidden: T
     return torch.matmul(hidden, layer.weight.T, out=scratch[: prod(shape)].view(shape))
 
 
-def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-
-
 def _onednn_forward(layer: nn.Linear, original: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     if x.numel() * layer.out_features < ONEDNN_MIN_WORK:
         return original(x)
@@ -105,7 +113,7 @@ def _onednn_forward(layer: nn.Linear, original: Callable[[Tensor], Tensor], x: T
 @cache
 def onednn_is_faster() -> bool:
     """Time both float32 products once: torch's default is good on Intel processors and poor on AMD."""
-    if not (torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
+    if not has_onednn_linear():
         return False
     x, weight = torch.ones(256, 512, dtype=torch.float32), torch.ones(1024, 512, dtype=torch.float32)
 

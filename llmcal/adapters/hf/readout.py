@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from llmcal.adapters.hf.patches import wrapped
 
-SOFTMAX_ELEMENTS = {"cpu": 2**19}  # small enough to stay in a CPU's cache
+CPU_ELEMENTS, ACCELERATOR_ELEMENTS = 2**19, 2**26  # of one softmax; the first stays in a CPU's cache
 SMALLEST_EXPONENT = -80.0  # below this exp() is denormal: slow, and too small to count
 
 
@@ -30,7 +30,7 @@ def logits_at(model: nn.Module, rows: Sequence[int], columns: Sequence[int], **i
 
     head = model.get_output_embeddings()
     with wrapped(head, select) if head is not None else nullcontext():
-        logits = model(**inputs, use_cache=False).logits
+        logits = model(**inputs).logits
     return (logits[0] if selected else logits[where]).float()
 
 
@@ -41,7 +41,7 @@ def token_logprobs(
     index, wanted = (torch.tensor(x, dtype=torch.long, device=logits.device) for x in (rows, tokens))
     top = logits.amax(dim=1, keepdim=True)
     gaps = logits[index, wanted] - top[index, 0]
-    step = max(1, SOFTMAX_ELEMENTS.get(logits.device.type, 2**26) // logits.shape[1])
+    step = max(1, (CPU_ELEMENTS if logits.is_cpu else ACCELERATOR_ELEMENTS) // logits.shape[1])
     columns = []
     for temperature in temperatures:
         if temperature == 0:

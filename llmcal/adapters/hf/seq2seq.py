@@ -5,49 +5,51 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
-from llmcal.adapters.hf.local import LocalAdapter, Pair, Row, distinct_rows
+from llmcal.adapters.hf.job import Job, Row, Tap
+from llmcal.adapters.hf.local import LocalAdapter
 from llmcal.adapters.hf.patches import linears, wrapped
 
 
 class Seq2SeqAdapter(LocalAdapter):
-    def score_pairs(self, pairs: Sequence[Pair], temperatures: Sequence[float]) -> np.ndarray:
-        totals = np.zeros((len(pairs), len(temperatures)))
-        rows = distinct_rows(pairs)
+    def run(self, job: Job) -> None:
         if not self.share_prefixes:
-            for batch in self.batches(rows):
-                ids, mask = self.padded([row.context for row in batch])
-                self._decode(batch, pairs, temperatures, totals, input_ids=ids, attention_mask=mask)
-            return totals
+            for batch in self.passes.batches(job.rows()):
+                states, mask = self._encode(job, batch)
+                self._decode(
+                    job, batch, encoder_outputs=BaseModelOutput(last_hidden_state=states), attention_mask=mask
+                )
+            return
         by_context = defaultdict(list)
-        for row in rows:
+        for row in job.rows():
             by_context[tuple(row.context)].append(row)
-        for questions in self.batches([Row(list(context), [], []) for context in by_context]):
-            ids, mask = self.padded([question.context for question in questions])
-            states = self.model.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state
+        questions = [
+            Row(rows[0].context, [], [i for row in rows for i in row.pairs]) for rows in by_context.values()
+        ]
+        for asked in self.passes.batches(questions):
+            states, mask = self._encode(job, asked)
             # Here a row's context is only the number of its question in the batch.
             options = [
                 Row([number], row.forced, row.pairs)
-                for number, question in enumerate(questions)
+                for number, question in enumerate(asked)
                 for row in by_context[tuple(question.context)]
             ]
-            for batch in self.batches(options):
-                self._decode_shared(batch, pairs, temperatures, totals, states, mask)
-        return totals
+            for batch in self.passes.batches(options):
+                self._decode_shared(job, batch, states, mask)
 
-    def _decode_shared(
-        self,
-        batch: Sequence[Row],
-        pairs: Sequence[Pair],
-        temperatures: Sequence[float],
-        totals: np.ndarray,
-        states: Tensor,
-        mask: Tensor,
-    ) -> None:
+    def _encode(self, job: Job, batch: Sequence[Row]) -> tuple[Tensor, Tensor]:
+        ids, mask = self.passes.padded([row.context for row in batch])
+        encoder = self.model.get_encoder()
+        with Tap().on(encoder, self.model.config.num_hidden_layers, job.watches) as tap:
+            states = encoder(input_ids=ids, attention_mask=mask).last_hidden_state
+        if job.watches:
+            job.add_batch_states(tap.states(ids.shape[1]), batch)
+        return states, mask
+
+    def _decode_shared(self, job: Job, batch: Sequence[Row], states: Tensor, mask: Tensor) -> None:
         owners = torch.tensor([row.context[0] for row in batch])
         used, copies = owners.unique(return_inverse=True)
         repeated = states[owners]  # (rows, L, d)
@@ -60,24 +62,14 @@ class Seq2SeqAdapter(LocalAdapter):
             for layer in linears(self.model.get_decoder()) if len(used) < len(batch) else ():
                 stack.enter_context(wrapped(layer, project_once))
             encoded = BaseModelOutput(last_hidden_state=repeated)
-            self._decode(
-                batch, pairs, temperatures, totals, encoder_outputs=encoded, attention_mask=mask[owners]
-            )
+            self._decode(job, batch, encoder_outputs=encoded, attention_mask=mask[owners])
 
-    def _decode(
-        self,
-        batch: Sequence[Row],
-        pairs: Sequence[Pair],
-        temperatures: Sequence[float],
-        totals: np.ndarray,
-        **inputs: Any,
-    ) -> None:
-        ids, mask = self.padded([[self.start_token, *row.forced] for row in batch])
-        padding = (mask == 0).sum(dim=1).tolist()
-        self.read_batch(batch, padding, pairs, temperatures, totals, decoder_input_ids=ids, **inputs)
+    def _decode(self, job: Job, batch: Sequence[Row], **inputs: Any) -> None:
+        ids, mask = self.passes.padded([[self._start_token, *row.forced] for row in batch])
+        self.passes.read(job, batch, mask, decoder_input_ids=ids, use_cache=False, **inputs)
 
     @property
-    def start_token(self) -> int:
+    def _start_token(self) -> int:
         sources = self.model.config, self.model.generation_config
         tokens = [getattr(source, "decoder_start_token_id", None) for source in sources]
         return next(

@@ -1,18 +1,17 @@
-"""Requests to token ids: chat templates, the join between context and option, and the length limit."""
+"""Requests to token ids: the join between context and option, and the length limit."""
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
-from llmcal.errors import LlmcalError, first_line
-from llmcal.record.prompts import Request
+from llmcal.adapters.contract import Failed
+from llmcal.adapters.hf.prompting import Frame, Framer
+from llmcal.adapters.hf.quoting import QuotingTokenizer
+from llmcal.errors import LlmcalError
+from llmcal.record.request import Request
 
-# Some chat templates print today's date. This one stands in, so that a run is the same on any day.
-FIXED_DAY = datetime(2025, 1, 1)
-_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 # Text added to a long string changes only its last tokens, so only this much of it is tokenised again.
 TAIL_CHARACTERS = 80
 AGREEING_TOKENS = 4
@@ -24,8 +23,16 @@ Ids = list[int]
 class Encoded:
     contexts: list[Ids]  # for each option
     continuations: list[Ids]
+    question_start: int = 0  # the tokens before this are the instruction and the shots
     shots_dropped: int = 0
     truncated: bool = False
+
+
+class _Head(NamedTuple):
+    """A start that several prompts share, tokenised once."""
+
+    text: str = ""
+    ids: Ids = []
 
 
 def common_length(*sequences: Any) -> int:
@@ -35,91 +42,92 @@ def common_length(*sequences: Any) -> int:
 class Encoder:
     def __init__(self, tokenizer: Any, max_length: int, *, seq2seq: bool) -> None:
         self.tokenizer, self.max_length, self.seq2seq = tokenizer, max_length, seq2seq
+        self.framer, self._quoting = Framer(tokenizer), QuotingTokenizer(tokenizer)
+        self._start_ids = lru_cache(64)(lambda text: self._wrap(self._ids(text.rstrip())))
         bare, wrapped = self._ids("a"), tokenizer("a")["input_ids"]
         start = wrapped.index(bare[0])
         self.opening: Ids = wrapped[:start]
         # An end-of-sequence token belongs after an encoder's input, never before a continuation.
         self.closing: Ids = wrapped[start + len(bare) :] if seq2seq else []
 
-    def encode(self, requests: Sequence[Request]) -> list[Encoded]:
-        texts = [self._texts(request, len(request.shots)) for request in requests]
+    def encode(self, requests: Sequence[Request]) -> list[Encoded | Failed]:
+        frames = [self.frame(request) for request in requests]
+        texts = [self._texts(frame, len(frame.request.shots)) for frame in frames]
         shared = os.path.commonprefix([text for options in texts for text in options]).rstrip()
-        head = shared, self._ids(shared)
-        return [self._fit(request, text, head) for request, text in zip(requests, texts, strict=True)]
+        head = _Head(shared, self._ids(shared))
+        encoded: list[Encoded | Failed] = []
+        for frame, options in zip(frames, texts, strict=True):
+            try:
+                encoded.append(self._fit(frame, options, head))
+            except LlmcalError as error:
+                encoded.append(Failed(str(error)))
+        return encoded
 
-    def _fit(self, request: Request, texts: list[str], head: tuple[str, Ids]) -> Encoded:
-        for dropped in range(len(request.shots) + 1):
-            if dropped:
-                texts, head = self._texts(request, len(request.shots) - dropped), ("", [])
-            contexts, continuations = self._split(request, texts, head)
+    def frame(self, request: Request, is_thought: bool = False) -> Frame:
+        return self.framer.frame(self._quoting.quoted_request(request), is_thought)
+
+    def prompt(self, frame: Frame, reply_tokens: int) -> Encoded | Failed:
+        """One context, after which there is room for a reply of this length."""
+        shots = len(frame.request.shots)
+        room = self.max_length - (0 if self.seq2seq else reply_tokens)
+        for kept in range(shots, -1, -1):
+            text = frame.text(frame.request.contexts[0], kept)
+            ids = self._wrap(self._ids(text if frame.template else text.rstrip(" ")))
+            if len(ids) <= room:
+                return Encoded([ids], [], shots_dropped=shots - kept)
+        if room <= len(self.opening) + len(self.closing):
+            return Failed(f"a reply of {reply_tokens} tokens does not fit in {self.max_length}")
+        return Encoded([self._cut(ids, len(ids) - room)], [], shots_dropped=shots, truncated=True)
+
+    def _fit(self, frame: Frame, texts: list[str], head: _Head) -> Encoded:
+        shots = len(frame.request.shots)
+        for kept in range(shots, -1, -1):
+            if kept < shots:
+                texts, head = self._texts(frame, kept), _Head()
+            contexts, continuations = self._split(frame, texts, head)
             # A causal model reads its continuation too, all but the last token.
             room = self.max_length - (0 if self.seq2seq else max(map(len, continuations)) - 1)
             if (excess := max(map(len, contexts)) - room) <= 0:
-                return Encoded(contexts, continuations, dropped)
+                start = common_length(self._start_ids(frame.before_question(kept)), *contexts)
+                return Encoded(contexts, continuations, min(start, min(map(len, contexts)) - 1), shots - kept)
+        if min(map(len, contexts)) - excess <= len(self.opening) + len(self.closing):
+            raise LlmcalError(f"an option does not fit in {self.max_length} tokens")
+        return Encoded([self._cut(ids, excess) for ids in contexts], continuations, 0, shots, truncated=True)
+
+    def _cut(self, ids: Ids, excess: int) -> Ids:
         keep = len(self.opening)
-        if min(map(len, contexts)) - excess <= keep + len(self.closing):
-            raise LlmcalError(
-                f"an option of {request.contexts[0][:60]!r} does not fit in {self.max_length} tokens"
-            )
-        return Encoded([ids[:keep] + ids[keep + excess :] for ids in contexts], continuations, dropped, True)
+        return ids[:keep] + ids[keep + excess :]
 
-    def _texts(self, request: Request, shots: int) -> list[str]:
-        rendered = {
-            context: self._chat(request, request.messages(context, shots), True)
-            if request.chat
-            else request.text(context, shots)
-            for context in set(request.contexts)
-        }
-        return [rendered[context] for context in request.contexts]
+    def _texts(self, frame: Frame, shots: int) -> list[str]:
+        rendered = {context: frame.text(context, shots) for context in set(frame.request.contexts)}
+        return [rendered[context] for context in frame.request.contexts]
 
-    def _chat(self, request: Request, messages: list[dict[str, str]], open_turn: bool) -> str:
-        if not self.tokenizer.chat_template:
-            raise LlmcalError("this model has no chat template: leave out --chat")
-        try:
-            template = _TODAY.sub(
-                lambda call: repr(FIXED_DAY.strftime(call[2])), self.tokenizer.get_chat_template()
-            )
-            return self.tokenizer.apply_chat_template(
-                messages,
-                chat_template=template,
-                tokenize=False,
-                add_generation_prompt=open_turn,
-                **request.chat_args,
-            )
-        except Exception as error:  # a template can raise anything
-            raise LlmcalError(f"the model's chat template fails: {first_line(error)}") from error
-
-    def _end_of_answer(self, request: Request) -> str:
-        if not request.closed:
+    def _end_of_answer(self, frame: Frame) -> str:
+        if not frame.request.closed:
             return ""
         if self.seq2seq:
             return self.tokenizer.eos_token
-        if not request.chat:
-            return "\n"
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\0"}]
-        return self._chat(request, turns, False).rpartition("\0")[2].rstrip() or "\n"
+        return frame.template.after_answer if frame.template else "\n"
 
-    def _split(
-        self, request: Request, texts: list[str], head: tuple[str, Ids]
-    ) -> tuple[list[Ids], list[Ids]]:
-        end = self._end_of_answer(request)
+    def _split(self, frame: Frame, texts: list[str], head: _Head) -> tuple[list[Ids], list[Ids]]:
+        end, options = self._end_of_answer(frame), frame.continuations
         contexts: list[Ids] = [[] for _ in texts]
         continuations = contexts.copy()
         for text in dict.fromkeys(texts):
             slots = [slot for slot, other in enumerate(texts) if other == text]
             # Trailing whitespace goes to the option, unless it is the chat template's own.
-            stem = text if request.chat else text.rstrip()
-            endings = [text[len(stem) :] + request.continuations[slot] + end for slot in slots]
-            (ids,) = self._extend(*head, [stem[len(head[0]) :]])
+            stem = text if frame.template else text.rstrip()
+            endings = [text[len(stem) :] + options[slot] + end for slot in slots]
+            (ids,) = self._extend(head.text, head.ids, [stem[len(head.text) :]])
             if self.seq2seq:
-                scored = [self._ids(ending) for ending in endings]
+                scored = self._quoting.ids(endings)
             else:
                 wholes = self._extend(stem, ids, endings)
                 # A token can span the join: back off to what every option shares.
                 ids = ids[: min(common_length(ids, *wholes), min(map(len, wholes)) - 1)]
                 scored = [whole[len(ids) :] for whole in wholes]
             if not all(scored):
-                raise LlmcalError(f"an option of {text[-60:]!r} has no tokens under this model's tokenizer")
+                raise LlmcalError("an option has no tokens under this model's tokenizer")
             context = self._wrap(ids)
             for slot, continuation in zip(slots, scored, strict=True):
                 contexts[slot], continuations[slot] = context, continuation
@@ -134,8 +142,8 @@ class Encoder:
     def _extend(self, text: str, ids: Ids, endings: list[str]) -> list[Ids]:
         """The tokens of text + ending for each ending, given that `ids` are those of the text."""
         tail = text[-TAIL_CHARACTERS:]
-        tail_ids, *extended = self._ids([tail, *(tail + ending for ending in endings)])
-        agreeing = common_length(ids[: -len(tail_ids) - 1 : -1], tail_ids[::-1])
+        tail_ids, *extended = self._quoting.ids([tail, *(tail + ending for ending in endings)])
+        agreeing = common_length(ids[::-1][: len(tail_ids)], tail_ids[::-1])
         wholes = []
         for ending, longer in zip(endings, extended, strict=True):
             kept = common_length(tail_ids, longer)
@@ -146,5 +154,5 @@ class Encoder:
                 wholes.append(self._ids(text + ending))
         return wholes
 
-    def _ids(self, text: str | list[str]) -> Any:
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    def _ids(self, text: str) -> Ids:
+        return self._quoting.ids([text])[0]

@@ -1,207 +1,209 @@
-"""Models behind an OpenAI-compatible server, scored by letter from the top log-probabilities."""
+"""Models behind an OpenAI-compatible server: scored by letter from the top log-probabilities, or by text."""
 
-import os
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+import re
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
-from urllib.parse import urlsplit
 
 import numpy as np
-import openai
 
-from llmcal.adapters.contract import Scored
+from llmcal.adapters.contract import Failed, Scored, Writing, Written
+from llmcal.adapters.served import probing
+from llmcal.adapters.served.endpoint import Endpoint
+from llmcal.adapters.served.replies import MISSHAPEN, Reply
+from llmcal.adapters.served.server import Refused, Server
+from llmcal.adapters.stops import before_stop, logprob_before_stop
 from llmcal.errors import LlmcalError, warn
 from llmcal.record.files import digest
-from llmcal.record.prompts import Request
+from llmcal.record.prompts import PromptFormat
 from llmcal.record.provenance import Provenance
+from llmcal.record.request import STEPS_STOPS, Request
+from llmcal.record.top_lists import upper_bound
 
-LEAST_LEFT_OVER = 1e-12  # rounding can make the listed probabilities sum to 1
-ABSENT = -9999  # OpenAI's mark for a token outside the top k
-# Beyond OpenAI's own parameters. Other servers default to filters, or take them from the model's files.
-FILTERS_OFF = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "repeat_penalty": 1.0}
-PROBE = "Pick a letter at random.\nA. one\nB. two\nC. three\nAnswer:"
-PROBE_TEMPERATURE = 2.0
 TOO_LONG = ("context length", "context size", "context window", "context_length", "too long")
+LONG_TOP_LIST = 2000  # llama.cpp lists as many tokens as it is asked for
+CHOICE_TOKENS = 32  # room for "The correct answer is B"
+HIDDEN_THOUGHT_TOKENS = 4096  # room for a model whose thinking cannot be turned off
+BY_LETTER = "Reply with only the letter of the right option."
+_SPECIAL_TOKEN = re.compile(r"<[|｜][^<>\s]+[|｜]>|</s>|\[/?INST\]|<(start|end)_of_turn>")
 
 
-class _Refused(LlmcalError):
-    """The server turned the request itself down, so sending it again would not help."""
-
-
-class ServedAdapter:
-    def __init__(
-        self,
-        model: str,
-        *,
-        chat: bool,
-        base_url: str,
-        api_key_env: str,
-        concurrency: int,
-        timeout: float,
-        retries: int,
-        top_logprobs: int,
-    ) -> None:
-        self.model, self.concurrency, self.top_logprobs = model, concurrency, top_logprobs
-        self.chunk_size = 4 * concurrency
-        self.url = _checked_url(base_url)
-        self._key = os.environ.get(api_key_env, "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise LlmcalError(f"${api_key_env} holds characters that no API key has")
-        self._client = openai.OpenAI(
-            base_url=self.url,
-            api_key=self._key or "none",
-            timeout=timeout,
-            max_retries=retries,
-            http_client=openai.DefaultHttpxClient(follow_redirects=False),  # the key goes to this URL only
-        )
-        self._extras: dict[str, Any] = FILTERS_OFF
-        self._includes_temperature = self._probe(Request((PROBE,), (), chat=chat))
+class CompletionsAdapter:
+    def __init__(self, model: str, prompt: PromptFormat, *, top_logprobs: int, **options: Any) -> None:
+        if prompt.style == "cloze":
+            raise LlmcalError("a served model is scored by letter: leave out --style cloze")
+        self.server = Server("OPENAI_API_KEY", **options)
+        self.endpoint = Endpoint(self.server, model, top_logprobs)
+        self.model, self.top_logprobs, self.chunk_size = model, top_logprobs, 4 * self.server.concurrency
+        self._findings = probing.probe(self.endpoint, prompt)
+        self._token_ids: dict[str, int | None] = {}
+        self._asks_by_id = False
+        self._notices: set[str] = set()
+        self._lock = threading.Lock()
 
     def provenance(self) -> Provenance:
-        details = {
-            "setup": digest([self.url, self.top_logprobs]),
-            "base_url": self.url,
+        thinking_off = self.endpoint.dialect.thinking_off
+        settings = {
+            "setup": digest([self.server.url, self.top_logprobs]),
+            "base_url": self.server.url,
             "top_logprobs": self.top_logprobs,
-            "logprobs_include_sampling_temperature": self._includes_temperature,
+            "extra_body": digest(self.server.extra_body)
+            if self.server.extra_body
+            else None,  # it may hold a secret
+            "answer_place": "with thinking turned off" if thinking_off else None,
         }
-        return Provenance(self.model, raw=True, details=details)
+        details = {"logprobs_include_sampling_temperature": self._findings.includes_temperature}
+        return Provenance(self.model, raw=True, settings=settings, details=details)
 
     def score(
         self, requests: Sequence[Request], sampling_temperatures: Sequence[float] = ()
-    ) -> Iterator[tuple[int, Scored]]:
-        pool = ThreadPoolExecutor(self.concurrency)
-        failure = None
-        try:
-            futures = {pool.submit(self._score_one, request): i for i, request in enumerate(requests)}
-            for future in as_completed(futures):
-                if future.cancelled():
-                    continue
-                if error := future.exception():
-                    failure = failure or error
-                    for waiting in futures:  # replies that are under way are still worth having
-                        waiting.cancel()
-                else:
-                    yield futures[future], future.result()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-        if failure:
-            raise failure
+    ) -> Iterator[tuple[int, Scored | Failed]]:
+        self._mind_special_tokens(requests)
+        return self.server.each(self._score_one, requests)
 
-    def _score_one(self, request: Request) -> Scored:
-        for shots in range(len(request.shots), -1, -1):
-            try:
-                top = self._top(request, shots, 1.0)
-                break
-            except _Refused as error:
-                if not shots or not any(sign in str(error).lower() for sign in TOO_LONG):
-                    raise LlmcalError(f"{error} (for the question {request.contexts[0][:60]!r})") from None
-        # Some servers strip each token's leading space. Where they keep it, " A" and "A" differ.
-        spaced = any(token[:1] == " " for token in top)
-        found = [top.get(letter if spaced else letter.strip()) for letter in request.continuations]
-        left_over = max(1 - np.exp(list(top.values())).sum(), LEAST_LEFT_OVER)
-        # A missing option is no likelier than the last one listed, nor than all that is left.
-        bound = min(*top.values(), np.log(left_over))
-        return Scored(
-            np.array([bound if value is None else value for value in found]),
-            bounded=np.array([value is None for value in found]),
-            shots_dropped=len(request.shots) - shots,
-        )
+    def write(self, writings: Sequence[Writing]) -> Iterator[tuple[int, Written | Failed]]:
+        self._mind_special_tokens([writing.request for writing in writings])
+        return self.server.each(self._write_one, writings)
 
-    def _probe(self, request: Request) -> bool | None:
-        """Whether the log-probabilities include the sampling temperature; None if that cannot be told."""
-        try:
-            plain = self._top(request, 0, 1.0)
-        except _Refused:
-            self._extras = {}  # OpenAI refuses parameters that it does not know, and has no such filters
-            plain = self._top(request, 0, 1.0)
-        try:
-            heated = self._top(request, 0, PROBE_TEMPERATURE)
-        except _Refused:
-            heated = {}
-        gaps = np.array([(plain[token], heated[token]) for token in plain if token in heated]).reshape(-1, 2)
-        ratio = gaps[:, 1].std() / gaps[:, 0].std() if len(gaps) > 1 and gaps[:, 0].std() > 0.05 else np.nan
-        if abs(ratio * PROBE_TEMPERATURE - 1) < 0.2:
-            warn(
-                "this server's log-probabilities include the sampling temperature. Scores are taken at 1; "
-                "for log-probabilities taken at another, pass --sampling-temperature to `predict`"
+    def _score_one(self, request: Request) -> Scored | Failed:
+        asked = self._dropping_shots(request, partial(self._option_logprobs, request))
+        if isinstance(asked, Failed):
+            return asked
+        (found, top), dropped = asked
+        if len(top) == 1:
+            self._say_once(probing.ONE_TOKEN)
+        bounded = np.array([value is None for value in found])
+        values = [upper_bound(top.values()) if value is None else value for value in found]
+        return Scored(np.array(values), bounded=bounded, shots_dropped=dropped)
+
+    def _option_logprobs(self, request: Request, shots: int) -> tuple[list[float | None], dict[str, float]]:
+        """Each option's value, or None; and the top list. It asks again where the server can do better."""
+        if self._asks_by_id and (by_id := self._by_token_id(request, shots)):
+            return by_id
+        reply = self.endpoint.first_token(request, shots)
+        found = _by_text(request, reply.top)
+        # Such a server writes " A" and "A" alike, and the less likely overwrites the other.
+        ambiguous = reply.keyed_by_text and not request.chat and not any(t.startswith(" ") for t in reply.top)
+        if None in found and reply.from_llama_cpp:
+            reply = self.endpoint.first_token(request, shots, top_logprobs=LONG_TOP_LIST)
+            return _by_text(request, reply.top), reply.top
+        if (None in found or ambiguous) and (by_id := self._by_token_id(request, shots)):
+            self._asks_by_id = True
+            return by_id
+        if ambiguous and len(reply.top) > 1:
+            self._say_once(
+                'this server drops the space before each token, so " A" and "A" may overwrite each other. '
+                "Use --chat, or upgrade the server"
             )
-            return True
-        if abs(ratio - 1) < 0.2:
-            warn("this server's log-probabilities do not include the sampling temperature: T holds at any")
-            return False
-        warn("cannot tell whether this server's log-probabilities include the sampling temperature: ask at 1")
-        return None
+        return found, reply.top
 
-    def _top(self, request: Request, shots: int, temperature: float) -> dict[str, float]:
-        body = {
-            "model": self.model,
-            "max_tokens": 1,
-            "temperature": temperature,
-            "top_p": 1.0,
-            **self._extras,
-        }
-        if request.chat:
-            body |= {"messages": request.messages(request.contexts[0], shots)}
-            body |= {"logprobs": True, "top_logprobs": self.top_logprobs}
-            body |= {"chat_template_kwargs": request.chat_args} if request.chat_args else {}
-        else:
-            body |= {"prompt": request.text(request.contexts[0], shots), "logprobs": self.top_logprobs}
+    def _by_token_id(
+        self, request: Request, shots: int
+    ) -> tuple[list[float | None], dict[str, float]] | None:
+        """vLLM gives the values of chosen tokens. Before 0.33 it at least names its top list by id."""
+        ids = [self._token_id(letter) for letter in request.continuations]
+        if None in ids or len(set(ids)) < len(ids):
+            return None
         try:
-            # Untyped, because servers differ from OpenAI in the shape of their log-probabilities.
-            reply = self._client.post("/chat" * request.chat + "/completions", body=body, cast_to=object)
-            return _parse(reply["choices"][0]["logprobs"])
-        except openai.OpenAIError as error:
-            raise self._explained(error) from None  # the cause may quote the key
-        except (LookupError, TypeError, ValueError, AttributeError):
-            advice = "" if request.chat else ". Some servers give them only with --chat"
-            raise LlmcalError(f"{self.url} replied without top log-probabilities{advice}") from None
+            top = self.endpoint.first_token(
+                request, shots, logprob_token_ids=ids, return_tokens_as_token_ids=True
+            ).top
+        except Refused:
+            return None
+        if not any(token.startswith("token_id:") for token in top):
+            return _by_text(request, top), top
+        return [top.get(f"token_id:{token_id}") for token_id in ids], top
 
-    def _explained(self, error: Exception) -> LlmcalError:
-        resume = "The same command goes on from the scores that are stored"
-        if isinstance(error, openai.APITimeoutError):
-            return LlmcalError(f"{self.url} timed out, also on retries: raise --timeout. {resume}")
-        if not isinstance(error, openai.APIStatusError):
-            return LlmcalError(f"cannot reach {self.url}. {resume}")
-        body = error.response.text.replace(self._key, "***") if self._key else error.response.text
-        said = f"{self.url} answered {error.status_code}"
-        if error.status_code in (401, 403):  # these replies often quote a part of the key
-            return LlmcalError(f"{said}: check the key in the variable that --api-key-env names")
-        said += f": {' '.join(body.split())[:300]}"
-        if error.status_code in (400, 422):
-            return _Refused(said)
-        if error.status_code == 404:
-            return LlmcalError(f"{said}. Check --model, --chat, and that --base-url ends in /v1")
-        return LlmcalError(
-            f"{said}. {resume}" + (", best with less --concurrency" * (error.status_code == 429))
+    def _token_id(self, letter: str) -> int | None:
+        """None if the server has no tokenizer to ask. One failure is taken to hold for every letter."""
+        with self._lock:
+            if letter not in self._token_ids and None not in self._token_ids.values():
+                text = ("Answer:" if letter.startswith(" ") else "\n") + letter
+                body = {"model": self.model, "prompt": text, "add_special_tokens": False}
+                try:
+                    reply = self.server.post(
+                        self.server.url.removesuffix("/v1") + "/tokenize", body, retry=False
+                    )
+                    self._token_ids[letter] = int(reply["tokens"][-1])
+                except MISSHAPEN:
+                    self._token_ids[letter] = None
+            return self._token_ids.get(letter)
+
+    def _write_one(self, writing: Writing) -> Written | Failed:
+        asked = self._dropping_shots(writing.request, partial(self._complete, writing))
+        if isinstance(asked, Failed):
+            return asked
+        reply, _ = asked
+        if writing.is_thought and self._findings.thinks:
+            return Written(
+                "\n\n".join(filter(None, [reply.reasoning.strip(), reply.text.strip()])), reply.cut
+            )
+        stops = STEPS_STOPS if writing.is_thought else writing.stops
+        skipped = len(reply.text) - len(reply.text.lstrip()) if writing.request.chat else 0
+        text = before_stop(reply.text[skipped:], stops)
+        logprob = logprob_before_stop(reply.tokens, stops) if writing.wants_logprob and reply.tokens else None
+        return Written(text, reply.cut and text == reply.text[skipped:], logprob)
+
+    def _complete(self, writing: Writing, shots: int) -> Reply:
+        request, max_tokens = writing.request, writing.max_tokens
+        if request.continuations and not writing.is_thought:
+            max_tokens = CHOICE_TOKENS
+            if request.chat:
+                request = replace(request, contexts=(f"{request.contexts[0]}\n\n{BY_LETTER}",))
+        if self._findings.always_thinks and not writing.is_thought:
+            max_tokens += HIDDEN_THOUGHT_TOKENS
+        stops = STEPS_STOPS if writing.is_thought else writing.stops
+        return self.endpoint.complete(
+            request,
+            shots,
+            max_tokens,
+            thinking=("own" if self._findings.thinks else "steps") if writing.is_thought else "off",
+            top_logprobs=1 if writing.wants_logprob else None,
+            temperature=writing.sampling_temperature,
+            seed=writing.seed if writing.sampling_temperature else None,
+            stop=list(stops[:4])
+            if stops and not request.chat
+            else None,  # in a chat, one might end a thought
         )
 
+    def _dropping_shots(self, request: Request, ask: Callable[[int], Any]) -> tuple[Any, int] | Failed:
+        """What `ask` gives with as many shots as fit, and how many were dropped."""
+        shots = len(request.shots)
+        while True:
+            try:
+                return ask(shots), len(request.shots) - shots
+            except Refused as error:
+                if not shots or not any(sign in str(error).lower() for sign in TOO_LONG):
+                    return Failed(str(error))
+                shots -= 1
 
-def _parse(logprobs: dict[str, Any]) -> dict[str, float]:
-    """The first token's top list, in the shape of chat completions or of plain ones."""
-    if logprobs.get("content"):
-        entries = [(entry["token"], entry["logprob"]) for entry in logprobs["content"][0]["top_logprobs"]]
-    else:
-        entries = list(logprobs["top_logprobs"][0].items())
-    top: dict[str, float] = {}
-    for token, value in entries:
-        if value is not None and ABSENT < value <= 1e-3:
-            text = " " + token[1:] if token[:1] in ("Ġ", "▁") else token
-            top[text] = max(float(value), top.get(text, ABSENT))
-    if not top:
-        raise ValueError("the top list is empty")
-    return top
+    def _mind_special_tokens(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            if match := _SPECIAL_TOKEN.search(" ".join([request.bare.text, *request.bare.options])):
+                self._say_once(
+                    "a question holds what looks like a special token. The server tokenises the prompt, so "
+                    "it cannot be promised that this stays text",
+                    f" ({match[0]})",
+                )
+
+    def _say_once(self, notice: str, detail: str = "") -> None:
+        if notice not in self._notices:
+            self._notices.add(notice)
+            warn(notice + detail)
 
 
-def _checked_url(url: str) -> str:
-    try:
-        parts = urlsplit(url.strip())
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid:
-        raise LlmcalError("--base-url must look like http://HOST:PORT/v1")
-    if parts.username or parts.password or parts.query:
-        raise LlmcalError(
-            "--base-url is stored with the scores, so it may hold no key or query: use --api-key-env"
-        )
-    return parts.geturl().rstrip("/")
+def _by_text(request: Request, top: dict[str, float]) -> list[float | None]:
+    # Some servers strip each token's leading space. Where they keep it, " A" and "A" differ.
+    spaced = any(token.startswith(" ") for token in top)
+    found = [top.get(letter if spaced else letter.strip()) for letter in request.continuations]
+    if request.chat:  # some models open their turn with a space
+        with_space = [top.get(" " + letter) for letter in request.continuations]
+        if _mass(with_space) > _mass(found):
+            return with_space
+    return found
+
+
+def _mass(logprobs: list[float | None]) -> float:
+    return float(sum(np.exp(value) for value in logprobs if value is not None))

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -5,8 +7,18 @@ import torch
 from llmcal import LlmcalError, LlmcalWarning
 from llmcal.adapters.hf import causal, patches
 from llmcal.adapters.hf.loading import open_local
-from llmcal.record.prompts import Request
-from tests.helpers import SIZES, STARTER, ask, forward_logprobs, logprobs_of, tiny_model, tiny_tokenizer
+from llmcal.adapters.hf.sharing import attention
+from llmcal.record.request import Request
+from tests.helpers import (
+    SIZES,
+    STARTER,
+    allowing,
+    ask,
+    forward_logprobs,
+    logprobs_of,
+    tiny_model,
+    tiny_tokenizer,
+)
 
 SHOTS = tuple((f"Question: {q['question']}\nAnswer:", " " + q["choices"][0]) for q in STARTER[:2])
 REQUESTS = [
@@ -33,15 +45,26 @@ SHARING = {
     "phi3": {"original_max_position_embeddings": 32, "rope_parameters": LONGROPE},
     "mixtral": {"num_local_experts": 4},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "smollm3": {},
+    "gpt_oss": WINDOW | MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "granite": {"logits_scaling": 4.0},  # not among the trusted ones, so the run checks it
 }
-PLAIN = {
+LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2}
+COPYING = {
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": LINEAR
+    | {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 4, "head_dim": 16},
+    "llama4_text": {
+        "attention_chunk_size": 16,
+        "num_local_experts": 2,
+        "intermediate_size_mlp": 48,
+        "head_dim": 8,
+    },
     "bloom": {},
     "mpt": {},
     "falcon": {"alibi": True},
-    "mamba": {"state_size": 4},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
 }
+MULTIMODAL_TEXT = {"qwen2_5_vl_text", "qwen3_vl_text"}  # test_loading.py has these
 TOKENS = {name: SIZES[name] for name in ("vocab_size", "bos_token_id", "eos_token_id", "pad_token_id")}
 SEQ2SEQ = {
     "t5": {
@@ -71,22 +94,63 @@ def assert_exact(adapter):
 
 
 def test_every_trusted_architecture_is_tested_here():
-    assert SHARING.keys() >= causal.TESTED
+    assert SHARING.keys() | COPYING.keys() | MULTIMODAL_TEXT >= causal.TESTED
 
 
 @pytest.mark.parametrize("pass_tokens", [13, 1024])
 @pytest.mark.parametrize("kind", SHARING)
 def test_shared_prefixes_match_a_forward_pass(kind, pass_tokens):
     adapter = adapter_for(tiny_model(kind, **SHARING[kind]))
-    adapter.pass_tokens = pass_tokens
+    adapter.passes.tokens = pass_tokens
     assert_exact(adapter)
     assert adapter.provenance().details["path"] == "shared prefixes"
 
 
-@pytest.mark.parametrize("kind", PLAIN)
-def test_models_that_cannot_share_take_the_plain_path_and_say_so(kind):
-    with pytest.warns(LlmcalWarning, match="plain path"):
-        assert_exact(adapter_for(tiny_model(kind, **PLAIN[kind])))
+@pytest.mark.parametrize("pass_tokens", [29, 1024])
+@pytest.mark.parametrize("kind", COPYING)
+def test_copied_states_match_a_forward_pass(kind, pass_tokens):
+    adapter = adapter_for(tiny_model(kind, **COPYING[kind]))
+    adapter.passes.tokens = pass_tokens
+    assert_exact(adapter)
+    assert adapter.path == "copied states"
+
+
+@pytest.mark.parametrize("kind", ["lfm2", "qwen3_5_text"])
+def test_a_hybrid_model_computes_its_shots_once(kind):
+    adapter, tokens = adapter_for(tiny_model(kind, **COPYING[kind])), []
+    logprobs_of(adapter, REQUESTS[:1])
+    adapter.model.get_input_embeddings().register_forward_hook(lambda _, x, __: tokens.append(x[0].numel()))
+    logprobs_of(adapter, [ask("Question: Why?\nAnswer:", " A", " B", shots=SHOTS)])
+    assert sum(tokens) <= len(adapter.tokenizer("Question: Why?\nAnswer:")["input_ids"])
+
+
+@allowing("slower")
+def test_a_state_space_model_is_exact_on_whichever_path_it_takes():
+    assert_exact(adapter_for(tiny_model("mamba", state_size=4)))
+
+
+@pytest.mark.parametrize("kind", ["llama", "granite"])
+def test_a_fault_of_our_own_is_not_hidden_as_a_slow_run(kind, monkeypatch):
+    def broken(*_):
+        raise RuntimeError("our own fault")
+
+    monkeypatch.setattr(attention, "_mixed", broken)
+    with pytest.raises(RuntimeError, match="our own fault"):
+        logprobs_of(adapter_for(tiny_model(kind)), REQUESTS)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss", "lfm2"])
+def test_hidden_states_are_those_of_a_forward_pass(kind):
+    adapter = adapter_for(tiny_model(kind, **(SHARING | COPYING)[kind]))
+    adapter.passes.tokens = 29
+    requests = [replace(request, hidden_states=True) for request in REQUESTS[:5]]
+    for (_, reply), encoded in zip(adapter.score(requests), adapter.encoder.encode(requests), strict=True):
+        with torch.no_grad():
+            states = adapter.model(
+                torch.tensor(encoded.contexts[:1]), output_hidden_states=True
+            ).hidden_states[1][0]
+        states = (states / states.square().mean(dim=1, keepdim=True).sqrt())[encoded.question_start :]
+        np.testing.assert_allclose(reply.hidden_state, torch.cat([states[-1], states.mean(dim=0)]), atol=1e-3)
 
 
 @pytest.mark.parametrize("share", [True, False])
@@ -183,16 +247,19 @@ def test_overflow_names_the_dtype():
 
 
 @pytest.mark.parametrize("share", [True, False])
-def test_passes_are_halved_when_memory_runs_out(share):
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("CUDA"), RuntimeError("DefaultCPUAllocator: not enough memory")]
+)
+def test_passes_are_halved_when_memory_runs_out(share, error):
     def limited(_, inputs):
         if inputs[0].numel() > 110:
-            raise torch.OutOfMemoryError("CUDA out of memory")
+            raise error
 
     adapter = adapter_for(tiny_model(), share_prefixes=share)
     adapter.model.model.embed_tokens.register_forward_pre_hook(limited)
     assert_exact(adapter)
-    assert adapter.pass_tokens < 256
-    assert adapter.share_prefixes == share
+    assert adapter.passes.tokens < 256
+    assert adapter.path == ("shared prefixes" if share else "plain")
 
 
 def test_a_model_that_is_handed_in_is_left_as_it_was():
@@ -228,4 +295,4 @@ def test_peft_adapters_load_from_a_folder(tiny_folder, tmp_path):
     loaded = open_local(str(tmp_path))
     np.testing.assert_allclose(logprobs_of(loaded, REQUESTS), expected, atol=1e-3)
     assert np.abs(expected - plain).max() > 0.1
-    assert not loaded.provenance().same_model(source)
+    assert loaded.provenance().weights != source.weights

@@ -2,7 +2,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmcal import LlmcalError
 from llmcal.adapters.hf.tokens import Encoder
 from llmcal.record.prompts import PromptFormat
 from tests.helpers import CHAT_TEMPLATE, ask, tiny_tokenizer
@@ -58,8 +57,7 @@ def test_shots_are_dropped_before_the_question_is_cut():
     assert (shorter.shots_dropped, shorter.truncated) == (1, False)
     cut = encode(request, max_length=5)
     assert (cut.shots_dropped, cut.truncated, len(cut.contexts[0])) == (3, True, 5)
-    with pytest.raises(LlmcalError, match="does not fit"):
-        encode(ask("Why?", " A", " a long answer" * 5), max_length=5)
+    assert "does not fit" in encode(ask("Why?", " A", " a long answer" * 5), max_length=5).reason
 
 
 def test_chat_prompts_have_a_fixed_date_and_take_arguments():

@@ -135,7 +135,7 @@ def test_a_lasting_fault_is_explained_and_loses_nothing(server, tmp_path, fault,
 def test_a_missing_option_is_bounded_counted_and_reported(server, fault):
     server.fault = lambda count, _: fault if count == 2 else None
     scores = score(server)
-    ((row, slot),) = np.argwhere(scores.bounded)
+    ((row, slot),) = np.argwhere(scores.features["bounded"])
     assert slot == 1
     assert -20 < scores.logprobs[row, 1] <= scores.logprobs[row, [0, 2, 3]].min()
     figures = llmcal.evaluate(scores)["pooled"]

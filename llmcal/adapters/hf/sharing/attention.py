@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from llmcal.adapters.hf.internals import attention_named
+from llmcal.adapters.hf.sharing.refusal import Unshareable
 from llmcal.adapters.hf.sharing.trie import visibility
 
 NAME = "llmcal_trie"
@@ -30,8 +32,30 @@ MAX_KEYS_PER_QUERY = 8  # bounds the copies of a long prefix that one call holds
 PathCache = dict[int, tuple[Tensor, Tensor]]  # by layer: keys and values, each (depth, Hk, D)
 
 
-class Unshareable(Exception):
-    """This model's attention cannot be run over a trie."""
+@dataclass(frozen=True)
+class Form:
+    """How one layer attends."""
+
+    scale: float
+    window: int | None
+    cap: float | None
+    sinks: Tensor | None  # (H,) a logit for each head, which takes attention and gives nothing
+
+
+def _mixed(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, form: Form) -> Tensor:
+    """q (blocks, Hk, H / Hk * B, D), k and v (blocks, Hk, L, D) -> like q"""
+    few_keys = q.is_cpu and q.dtype == torch.float32 and k.shape[2] < FUSED_FROM_KEYS
+    if not few_keys and not form.cap and form.sinks is None:
+        return scaled_dot_product_attention(q, k, v, mask, scale=form.scale)
+    logits = q @ k.mT
+    if form.cap:
+        logits.mul_(form.scale / form.cap).tanh_()
+    torch.add(mask, logits, alpha=form.cap or form.scale, out=logits)
+    mixed = logits.softmax(dim=-1, dtype=torch.float32).to(v.dtype) @ v
+    if form.sinks is None:
+        return mixed
+    sinks = form.sinks.repeat_interleave(q.shape[1] * q.shape[2] // len(form.sinks)).view(*q.shape[1:3], 1)
+    return mixed * torch.sigmoid(logits.float().logsumexp(dim=-1, keepdim=True) - sinks).to(v.dtype)
 
 
 @dataclass
@@ -83,26 +107,18 @@ class TriePass:
         self.path = torch.from_numpy(path)
         self.batches = list(self._batched(blocks))
 
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None
-    ) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, form: Form) -> Tensor:
         """query (N, H, D), key (N, Hk, D), value (N, Hk, Dv) -> (N, H, Dv)"""
         output = query.new_empty(*query.shape[:2], value.shape[2])
         key, value = self._after_path(key, value)
         flat = [x.reshape(-1, x.shape[2]) for x in (query, key, value)]
         for batch in self.batches:
-            nodes, rows, mask = batch.on(query, key.shape[1], window)
+            nodes, rows, mask = batch.on(query, key.shape[1], form.window)
             q, k, v = (
                 x.index_select(0, index).view(len(mask), key.shape[1], -1, x.shape[1])
                 for x, index in zip(flat, (nodes, rows, rows), strict=True)
             )
-            if cap or (q.is_cpu and q.dtype == torch.float32 and k.shape[2] < FUSED_FROM_KEYS):
-                weights = (q @ k.mT).mul_(scale / cap).tanh_() if cap else q @ k.mT
-                weights = torch.add(mask, weights, alpha=cap or scale, out=weights)
-                mixed = weights.softmax(dim=-1, dtype=torch.float32).to(v.dtype) @ v
-            else:
-                mixed = scaled_dot_product_attention(q, k, v, mask, scale=scale)
-            output.flatten(0, 1).index_copy_(0, nodes, mixed.flatten(0, 2))
+            output.flatten(0, 1).index_copy_(0, nodes, _mixed(q, k, v, mask, form).flatten(0, 2))
         return output
 
     def _after_path(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -128,8 +144,8 @@ class TriePass:
             batch, blocks = blocks[:count], blocks[count:]
             queries = np.stack([nodes for nodes, _, _ in batch])
             keys, visible = np.zeros((count, width), int), np.zeros((*queries.shape, width), bool)
-            for i, (_, own, seen) in enumerate(batch):
-                keys[i, : len(own)], visible[i, :, : len(own)] = own, seen
+            for i, (_, rows, seen) in enumerate(batch):
+                keys[i, : len(rows)], visible[i, :, : len(rows)] = rows, seen
             yield _Batch(queries, keys, visible, (self.depths[queries + self.known], self.depths[keys]))
 
 
@@ -138,12 +154,12 @@ _current: ContextVar[TriePass] = ContextVar(NAME)
 
 @contextmanager
 def attending(config: Any, trie_pass: TriePass) -> Iterator[None]:
-    original, token = config._attn_implementation, _current.set(trie_pass)
-    config._attn_implementation = NAME
+    AttentionInterface.register(NAME, _trie_attention)
+    token = _current.set(trie_pass)
     try:
-        yield
+        with attention_named(config, NAME):
+            yield
     finally:
-        config._attn_implementation = original
         _current.reset(token)
 
 
@@ -151,15 +167,13 @@ def _trie_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
 ) -> tuple[Tensor, None]:
     trie_pass = _current.get()
+    sinks = options.pop("s_aux", None)
     extras = {name for name, option in options.items() if isinstance(option, Tensor)} - HARMLESS_ARGUMENTS
     if extras or attention_mask is not None:
         raise Unshareable(f"its attention takes {', '.join(sorted(extras)) or 'a mask of its own'}")
     if query.shape[2] != trie_pass.size or key.shape[2] != trie_pass.size:
         raise Unshareable("it adds tokens of its own to the input")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    window, cap = options.get("sliding_window"), options.get("softcap")
+    form = Form(scale, options.get("sliding_window"), options.get("softcap"), sinks)
     query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
-    return trie_pass.attend(query, key, value, scale, window, cap)[None], None
-
-
-AttentionInterface.register(NAME, _trie_attention)
+    return trie_pass.attend(query, key, value, form)[None], None

@@ -1,18 +1,21 @@
 """The fast path of causal models: run a trie through the model, a pass at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from math import ceil
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from llmcal.adapters.hf.job import Job, Tap, layers_of
+from llmcal.adapters.hf.passes import Passes
 from llmcal.adapters.hf.patches import wrapped
 from llmcal.adapters.hf.readout import logits_at, token_logprobs
 from llmcal.adapters.hf.sharing import trie
-from llmcal.adapters.hf.sharing.attention import PathCache, TriePass, Unshareable, attending
+from llmcal.adapters.hf.sharing.attention import PathCache, TriePass, attending
+from llmcal.adapters.hf.sharing.refusal import Unshareable
 from llmcal.adapters.hf.tokens import Ids
 
 # Nodes to a block of attention. A larger block wastes work on its own mask, and copies a prefix less often.
@@ -20,38 +23,50 @@ SHALLOW_BLOCK_SIZE, DEEP_BLOCK_SIZE, ACCELERATOR_BLOCK_SIZE = 32, 64, 128
 DEEP_FROM = 256
 
 
-class SharedPrefixes:
+class PackedTrie:
     """Keeps the last path between calls, so that a task's shots are computed once."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model, self.config = model, model.config.get_text_config()
+    name = "shared prefixes"
+
+    def __init__(self, passes: Passes) -> None:
+        self.passes, self.model = passes, passes.model
+        self.config = self.model.config.get_text_config()
         self.cache: PathCache = {}
         self.cached: Ids = []
-        layers = getattr(model.get_decoder(), "layers", None) or getattr(model.get_decoder(), "h", [None])
-        self.last_mlp = getattr(layers[-1], "mlp", None)
+        layers = layers_of(self.model.get_decoder(), self.config.num_hidden_layers)
+        self.last_mlp = getattr(layers[-1], "mlp", None) if layers else None
 
-    def score(
-        self, pairs: Sequence[tuple[Ids, Ids]], temperatures: Sequence[float], max_tokens: int, max_reads: int
-    ) -> np.ndarray:
-        """(pairs, G): the log-probability of each continuation under each temperature."""
-        tree = trie.build(pairs, self.cached)
+    def run(self, job: Job) -> None:
+        tree = trie.build(job.pairs, self.cached)
         self.cached = []  # the cache is in no known state if a pass fails
-        totals = np.zeros((len(pairs), len(temperatures)))
         read_nodes = np.unique(tree.reads[:, 0])
-        start, size = 0, len(tree.tokens)
-        while start < size:
-            stop = start + ceil((size - start) / ceil((size - start) / max_tokens))  # even passes
-            stop = min([stop, *read_nodes[np.searchsorted(read_nodes, start) :][max_reads : max_reads + 1]])
-            reads = tree.reads[slice(*np.searchsorted(tree.reads[:, 0], [start, stop]))]
-            nodes, rows = np.unique(reads[:, 0], return_inverse=True)
-            logits = self._forward(tree.tokens[start:stop], tree.depths[start:stop], nodes - start)
-            if len(reads):
-                values = token_logprobs(logits, rows.tolist(), reads[:, 1].tolist(), temperatures)
-                np.add.at(totals, reads[:, 2], values)
-            del logits
+        start = 0
+        while start < len(tree.tokens):
+            stop = self._end_of_pass(start, len(tree.tokens), read_nodes)
+            self._run_pass(job, tree, start, stop)
             start = stop
         self.cached = tree.last_path
-        return totals
+
+    def _end_of_pass(self, start: int, size: int, read_nodes: np.ndarray) -> int:
+        """What is left goes into passes of even size, unless one would read too many logits."""
+        passes_left = ceil((size - start) / self.passes.tokens)
+        stop = start + ceil((size - start) / passes_left)
+        ahead = read_nodes[read_nodes >= start]
+        return min(stop, int(ahead[self.passes.reads])) if len(ahead) > self.passes.reads else stop
+
+    def _run_pass(self, job: Job, tree: trie.Trie, start: int, stop: int) -> None:
+        reads = tree.reads[slice(*np.searchsorted(tree.reads[:, 0], [start, stop]))]
+        nodes, rows = np.unique(reads[:, 0], return_inverse=True)
+        with Tap().on(self.model.get_decoder(), self.config.num_hidden_layers, bool(tree.questions)) as tap:
+            logits = self._forward(tree.tokens[start:stop], tree.depths[start:stop], nodes - start)
+        if len(reads):
+            values = token_logprobs(logits, rows.tolist(), reads[:, 1].tolist(), job.temperatures)
+            np.add.at(job.totals, reads[:, 2], values)
+        if tree.questions:
+            (states,) = tap.states(stop - start)
+            for index, question in tree.questions.items():
+                if len(here := question[(question >= start) & (question < stop)]):
+                    job.add_states(states[here - start], index, ends_question=question[-1] < stop)
 
     def _forward(self, tokens: np.ndarray, depths: np.ndarray, read: np.ndarray) -> Tensor:
         device = self.model.device
@@ -67,6 +82,7 @@ class SharedPrefixes:
                 (read - len(tokens)).tolist(),
                 input_ids=torch.tensor(tokens[None], device=device),
                 position_ids=torch.tensor(depths[None], device=device),
+                use_cache=False,
             )
         if trie_pass.layers_run < self.config.num_hidden_layers:
             raise Unshareable("not all of its layers use transformers' attention interface")
@@ -78,9 +94,10 @@ class SharedPrefixes:
         def forward(original: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
             if args or kwargs or hidden.ndim != 3:
                 return original(hidden, *args, **kwargs)
-            output = original(hidden[:, read])
-            if not isinstance(output, Tensor):
-                return original(hidden)
-            return output.new_zeros(hidden.shape).index_copy_(1, read.to(output.device), output)
+            result = original(hidden[:, read])
+            # Some mixtures of experts also give their router's scores.
+            output, *others = result if isinstance(result, tuple) else (result,)
+            whole = output.new_zeros(hidden.shape).index_copy_(1, read.to(output.device), output)
+            return (whole, *others) if isinstance(result, tuple) else whole
 
         return wrapped(self.last_mlp, forward) if self.last_mlp is not None else nullcontext()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from llmcal.adapters.hf.job import Pair
 from llmcal.adapters.hf.tokens import Ids, common_length
 
 
@@ -14,26 +15,33 @@ class Trie:
     depths: np.ndarray  # (N,) the position of each node in its sequence
     reads: np.ndarray  # (R, 3) node, token predicted there, index of the pair; sorted by node
     last_path: Ids  # the tokens from the root to the last node
+    questions: dict[int, np.ndarray]  # by the index of each watched pair: the nodes of its question
 
 
-def build(pairs: Sequence[tuple[Ids, Ids]], cached: Ids) -> Trie:
-    """Lay out (context, continuation) pairs, leaving out the start that they share with `cached`."""
-    inputs = [context + continuation[:-1] for context, continuation in pairs]
-    # A position whose logits are read must be computed, even if its keys and values are at hand.
-    previous = cached[: min(len(context) for context, _ in pairs) - 1]
+def build(pairs: Sequence[Pair], cached: Ids) -> Trie:
+    """Lay out the pairs, leaving out the start that they share with `cached`."""
+    inputs = [pair.context + pair.continuation[:-1] for pair in pairs]
+    # A position whose logits or states are read must be computed, even if its keys and values are at hand.
+    first_read = min(pair.question.start if pair.watched else len(pair.context) - 1 for pair in pairs)
+    previous = cached[:first_read]
     path = [-1] * len(previous)  # the node at each depth of the previous sequence
     tokens: Ids = []
     depths: list[int] = []
     reads: list[tuple[int, int, int]] = []
+    questions = {}
     for index in sorted(range(len(pairs)), key=inputs.__getitem__):
-        sequence, (context, continuation) = inputs[index], pairs[index]
+        sequence, pair = inputs[index], pairs[index]
         shared = common_length(previous, sequence)
         path[shared:] = range(len(tokens), len(tokens) + len(sequence) - shared)
         tokens += sequence[shared:]
         depths += range(shared, len(sequence))
-        reads += [(path[len(context) - 1 + i], token, index) for i, token in enumerate(continuation)]
+        reads += [
+            (path[len(pair.context) - 1 + i], token, index) for i, token in enumerate(pair.continuation)
+        ]
+        if pair.watched:
+            questions[index] = np.array(path[pair.question.start : pair.question.stop])
         previous = sequence
-    return Trie(np.array(tokens), np.array(depths), np.array(sorted(reads)), previous)
+    return Trie(np.array(tokens), np.array(depths), np.array(sorted(reads)), previous, questions)
 
 
 def visibility(depths: np.ndarray) -> np.ndarray:

@@ -1,0 +1,168 @@
+"""Models with a classification head: over their own labels, or an NLI model over any."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.special import log_softmax
+
+from llmcal.adapters.contract import Failed, Scored
+from llmcal.adapters.hf import checksums
+from llmcal.adapters.hf.job import Tap
+from llmcal.adapters.hf.passes import Passes, context_window
+from llmcal.adapters.hf.patches import evaluating
+from llmcal.errors import LlmcalError, first_few
+from llmcal.record.provenance import Provenance
+from llmcal.record.request import Bare, Request
+
+HYPOTHESIS = "This example is {}."  # as in transformers' own pipeline
+
+Texts = tuple[str] | tuple[str, str]
+
+
+def is_classifier(config: Any) -> bool:
+    return any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ())
+
+
+def head_labels(config: Any) -> list[str]:
+    """One output is the log-odds of class 1."""
+    return (
+        [str(config.id2label[slot]) for slot in range(config.num_labels)]
+        if config.num_labels > 1
+        else ["0", "1"]
+    )
+
+
+def entailment(labels: list[str]) -> int | None:
+    return next((slot for slot, label in enumerate(labels) if label.lower().startswith("entail")), None)
+
+
+def labels_for_file(config: Any, written: list[str]) -> list[str] | None:
+    """The head's labels. None where an NLI model is to classify into the file's own."""
+    labels = head_labels(config)
+    known = {label.casefold() for label in labels}
+    fits = all(text.casefold() in known or text.isdecimal() for text in written)
+    if not fits and _are_unnamed(labels):
+        raise LlmcalError(
+            f"the model's config does not name its {len(labels)} labels. Give them with --labels, in the "
+            "order of its outputs"
+        )
+    return labels if fits or entailment(labels) is None else None
+
+
+class ClassifierAdapter:
+    chunk_size = 64
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        *,
+        name: str | None = None,
+        revision: str | None = None,
+        max_length: int | None = None,
+        length_cap: int | None = None,
+        share_prefixes: bool = True,
+    ) -> None:
+        self.model, self.tokenizer, self.revision = model, tokenizer, revision
+        self.name = name or model.config.name_or_path or type(model).__name__
+        if (
+            model.config.problem_type in ("multi_label_classification", "regression")
+            and model.config.num_labels > 1
+        ):
+            raise LlmcalError(f"{self.name} scores each label apart, and does not choose one of them")
+        self.labels, self.passes = head_labels(model.config), Passes(model, self.name)
+        limit = min(
+            context_window(model.config.get_text_config(), tokenizer), int(tokenizer.model_max_length)
+        )
+        self.max_length = min(limit, max_length or length_cap or limit)
+
+    def provenance(self) -> Provenance:
+        return replace(self._identity, details=self._identity.details | {"head": first_few(self.labels, 10)})
+
+    def score(
+        self, requests: Sequence[Request], sampling_temperatures: Sequence[float] = ()
+    ) -> Iterator[tuple[int, Scored | Failed]]:
+        if any(request.shots or request.chat for request in requests):
+            raise LlmcalError(
+                f"{self.name} is a classifier, which takes no prompt: leave out --shots and --chat"
+            )
+        plans = [plan(request.bare, self.labels, self.name) for request in requests]
+        inputs = list(dict.fromkeys(texts for asked, _ in plans for texts in asked))
+        watch = any(request.hidden_states for request in requests)
+        with evaluating(self.model):
+            outputs = self.passes.within_memory(lambda: self._run(inputs, watch))
+        for index, (asked, slots) in enumerate(plans):
+            logits, cut, states = zip(*(outputs[texts] for texts in asked), strict=True)
+            values = np.array(logits)[:, slots].ravel()
+            if not np.isfinite(values).all():
+                raise LlmcalError(
+                    f"{self.name} gave NaN or infinite logits in {checksums.dtype_name(self.model)}"
+                )
+            summary = np.mean(states, axis=0) if watch else None
+            yield index, Scored(log_softmax(values), truncated=any(cut), hidden_state=summary)
+
+    def _run(
+        self, inputs: list[Texts], watch: bool
+    ) -> dict[Texts, tuple[np.ndarray, bool, np.ndarray | None]]:
+        """For each input: its logits, whether it was cut, and a summary of its hidden states."""
+        encoded = {texts: self._encode(texts) for texts in inputs}
+        waiting = sorted(inputs, key=lambda texts: -len(encoded[texts][0]["input_ids"]))
+        # Without a padding token, a model cannot tell where a row of a batch ends.
+        can_pad = (
+            self.tokenizer.pad_token_id is not None
+            and self.tokenizer.pad_token_id == self.model.config.get_text_config().pad_token_id
+        )
+        outputs = {}
+        while waiting:
+            size = max(1, self.passes.tokens // len(encoded[waiting[0]][0]["input_ids"])) if can_pad else 1
+            batch, waiting = waiting[:size], waiting[size:]
+            rows = [encoded[texts][0] for texts in batch]
+            tensors = self.tokenizer.pad(rows, padding=can_pad, padding_side="right", return_tensors="pt").to(
+                self.model.device
+            )
+            with Tap().on(self.model, self.model.config.get_text_config().num_hidden_layers, watch) as tap:
+                logits = self.model(**tensors).logits.float().cpu()
+            if logits.shape[1] == 1:
+                logits = torch.cat([torch.zeros_like(logits), logits], dim=1)
+            states = tap.states(tensors["input_ids"].shape[1]) if watch else None
+            for row, texts in enumerate(batch):
+                tokens = None if states is None else states[row, : len(rows[row]["input_ids"])]
+                summary = None if tokens is None else np.concatenate([tokens[-1], tokens.mean(axis=0)])
+                outputs[texts] = logits[row].numpy().astype(float), encoded[texts][1], summary
+        return outputs
+
+    def _encode(self, texts: Texts) -> tuple[Any, bool]:
+        encoded = self.tokenizer(*texts, split_special_tokens=True, verbose=False)
+        if len(encoded["input_ids"]) <= self.max_length:
+            return encoded, False
+        return self.tokenizer(
+            *texts, split_special_tokens=True, truncation=True, max_length=self.max_length
+        ), True
+
+    @cached_property
+    def _identity(self) -> Provenance:
+        return checksums.describe(self.model, self.tokenizer, self.name, self.revision, self.max_length, [])
+
+
+def plan(bare: Bare, labels: list[str], name: str) -> tuple[list[Texts], list[int]]:
+    """The inputs for one question, and the outputs that hold its options' logits."""
+    known, options = ([text.casefold() for text in texts] for texts in (labels, bare.options))
+    context = "\n".join(bare.context.values())
+    texts: Texts = (context, bare.question) if context else (bare.question,)
+    if set(options) <= set(known):
+        return [texts], [known.index(option) for option in options]
+    if (slot := entailment(labels)) is not None:
+        hypothesis = bare.instruction if "{}" in bare.instruction else HYPOTHESIS
+        return [("\n".join(texts), hypothesis.replace("{}", option)) for option in bare.options], [slot]
+    if _are_unnamed(labels) and len(options) == len(labels):
+        return [texts], list(range(len(labels)))
+    raise LlmcalError(f"{name} classifies into {first_few(labels, 10)}, not into {first_few(bare.options)}")
+
+
+def _are_unnamed(labels: list[str]) -> bool:
+    return all(re.fullmatch(r"(LABEL_)?\d+", label) for label in labels)

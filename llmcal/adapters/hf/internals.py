@@ -1,0 +1,58 @@
+"""Every private name of torch, transformers and accelerate that llmcal leans on. A test holds each."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from torch import Tensor, nn
+from transformers.utils import cached_file
+
+
+def has_onednn_linear() -> bool:
+    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def inner_tensors(tensor: Tensor) -> list[Tensor] | None:
+    """The plain tensors that a quantised tensor of torchao's is made of. None for any other."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return None
+    names, _ = tensor.__tensor_flatten__()
+    return [getattr(tensor, name) for name in names]
+
+
+def forward_name(module: nn.Module) -> str:
+    """accelerate moves inputs and offloaded weights in `forward`, and calls `_old_forward` from there."""
+    return "_old_forward" if hasattr(module, "_old_forward") else "forward"
+
+
+def has_process_group() -> bool:
+    return bool(PartialState._shared_state)
+
+
+def keeps_a_state(model: Any) -> bool:
+    return bool(getattr(model, "_is_stateful", False))
+
+
+def takes_other_attention(model: Any) -> bool:
+    return bool(model._can_set_attn_implementation())
+
+
+@contextmanager
+def attention_named(config: Any, name: str) -> Iterator[None]:
+    original = config._attn_implementation
+    config._attn_implementation = name
+    try:
+        yield
+    finally:
+        config._attn_implementation = original
+
+
+def optional_file(model: str, name: str, revision: str | None) -> str | None:
+    """The path of one of a model's files, or None if it has none of that name."""
+    return cached_file(model, name, revision=revision, _raise_exceptions_for_missing_entries=False)

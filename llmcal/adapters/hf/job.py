@@ -1,0 +1,126 @@
+"""Pairs of context and continuation to be scored together, and what the forward passes have given so far."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from llmcal.adapters.hf.tokens import Ids
+from llmcal.errors import LlmcalError
+
+WATCHED_LAYERS = 5
+
+
+@dataclass(frozen=True)
+class Pair:
+    context: Ids
+    continuation: Ids
+    question_start: int = 0  # the tokens before this are the instruction and the shots
+    watched: bool = False  # summarise the hidden states of its question
+
+    @property
+    def length(self) -> int:
+        """The last token is predicted, and never read."""
+        return len(self.context) + len(self.continuation) - 1
+
+    @property
+    def question(self) -> range:
+        """Its positions. Models park their attention on the very first token, whose state says nothing."""
+        return range(min(max(self.question_start, 1), len(self.context) - 1), len(self.context))
+
+
+@dataclass(frozen=True)
+class Row:
+    """One distinct input of a padded batch, and the pairs whose continuations are read from its end."""
+
+    context: Ids
+    forced: Ids  # the continuation less its last token
+    pairs: list[int]
+
+
+@dataclass
+class Job:
+    pairs: Sequence[Pair]
+    temperatures: Sequence[float]
+    totals: np.ndarray = field(init=False)  # (pairs, G) log-probabilities
+    summaries: dict[int, np.ndarray] = field(
+        default_factory=dict
+    )  # by pair: (2, d), the last state and the mean
+
+    def __post_init__(self) -> None:
+        self.totals = np.zeros((len(self.pairs), len(self.temperatures)))
+
+    @property
+    def watches(self) -> bool:
+        return any(pair.watched for pair in self.pairs)
+
+    def part(self, indexes: Sequence[int]) -> "Job":
+        return Job([self.pairs[index] for index in indexes], self.temperatures)
+
+    def absorb(self, indexes: Sequence[int], part: "Job") -> None:
+        self.totals[list(indexes)] = part.totals
+        self.summaries |= {indexes[place]: summary for place, summary in part.summaries.items()}
+
+    def rows(self) -> list[Row]:
+        """Options that differ only in their last token, as letters do, share one input."""
+        rows: dict[tuple[Any, ...], Row] = {}
+        for index, pair in enumerate(self.pairs):
+            forced = pair.continuation[:-1]
+            rows.setdefault((tuple(pair.context), tuple(forced)), Row(pair.context, forced, [])).pairs.append(
+                index
+            )
+        return list(rows.values())
+
+    def add_states(self, states: np.ndarray, index: int, ends_question: bool = True) -> None:
+        """`states` (tokens, d) are of some of this pair's question tokens, in their order."""
+        summary = self.summaries.setdefault(index, np.zeros((2, states.shape[1]), np.float32))
+        summary[1] += states.sum(axis=0) / len(self.pairs[index].question)
+        if ends_question:
+            summary[0] = states[-1]
+
+    def add_batch_states(self, states: np.ndarray, batch: Sequence[Row], skipped: int = 0) -> None:
+        """`states` (B, L, d) are of a padded batch, whose contexts lack their first `skipped` tokens."""
+        for row, row_states in zip(batch, states, strict=True):
+            for index in row.pairs:
+                if self.pairs[index].watched:
+                    question = self.pairs[index].question
+                    self.add_states(row_states[question.start - skipped : question.stop - skipped], index)
+
+
+class Tap:
+    """Keeps what goes into five layers, from a third of the depth up, during one forward pass."""
+
+    def __init__(self) -> None:
+        self._inputs: list[Tensor] = []
+
+    @contextmanager
+    def on(self, stack: nn.Module, depth: int, wanted: bool) -> Iterator["Tap"]:
+        with ExitStack() as hooks:
+            layers = layers_of(stack, depth) if wanted else []
+            if wanted and not layers:
+                raise LlmcalError("cannot find this model's layers, to read their hidden states")
+            for place in (
+                np.unique(np.linspace(depth / 3, depth - 1, WATCHED_LAYERS).round()) if wanted else ()
+            ):
+                hooks.enter_context(
+                    layers[int(place)].register_forward_pre_hook(self._keep, with_kwargs=True)
+                )
+            yield self
+
+    def _keep(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        states = (args[0] if args else kwargs["hidden_states"]).float()
+        # Each token's state is scaled to one size, so that a few huge ones do not rule the mean.
+        self._inputs.append(nn.functional.rms_norm(states, states.shape[-1:]))
+
+    def states(self, width: int) -> np.ndarray:
+        """(B, width, layers * d): the last `width` tokens, as prompt tuning adds some at the start."""
+        return torch.cat([states[:, -width:].cpu() for states in self._inputs], dim=-1).numpy()
+
+
+def layers_of(stack: nn.Module, depth: int) -> Sequence[nn.Module]:
+    lists = (module for module in stack.modules() if isinstance(module, nn.ModuleList))
+    return next((layers for layers in lists if len(layers) == depth), [])

@@ -1,0 +1,115 @@
+"""Before the first question, learn what a server takes and what its log-probabilities mean."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from llmcal.adapters.served.dialect import THINKING_OFF
+from llmcal.adapters.served.endpoint import WITHOUT_LOGPROBS, Endpoint, NoLogprobsError
+from llmcal.adapters.served.replies import Reply
+from llmcal.adapters.served.server import Refused
+from llmcal.errors import LlmcalError, warn
+from llmcal.record.prompts import PromptFormat
+from llmcal.record.request import Request
+
+QUESTION = "Pick a letter at random.\nA. one\nB. two\nC. three\nAnswer:"
+PROBE_TEMPERATURE = 2.0
+PROBE_TOKENS = 16  # enough to see whether it opens a thought
+ONE_TOKEN = (
+    "a reply lists only one token, which is no distribution: every other option has just an upper bound. "
+    "If that is common, use --confidence votes or stated"
+)
+
+
+@dataclass(frozen=True)
+class Findings:
+    thinks: bool  # it has a thinking mode of its own
+    always_thinks: bool
+    includes_temperature: bool | None = None  # its log-probabilities do; None if that cannot be told
+
+
+def probe(endpoint: Endpoint, prompt: PromptFormat) -> Findings:
+    request = Request((QUESTION,), (), chat=prompt.chat, chat_args=prompt.chat_args)
+    signals = prompt.asking.confidence
+    needs_logprobs = "logits" in signals or "self-check" in signals
+    outcome = _try(endpoint, request, needs_logprobs)
+    thinks = isinstance(outcome, Reply) and outcome.thinks
+    # Some models give log-probabilities only when they do not reason.
+    may_think = prompt.chat and (thinks or not isinstance(outcome, Reply))
+    if may_think and (quiet := _without_thinking(endpoint, request, needs_logprobs)):
+        outcome, thinks = quiet, True
+        if not prompt.asking.think:
+            warn(
+                "this model thinks by default, and is asked not to. To measure it as it thinks, pass --think"
+            )
+    if isinstance(outcome, Refused):
+        advice = (
+            "Check the key in the variable that --api-key-env names"
+            if outcome.status == 403
+            else "See --extra-body"
+        )
+        raise LlmcalError(f"{outcome}. {WITHOUT_LOGPROBS if 'logprob' in str(outcome) else advice}")
+    if isinstance(outcome, LlmcalError):
+        raise outcome
+    if "temperature" in endpoint.dialect.refused and prompt.asking.sampling_temperature != 1:
+        raise LlmcalError(
+            "this model takes no sampling temperature but its own: leave out --sampling-temperature"
+        )
+    if not needs_logprobs:
+        return Findings(thinks, outcome.thinks)
+    if outcome.thinks:
+        raise LlmcalError(
+            "this model opens every reply with a thought, so its first token is no answer. Turn that off "
+            "with --extra-body, or use --confidence votes or --confidence stated"
+        )
+    return Findings(thinks, False, _includes_temperature(endpoint, request, outcome.top))
+
+
+def _try(endpoint: Endpoint, request: Request, needs_logprobs: bool) -> Reply | Refused | NoLogprobsError:
+    """Asks until the server takes the dialect, or there is none left to try."""
+    while True:
+        try:
+            if needs_logprobs:
+                return endpoint.first_token(request, 0)
+            return endpoint.complete(request, 0, PROBE_TOKENS, temperature=0.5, seed=0)
+        except NoLogprobsError as error:
+            return error
+        except Refused as refusal:
+            if (dialect := endpoint.dialect.after_refusal(str(refusal))) is None:
+                return refusal
+            endpoint.dialect = dialect
+
+
+def _without_thinking(endpoint: Endpoint, request: Request, needs_logprobs: bool) -> Reply | None:
+    """Keeps the first switch that works in the endpoint's dialect."""
+    before = endpoint.dialect
+    for switch in THINKING_OFF:
+        # What it refused while reasoning, it may take now.
+        endpoint.dialect = replace(before, thinking_off=switch, refused=frozenset())
+        outcome = _try(endpoint, request, needs_logprobs)
+        if isinstance(outcome, Reply) and not outcome.thinks:
+            return outcome
+    endpoint.dialect = before
+    return None
+
+
+def _includes_temperature(endpoint: Endpoint, request: Request, plain: dict[str, float]) -> bool | None:
+    heated = {}
+    with suppress(Refused, NoLogprobsError):
+        if "temperature" not in endpoint.dialect.refused:
+            heated = endpoint.first_token(request, 0, PROBE_TEMPERATURE).top
+    pairs = np.array([(plain[token], heated[token]) for token in plain if token in heated]).reshape(-1, 2)
+    can_tell = len(pairs) > 1 and pairs[:, 0].std() > 0.05
+    ratio = pairs[:, 1].std() / pairs[:, 0].std() if can_tell else np.nan
+    if abs(ratio * PROBE_TEMPERATURE - 1) < 0.2:
+        warn(
+            "this server's log-probabilities include the sampling temperature. Scores are taken at 1; "
+            "for log-probabilities taken at another, pass --sampling-temperature to `predict`"
+        )
+        return True
+    if abs(ratio - 1) < 0.2:
+        warn("this server's log-probabilities do not include the sampling temperature: T holds at any")
+        return False
+    warn("cannot tell whether this server's log-probabilities include the sampling temperature: ask at 1")
+    return None

@@ -1,0 +1,178 @@
+"""Send requests to one server: its key, retries, several at once, and its refusals in plain words."""
+
+import os
+import queue
+import re
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import openai
+
+from llmcal.errors import LlmcalError, printable, warn
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+# By the variable that holds a key by default: the host that it is for.
+KEY_HOSTS = {"OPENAI_API_KEY": "api.openai.com", "TYPESAFE_API_KEY": "api.typesafe.ai"}
+# The SDK adds an organisation, a project and any custom headers from the environment, whatever the host.
+NEUTRAL_HEADERS = (
+    "host",
+    "accept",
+    "accept-encoding",
+    "connection",
+    "content-type",
+    "content-length",
+    "user-agent",
+)
+RESUME = "The same command goes on from the scores that are stored"
+
+
+class Refused(LlmcalError):
+    """The server turned the request itself down, so sending it again would not help."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Server:
+    def __init__(
+        self,
+        default_key_env: str,
+        *,
+        base_url: str,
+        api_key_env: str | None,
+        concurrency: int,
+        timeout: float,
+        retries: int,
+        extra_body: dict[str, Any] | None,
+    ) -> None:
+        self.url, self.concurrency, self.extra_body = _checked_url(base_url), concurrency, extra_body or {}
+        self._host = urlsplit(self.url).hostname
+        self._key = _key(api_key_env, default_key_env, self._host)
+        self._worker = threading.local()
+        self._client = openai.OpenAI(
+            base_url=self.url,
+            api_key=self._key or "none",
+            timeout=timeout,
+            max_retries=retries,
+            # Without redirects, the key goes to this URL only.
+            http_client=openai.DefaultHttpxClient(
+                follow_redirects=False, event_hooks={"request": [self._prepare]}
+            ),
+        )
+
+    def post(self, path: str, body: dict[str, Any], *, retry: bool = True) -> Any:
+        """The reply is untyped, because servers differ from OpenAI in its shape."""
+        client = self._client if retry else self._client.with_options(max_retries=0)
+        try:
+            return client.post(path, body=body, cast_to=object)
+        except openai.OpenAIError as error:
+            raise self._explained(error) from None  # the cause may quote the key
+        except ValueError:
+            raise LlmcalError(f"{self.url} did not reply with JSON. {RESUME}") from None
+
+    def with_extras(self, body: dict[str, Any]) -> dict[str, Any]:
+        """The user's fields win, and a null among them takes a field out."""
+        return {name: value for name, value in (body | self.extra_body).items() if value is not None}
+
+    def each(self, work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[tuple[int, Result]]:
+        """Results as they come. After a failure nothing new starts, but replies under way are still given.
+
+        The threads are daemons, so that Ctrl-C need not wait for a slow reply.
+        """
+        waiting, results = iter(list(enumerate(items))), queue.SimpleQueue[tuple[int, Any] | None]()
+        failed, abandoned = threading.Event(), threading.Event()
+
+        def run() -> None:
+            self._worker.abandoned = abandoned
+            while not failed.is_set() and not abandoned.is_set() and (entry := next(waiting, None)):
+                try:
+                    results.put((entry[0], work(entry[1])))
+                except Exception as error:  # raised again in the caller's thread
+                    failed.set()
+                    results.put((entry[0], error))
+            results.put(None)
+
+        running, failure = min(self.concurrency, len(items)), None
+        try:
+            for _ in range(running):
+                threading.Thread(target=run, daemon=True).start()
+            while running:
+                if (result := results.get()) is None:
+                    running -= 1
+                elif isinstance(result[1], Exception):
+                    failure = failure or result[1]
+                else:
+                    yield result
+        finally:
+            abandoned.set()
+        if failure:
+            raise failure
+
+    def _prepare(self, request: Any) -> None:
+        """Runs before each request, the SDK's own retries included."""
+        abandoned = getattr(self._worker, "abandoned", None)
+        if abandoned and abandoned.is_set():
+            raise LlmcalError("the run has ended")
+        if self._host != KEY_HOSTS["OPENAI_API_KEY"]:
+            for name in [name for name in request.headers if name.lower() not in NEUTRAL_HEADERS]:
+                del request.headers[name]
+        request.headers["Authorization"] = f"Bearer {self._key or 'none'}"
+
+    def _explained(self, error: Exception) -> LlmcalError:
+        if isinstance(error, openai.APITimeoutError):
+            return LlmcalError(f"{self.url} timed out, also on retries: raise --timeout. {RESUME}")
+        if not isinstance(error, openai.APIStatusError):
+            return LlmcalError(f"cannot reach {self.url}. {RESUME}")
+        status = error.status_code
+        said = f"{self.url} answered {status}: {self._redacted(error.response.text)}"
+        if status in (400, 403, 413, 422):
+            return Refused(said, status)
+        advice = {
+            401: "Check the key in the variable that --api-key-env names",
+            404: "Check --model, --chat, and that --base-url ends in /v1",
+            429: f"{RESUME}, best with less --concurrency",
+        }
+        return LlmcalError(f"{said}. {advice.get(status, RESUME)}")
+
+    def _redacted(self, text: str) -> str:
+        """Servers quote a key whole, or its start and its end around some stars."""
+
+        def hidden(word: re.Match[str]) -> str:
+            pieces = [piece for piece in re.split(r"[*.…]+", word[0]) if len(piece) >= 4]
+            is_masked = len(pieces) > 0 and re.search(r"[*…]|\.\.\.", word[0])
+            quotes_key = any(piece in self._key and (is_masked or len(piece) >= 8) for piece in pieces)
+            return "***" if quotes_key or word[0].startswith("sk-") else word[0]
+
+        text = text[:5000].replace(self._key, "***") if self._key else text[:5000]
+        return printable(" ".join(re.sub(r"[\w*.…\-]+", hidden, text).split()))[:400]
+
+
+def _key(chosen: str | None, default: str, host: str | None) -> str:
+    variable = chosen or default
+    key = os.environ.get(variable, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise LlmcalError(f"${variable} holds characters that no API key has")
+    if chosen and not key:
+        warn(f"${chosen} is empty, so no key is sent")
+    if key and not chosen and host != KEY_HOSTS[default]:
+        warn(f"the key in ${default} goes to {host}. To send another, name its variable with --api-key-env")
+    return key
+
+
+def _checked_url(url: str) -> str:
+    try:
+        parts = urlsplit(url.strip())
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise LlmcalError("--base-url must look like http://HOST:PORT/v1")
+    if parts.username or parts.password or parts.query:
+        raise LlmcalError(
+            "--base-url is stored with the scores, so it may hold no key or query: use --api-key-env"
+        )
+    return parts.geturl().rstrip("/")

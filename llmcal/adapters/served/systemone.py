@@ -1,0 +1,77 @@
+"""Decision models behind the System One API, which give a probability for each option."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from llmcal.adapters.contract import Failed, Scored
+from llmcal.adapters.served.replies import MISSHAPEN
+from llmcal.adapters.served.server import Refused, Server
+from llmcal.errors import LlmcalError
+from llmcal.record.files import digest
+from llmcal.record.prompts import Asking, PromptFormat, option_name
+from llmcal.record.provenance import Provenance
+from llmcal.record.request import Request
+
+NAME = "answer"  # of the one question in each request
+INSTRUCTION = "Choose the option that answers the question."
+SMALLEST = 1e-12
+
+
+class SystemOneAdapter:
+    def __init__(self, model: str, prompt: PromptFormat, **options: Any) -> None:
+        if (
+            prompt.shots
+            or prompt.chat
+            or prompt.style == "open"
+            or prompt.asking != Asking(orders=prompt.asking.orders)
+        ):
+            raise LlmcalError(
+                "a decision model takes only a question, its options and an instruction: leave out --shots, "
+                "--chat, --pmi, --think, --confidence and --style open"
+            )
+        self.model, self.server = model, Server("TYPESAFE_API_KEY", **options)
+        self.chunk_size = 4 * self.server.concurrency
+        self._path = "/systemone" if self.server.url.endswith("/v1") else "/v1/systemone"
+
+    def provenance(self) -> Provenance:
+        extras = digest(self.server.extra_body) if self.server.extra_body else None
+        return Provenance(
+            self.model, settings={"base_url": self.server.url, "api": "systemone", "extra_body": extras}
+        )
+
+    def score(
+        self, requests: Sequence[Request], sampling_temperatures: Sequence[float] = ()
+    ) -> Iterator[tuple[int, Scored | Failed]]:
+        return self.server.each(self._score_one, requests)
+
+    def _score_one(self, request: Request) -> Scored | Failed:
+        options = request.bare.options
+        criteria: dict[str, str | None] = dict.fromkeys(options)
+        if len(criteria) < len(options):  # twins need names of their own
+            criteria = {option_name(slot): option for slot, option in enumerate(options)}
+        question = {
+            "type": "choice",
+            "instructions": request.bare.instruction or INSTRUCTION,
+            "criteria": criteria,
+        }
+        body = {"model": self.model, "state": request.bare.text, "questions": {NAME: question}}
+        try:
+            reply = self.server.post(self._path, self.server.with_extras(body))
+        except Refused as error:
+            if error.status == 403:
+                raise
+            return Failed(str(error))
+        try:
+            p = np.array([reply["answers"][NAME]["probabilities"][name] for name in criteria], float)
+        except MISSHAPEN:
+            return Failed("the reply lacks a probability for each option")
+        if not ((p >= 0) & (p <= 1 + 1e-6)).all() or abs(p.sum() - 1) > 0.1:
+            return Failed(f"the reply's probabilities sum to {p.sum():.3g}, or lie outside 0 to 1")
+        # A server that rounds gives 0 for anything under half of its last digit.
+        digits = next(
+            (digits for digits in range(2, 9) if np.allclose(p.round(digits), p, rtol=0, atol=1e-13)), None
+        )
+        floor = 0.5 * 10.0**-digits if digits else SMALLEST
+        return Scored(np.log(np.maximum(p, floor)), bounded=p < floor)

@@ -1,0 +1,123 @@
+"""From a record to the batches that methods and statistics take."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from llmcal.errors import LlmcalError, first_few
+from llmcal.record.features import SIGNAL
+from llmcal.record.scores import Kind, Scores
+from llmcal.stats import folds
+from llmcal.stats.batch import QUESTION_KEY, Batch, ConfidenceBatch, OptionBatch, Slots, log_softmax
+
+FOR_METHODS = ("lengths", "prior_logprobs", "hidden_state")  # with every signal
+LOG_MASS = "log_mass"  # a feature: what normalising took from each option's log-probability
+DOUBTFUL = "doubtful"  # a feature: a rule for abstaining never answers this question
+FEW_OPTIONS = 32
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """A record's answered questions, in an order and in folds that do not depend on that of its rows."""
+
+    pooled: Batch
+    tasks: dict[str, Batch]
+
+
+def labelled(scores: Scores, sampling_temperature: float = 1.0) -> Labelled:
+    if not len(scores):
+        raise LlmcalError("there are no questions")
+    answered = scores.answered
+    if unlabelled := np.sum(answered & ~scores.labelled):
+        raise LlmcalError(
+            f"{unlabelled:,} of the {len(scores):,} questions have no label: only `predict` takes those"
+        )
+    if not answered.any():
+        raise LlmcalError(f"every question was set aside: {first_few(set(scores.features['set_aside']), 2)}")
+    usable = scores if answered.all() else scores.take(answered)
+    whole = replace(to_batch(usable, sampling_temperature), rows=np.flatnonzero(answered))
+    if "fold_key" in usable.features:
+        keys = np.array([int(key or "0", 16) for key in usable.features["fold_key"]], np.uint64)
+        whole = replace(whole, features=whole.features | {QUESTION_KEY: keys})
+    ordered = _in_folds(whole, usable)
+    pooled = whole.take(np.concatenate([rows for rows, _ in ordered.values()]))
+    pooled = replace(pooled, folds=np.concatenate([dealt for _, dealt in ordered.values()]))
+    if len(ordered) == 1:
+        return Labelled(pooled, dict.fromkeys(ordered, pooled))
+    tasks = {}
+    for task, (rows, dealt) in ordered.items():
+        batch = replace(whole.take(rows), folds=dealt)
+        if isinstance(batch, OptionBatch):
+            batch = replace(batch, slots=_slots(usable.take(rows)))
+        tasks[task] = batch
+    return Labelled(pooled, tasks)
+
+
+def to_batch(scores: Scores, sampling_temperature: float = 1.0) -> Batch:
+    """In the record's own order. A sampling temperature that the scores include is undone."""
+    features = {
+        name: values
+        for name, values in scores.features.items()
+        if name in FOR_METHODS or name.startswith(SIGNAL)
+    }
+    if any(reasons := doubts(scores)):
+        features[DOUBTFUL] = reasons.astype(bool)
+    rows = np.arange(len(scores))
+    layout = "F" if scores.logprobs.shape[1] <= FEW_OPTIONS else "C"
+    logits = np.asarray(scores.logprobs, order=layout)  # type: ignore[call-overload]
+    if checked_temperature(sampling_temperature) != 1:
+        logits = logits * sampling_temperature
+    if scores.kind is Kind.CONFIDENCE:
+        p = scores.features["confidence"] if sampling_temperature == 1 else np.exp(log_softmax(logits)[:, 0])
+        return ConfidenceBatch(p=p, labels=scores.labels, folds=rows * 0, rows=rows, features=features)
+    logp = log_softmax(logits)
+    features[LOG_MASS] = logits.max(axis=1) - logp.max(axis=1)
+    return OptionBatch(
+        logp=logp, labels=scores.labels, folds=rows * 0, rows=rows, features=features, slots=_slots(scores)
+    )
+
+
+def doubts(scores: Scores) -> np.ndarray:
+    """(n,): why a question's scores are not the model's view of it, or None."""
+    reasons = np.full(len(scores), None, object)
+    if "truncated" in scores.features:
+        reasons[scores.features["truncated"]] = "it is too long for the model, and was cut"
+    if "bounded" in scores.features:
+        unseen = (scores.features["bounded"] | ~scores.mask).all(axis=1)
+        reasons[unseen] = "no option was in the model's reply"
+    if "set_aside" in scores.features:
+        reasons = np.where(scores.answered, reasons, scores.features["set_aside"])
+    return reasons
+
+
+def checked_temperature(sampling_temperature: float) -> float:
+    if not 0 < sampling_temperature < np.inf:
+        raise LlmcalError(f"the sampling temperature must be above 0, not {sampling_temperature}")
+    return sampling_temperature
+
+
+def _in_folds(whole: Batch, scores: Scores) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Each task's rows in their order, and their folds."""
+    logp = whole.logp if isinstance(whole, OptionBatch) else log_softmax(scores.logprobs)
+    keys = folds.sort_keys(logp, whole.labels)
+    question_keys = whole.features.get(QUESTION_KEY, np.zeros(len(whole)))
+    ordered = {}
+    for task, rows in scores.task_rows().items():
+        if question_keys[rows].all():
+            order, dealt = folds.by_text(question_keys[rows], keys[rows])
+        else:
+            order, dealt = folds.dealt(keys[rows], whole.labels[rows], whole.answers[rows])
+        ordered[task] = rows[order], dealt
+    return ordered
+
+
+def _slots(scores: Scores) -> Slots:
+    if scores.options is None or scores.option_names:
+        return Slots.LABELS
+    lettered = all(
+        prompt and prompt.style == "letter" and prompt.asking.orders == 1
+        for prompt in scores.prompts.values()
+    )
+    # Imported logs have no prompt format, but their options are then the letters themselves.
+    letters = all(options and max(map(len, options)) == 1 for options in scores.options)
+    return Slots.LETTERS if lettered or letters else Slots.NOTHING

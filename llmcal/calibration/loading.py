@@ -1,0 +1,91 @@
+"""Read a calibrator from its file, of any version, and refuse one that was edited into nonsense."""
+
+from dataclasses import replace
+from typing import Any
+
+from pydantic import ConfigDict, ValidationError, create_model
+
+from llmcal.calibration.calibrator import FORMAT_VERSION, Calibrator, Fit
+from llmcal.calibration.recipes import AUTO, METHODS, STEPS
+from llmcal.calibration.steps import NORMALIZATIONS, Step
+from llmcal.errors import LlmcalError, first_line, require_choice
+from llmcal.record import provenance
+from llmcal.record.files import PathLike, read_versioned_json
+from llmcal.record.scores import Kind
+
+STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+def load_calibrator(path: PathLike) -> Calibrator:
+    content = read_versioned_json(path, FORMAT_VERSION)
+    if "method" not in content:
+        raise LlmcalError(f"{path} is not a calibrator: `llmcal fit` makes one")
+    stated_temperature = content.pop("calibration_temperature", None)
+    try:
+        require_choice("method", content["method"], [*METHODS, AUTO])
+        require_choice("normalize", content["normalize"], NORMALIZATIONS)
+        if content.pop("format_version") == 1:
+            content = _from_version_1(content)
+        calibrator = _parsed(Calibrator, content)
+        pooled = _with_steps(calibrator.pooled) if calibrator.pooled else None
+        tasks = {task: _with_steps(fit) for task, fit in calibrator.tasks.items()}
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place = ".".join(map(str, fault["loc"][1:]))
+        cause = "is an unknown key" if fault["type"] == "unexpected_keyword_argument" else fault["msg"]
+        raise LlmcalError(f"{path} is not a sound calibrator: {place}: {cause}") from error
+    except KeyError as error:
+        raise LlmcalError(f"{path} is not a sound calibrator: it lacks {error}") from error
+    except (ValueError, TypeError, AttributeError) as error:
+        raise LlmcalError(f"{path} is not a sound calibrator: {first_line(error)}") from error
+    calibrator = replace(calibrator, pooled=pooled, tasks=tasks)
+    if not calibrator.prompts or bool(pooled) == bool(tasks):
+        raise LlmcalError(
+            f"{path} is not a sound calibrator: it must hold one pooled fit, or one for each task"
+        )
+    if len({(bool(fit.rule), bool(fit.conformal)) for fit in calibrator.fits}) > 1:
+        raise LlmcalError(f"{path} is not a sound calibrator: only some of its tasks have a rule")
+    if stated_temperature != calibrator.calibration_temperature:
+        raise LlmcalError(f"{path}: calibration_temperature differs from the one among its steps")
+    return calibrator
+
+
+def as_calibrator(calibrator: Calibrator | PathLike) -> Calibrator:
+    return calibrator if isinstance(calibrator, Calibrator) else load_calibrator(calibrator)
+
+
+def _parsed(kind: type, content: Any) -> Any:
+    """A dataclass takes its strictness from the model that holds it."""
+    holder = create_model("Stored", __config__=STRICT, content=(kind, ...))
+    return holder(content=content).content  # type: ignore[attr-defined]
+
+
+def _with_steps(fit: Fit) -> Fit:
+    steps: list[Step] = []
+    for stored in fit.steps:
+        fields = dict(stored)
+        require_choice("a step", name := fields.pop("step"), STEPS)
+        steps.append(_parsed(STEPS[name], fields))
+    if not steps:
+        raise LlmcalError("a fit has no steps")
+    return replace(fit, steps=steps)
+
+
+def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
+    """There a fit had the parameters of one method, and the normalisation stood apart from it."""
+    tasks = content.pop("provenance")
+    confidence_only = any(facts["top_only"] for facts in tasks.values())
+
+    def migrated(fit: dict[str, Any], names: list[str]) -> dict[str, Any]:
+        parameters = {key: value for key, value in fit.pop("parameters").items() if key != "top_only"}
+        steps = [{"step": step.name} for step in NORMALIZATIONS[content["normalize"]]]
+        labels = [(tasks[name]["prompt"] or {}).get("labels") for name in names]
+        shared = labels[0] if all(listed == labels[0] for listed in labels) else None
+        return fit | {"steps": [*steps, {"step": content["method"], **parameters}], "option_names": shared}
+
+    return content | {
+        **provenance.from_version_1(tasks),
+        "kind": Kind.CONFIDENCE if confidence_only else Kind.OPTIONS,
+        "pooled": migrated(content["pooled"], list(tasks)) if content["pooled"] else None,
+        "tasks": {task: migrated(fit, [task]) for task, fit in content["tasks"].items()},
+    }

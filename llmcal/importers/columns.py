@@ -1,0 +1,193 @@
+"""Which column of a table of predictions is what. Flags win; else one short table of well-known names."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from llmcal.errors import LlmcalError, first_few
+from llmcal.questions.options import AnswerFormat
+from llmcal.record.prompts import are_positions
+from llmcal.tabular.numbers import holds_lists
+from llmcal.tabular.settings import AnyCase, CommaList
+from llmcal.tabular.table import Table, column_key
+
+ScoreType = Literal["logit", "logprob", "prob"]
+
+# The word in a score's name, and what it says of the score.
+SCORE_WORDS: dict[str, ScoreType] = {"logit": "logit", "logprob": "logprob", "log_prob": "logprob"}
+SCORE_WORDS |= dict.fromkeys(("prob", "proba", "probability"), "prob")
+ONE_COLUMN: dict[str, ScoreType] = SCORE_WORDS | {
+    "logits": "logit",
+    "logprobs": "logprob",
+    "log_probs": "logprob",
+}
+ONE_COLUMN |= dict.fromkeys(("probs", "probas", "probabilities", "y_prob", "y_proba", "y_probs"), "prob")
+# For each role, the names of the first rank, then those that count only where none of the first is there.
+LABEL = (
+    ("label",),
+    ("labels", "true_label", "y_true", "gold", "gold_label", "target", "ground_truth", "actual", "true", "y"),
+)
+PREDICTED = (("predicted", "prediction", "pred", "pred_label", "predicted_label", "y_pred", "model_answer"),)
+CONFIDENCE = ("confidence",), ("conf", "stated_confidence", "confidence_score")
+CORRECT = ("correct",), ("is_correct", "correctness")
+CALIBRATOR_COLUMN = "calibrator"  # marks a table that `predict` or the service wrote
+ID = ("id",), ("custom_id", "question_id")
+
+_WORDS = "|".join(sorted(SCORE_WORDS, key=len, reverse=True))
+_PREFIXED = re.compile(rf"(?P<word>{_WORDS})[\s_-](?P<name>.+)", re.IGNORECASE | re.DOTALL)
+_SUFFIXED = re.compile(rf"(?P<name>.+?)[\s_-]+(?P<word>{_WORDS})", re.IGNORECASE | re.DOTALL)
+_SUMMARY = re.compile(r"(?<![a-z])(margin|max|min|mean|sum|top|gap|diff|entropy|score|chosen)(?![a-z])")
+
+
+class TableOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    score_columns: CommaList | None = None
+    score_type: Annotated[ScoreType, AnyCase] | None = None
+    label_column: str | None = None
+    prediction_column: str | None = None
+    confidence_column: CommaList | None = None
+    correct_column: str | None = None
+    task_column: CommaList | None = None
+    id_column: str | None = None
+    answer_format: AnswerFormat | None = None
+    answer_key: str | None = None
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
+
+    def over(self, remembered: dict[str, Any], table: Table) -> "TableOptions":
+        """With a calibrator's column names, for each role that has no flag and whose columns are there."""
+        found = {}
+        for flag, value in remembered.items():
+            names = value if isinstance(value, list) else [value]
+            is_there = flag.endswith(("_column", "_columns")) and all(table.column([name]) for name in names)
+            if flag in type(self).model_fields and is_there:
+                found[flag] = value
+        if "score_columns" in found and "score_type" in remembered:
+            found["score_type"] = remembered["score_type"]
+        return TableOptions(**(found | self.given))
+
+
+@dataclass(frozen=True)
+class ScoreColumns:
+    keys: list[str]
+    type: ScoreType
+    names: list[str] = field(default_factory=list)  # of the options; none where one column lists them
+
+
+def is_header(keys: list[str], named: list[str]) -> bool:
+    known = {
+        *ONE_COLUMN,
+        *CONFIDENCE[0],
+        *CONFIDENCE[1],
+        *(column_key(name).partition(".")[0] for name in named),
+    }
+    return any(key in known or _PREFIXED.fullmatch(key) or _SUFFIXED.fullmatch(key) for key in keys)
+
+
+def find(table: Table, given: str | None, ranks: tuple[tuple[str, ...], ...], flag: str) -> str | None:
+    if given:
+        return table.required(given, flag)
+    return next(filter(None, (table.column(names, flag) for names in ranks)), None)
+
+
+def score_columns(table: Table, options: TableOptions) -> ScoreColumns | None:
+    """None for a table of confidence alone."""
+    if options.score_columns:
+        return _named(
+            table, [table.required(name, "--score-columns") for name in options.score_columns], options
+        )
+    if options.confidence_column:
+        return None
+    for pattern in (_PREFIXED, _SUFFIXED):
+        keys = [
+            key
+            for key in table.names
+            if pattern.fullmatch(key) and key not in ONE_COLUMN and table.column([key])
+        ]
+        if len(keys) > 1:
+            return _without_summaries(table, _in_slot_order(_named(table, keys, options)))
+    single = [
+        key
+        for key in table.names
+        if key in ONE_COLUMN or _PREFIXED.fullmatch(key) or _SUFFIXED.fullmatch(key)
+    ]
+    lists = [key for key in single if holds_lists(table, key)]
+    if not lists and (not single or find(table, None, CONFIDENCE, "--confidence-column")):
+        return None
+    if len(found := lists or single) > 1:
+        raise LlmcalError(
+            f"{table.path} has the scores {first_few(table.headers(found))}: say which, as in "
+            f"--score-columns {table.quoted(found[:1])}"
+        )
+    return _named(table, found, options)
+
+
+def _named(table: Table, keys: list[str], options: TableOptions) -> ScoreColumns:
+    types, names = zip(*(_type_and_name(table, key) for key in keys), strict=True)
+    if not options.score_type and None in types:
+        raise LlmcalError(
+            f"{table.path}: the names {first_few(table.headers(keys))} do not say what kind of score they "
+            "hold. Pass --score-type logit, logprob or prob"
+        )
+    if not options.score_type and len(set(types)) > 1:
+        first = [key for key, kind in zip(keys, types, strict=True) if kind == types[0]]
+        raise LlmcalError(
+            f"{table.path} needs option columns of one kind; it has {first_few(table.headers(keys), 8)}. "
+            "Name "
+            f"them, as in --score-columns {table.quoted(first)}"
+        )
+    # `class_0` and `class_10` are the classes 0 and 10.
+    numbered = [re.fullmatch(r"(class|label)[\s_-]?(\d+)", name, re.IGNORECASE) for name in names]
+    plain = [match[2] for match in numbered if match] if all(numbered) else list(names)
+    return ScoreColumns(keys, options.score_type or types[0], [name for name in plain if name])
+
+
+def _type_and_name(table: Table, key: str) -> tuple[ScoreType | None, str]:
+    if key in ONE_COLUMN:
+        return ONE_COLUMN[key], ""
+    header = table.names[key]
+    if match := _PREFIXED.fullmatch(header) or _SUFFIXED.fullmatch(header):
+        return SCORE_WORDS[match["word"].lower()], re.sub(r"^(?!-\d)[\s_-]+", "", match["name"])
+    return None, header
+
+
+def _in_slot_order(columns: ScoreColumns) -> ScoreColumns:
+    """Lettered or numbered columns mean the same slots in whatever order they were saved."""
+    pairs = list(zip(columns.names, columns.keys, strict=True))
+    if all(re.fullmatch(r"-?\d+", name) for name in columns.names):
+        pairs.sort(key=lambda pair: int(pair[0]))
+    elif all(len(name) == 1 for name in columns.names):
+        pairs.sort(key=lambda pair: pair[0].casefold())
+    return ScoreColumns([key for _, key in pairs], columns.type, [name for name, _ in pairs])
+
+
+def _without_summaries(table: Table, columns: ScoreColumns) -> ScoreColumns:
+    """`logprob_margin` is named like an option, and would win every row."""
+    pairs = list(zip(columns.keys, columns.names, strict=True))
+    doubtful = [key for key, name in pairs if _SUMMARY.search(name.casefold())]
+    others = [name for key, name in pairs if key not in doubtful]
+    if (
+        len(others) > 2
+        and are_positions(others[:-1])
+        and len(others[-1]) > 2
+        and not _is_label(table, others[-1])
+    ):
+        doubtful.append(columns.keys[columns.names.index(others[-1])])
+    doubtful = [key for key, name in pairs if key in doubtful and not _is_label(table, name)]
+    if doubtful and len(doubtful) < len(pairs):
+        sound = [key for key in columns.keys if key not in doubtful]
+        raise LlmcalError(
+            f"{table.path}: {first_few(table.headers(doubtful))} may not be an option. Name those that are, "
+            f"as in --score-columns {table.quoted(sound)}"
+        )
+    return columns
+
+
+def _is_label(table: Table, name: str) -> bool:
+    label = find(table, None, LABEL, "--label-column")
+    return label is not None and name.casefold() in map(str.casefold, table.texts(label))

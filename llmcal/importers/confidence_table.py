@@ -1,0 +1,129 @@
+"""A table with each answer's confidence, and whether it was right."""
+
+import numpy as np
+
+from llmcal.errors import LlmcalError, first_few, warn
+from llmcal.importers.columns import CORRECT, LABEL, PREDICTED, TableOptions, find
+from llmcal.record.arrays import ROUNDING
+from llmcal.record.features import SIGNAL, UNLABELLED
+from llmcal.record.scores import Scores, warn_of_zeros
+from llmcal.tabular import numbers
+from llmcal.tabular.cells import caseless, truth, whole
+from llmcal.tabular.numbers import EMPTY
+from llmcal.tabular.table import Table
+
+
+def from_confidence(
+    table: Table, keys: list[str], correct: np.ndarray | None, predicted: str | None, tasks: object
+) -> Scores:
+    """The first of the keys is the confidence. Where there are several, each is a signal too."""
+    columns = [_confidence(table, key) for key in keys]
+    table.refuse_problems()
+    missing = np.isnan(columns[0])
+    if missing.all():
+        raise LlmcalError(f"{table.path}: the column {table.names[keys[0]]} is empty")
+    outcomes = np.full(len(table), UNLABELLED) if correct is None else correct
+    warn_of_zeros(np.sum(columns[0] == 1 - outcomes))
+    scores = Scores.of({"correct": outcomes, "confidence": columns[0]}, tasks)
+    if len(keys) > 1:
+        scores = scores.with_features(
+            **{SIGNAL + key: values for key, values in zip(keys, columns, strict=True)}
+        )
+    if predicted:
+        scores = scores.with_features(answer=table.texts(predicted))
+    if missing.any():
+        places = first_few(table.numbers[row] for row in np.flatnonzero(missing).tolist())
+        warn(
+            f"{table.path}: {missing.sum():,} row(s) have no confidence, and count as abstentions "
+            f"({table.unit} {places})"
+        )
+        reasons = [
+            f"{table.unit} {number} has no confidence" if gap else None
+            for number, gap in zip(table.numbers, missing, strict=True)
+        ]
+        scores = scores.with_features(set_aside=reasons)
+    return scores
+
+
+def outcomes(table: Table, options: TableOptions) -> tuple[np.ndarray, list[str]]:
+    """1 where the answer is right and 0 where it is not, and the columns that say so."""
+    predicted = find(table, options.prediction_column, PREDICTED, "--prediction-column")
+    correct = (
+        None if options.label_column else find(table, options.correct_column, CORRECT, "--correct-column")
+    )
+    label = None if correct else find(table, options.label_column, LABEL, "--label-column")
+    if correct and not options.correct_column and predicted and _holds_the_key(table, correct, predicted):
+        correct, label = None, correct
+    if correct:
+        return marks(table, table.texts(correct), table.names[correct]), [correct]
+    if label and predicted:
+        return matches(table, table.texts(label), table.texts(predicted)), [label, predicted]
+    raise LlmcalError(
+        f"{table.path} does not say which answers are right; it has {table.listing}. Name a column of true "
+        "or false with --correct-column, or the right and the given answers with --label-column and "
+        "--prediction-column"
+    )
+
+
+def marks(table: Table, written: list[str], header: str) -> np.ndarray:
+    known = {text: truth(text) for text in set(written)}
+    for number, text in zip(table.numbers, written, strict=True):
+        if known[text] is None:
+            table.problems.append((number, f"{header} is {text[:30]!r}: write true or false, or 1 or 0"))
+    return np.array([bool(known[text]) for text in written], int)
+
+
+def matches(table: Table, labels: list[str], answers: list[str]) -> np.ndarray:
+    table.problems += [
+        (n, "it has no label") for n, text in zip(table.numbers, labels, strict=True) if not text
+    ]
+    right, given = ([comparable(text) for text in texts] for texts in (labels, answers))
+    if len(right) > 3 and set(right).isdisjoint(given):
+        raise LlmcalError(
+            f"{table.path}: the right answers ({first_few(dict.fromkeys(labels), 3)}) and the given ones "
+            f"({first_few(dict.fromkeys(answers), 3)}) are written in different ways. Write them alike"
+        )
+    return np.array([first == second for first, second in zip(right, given, strict=True)], int)
+
+
+def comparable(answer: str) -> str:
+    return whole(caseless(answer))
+
+
+def _holds_the_key(table: Table, correct: str, predicted: str) -> bool:
+    """Beside a prediction, a column named `correct` may hold the right answer, and not a verdict."""
+    written, given = ({comparable(text) for text in table.texts(key)} - {""} for key in (correct, predicted))
+    if written.isdisjoint(given):
+        return False
+    if any(truth(text) is None for text in written):
+        return True
+    if any(truth(text) is None for text in given) or find(table, None, LABEL, ""):
+        return False
+    doubt = (
+        f"{table.path}: {table.names[correct]} may hold the right answer (--label-column "
+        f"{table.quoted([correct])}), "
+        f"or say whether {table.names[predicted]} is right (--correct-column {table.quoted([correct])})"
+    )
+    if written <= {"0", "1"}:
+        warn(f"{doubt}. It is read as the second")
+        return False
+    raise LlmcalError(f"{doubt}. Pass one of those")
+
+
+def _confidence(table: Table, key: str) -> np.ndarray:
+    """NaN where it is empty."""
+    values = numbers.from_columns(table, [key])[:, 0]
+    values[values == EMPTY] = np.nan
+    stated = values[~np.isnan(values)]
+    # A scale of 1 to 10 is not per cent, and a fraction among whole numbers is neither.
+    if (
+        len(stated)
+        and 10 < stated.max() <= 100
+        and np.median(stated) > 1
+        and not ((stated > 0) & (stated < 1)).any()
+    ):
+        warn(f"{table.path}: {table.names[key]} runs up to {stated.max():g}, so it is read as per cent")
+        values = values / 100
+    cause = f"its {table.names[key]} lies outside 0 to 1: write a percentage as 72%"
+    table.flag((values < 0) | (values > 1 + ROUNDING), cause)
+    return values.clip(max=1)

@@ -1,0 +1,166 @@
+"""Which column of a user's file is what. Flags win; else one short table of well-known names decides."""
+
+import re
+from dataclasses import dataclass, field
+
+from llmcal.errors import LlmcalError, first_few
+from llmcal.questions.options import TaskOptions
+from llmcal.tabular.reading import NoHeaderError, read_table
+from llmcal.tabular.table import Table, column_key
+
+# For each role, the names of the first rank, then those that count only where none of the first is there.
+QUESTION = ("question", "text"), ("question_stem", "input", "prompt", "query", "sentence", "goal")
+OPTION_LIST = ("choices", "options"), ("question.choices", "target_scores", "endings", "answers")
+ANSWER = (
+    ("answer", "label", "answerkey", "answer_key", "correct_answer"),
+    ("gold", "target", "answer_idx", "answer_index", "category", "class", "intent", "sentiment"),
+)
+CONTEXT = ("passage", "context", "article", "paragraph", "story", "premise")
+RIGHT = ("correct_answer", "best_answer", "right_answer")
+WRONG = re.compile(r"(incorrect_answer|wrong_answer|distractor)s?_?\d*")
+LETTERED = re.compile(r"(?:(?:option|choice|answer)_?|op)?([a-z])")
+NUMBERED = re.compile(r"(?:option|choice|ans|sol|ending)_?([0-9]{1,3})")
+
+NO_HEADER = "If it has no header, pass --no-header"
+
+
+@dataclass
+class Layout:
+    """Column keys."""
+
+    question: str
+    options: list[str] = field(default_factory=list)  # one for each option, or one that lists them
+    answer: str | None = None
+    context: list[str] = field(default_factory=list)
+    id: str | None = None
+    group: str | None = None
+
+    @property
+    def right_comes_first(self) -> bool:
+        """The answer's column is an option itself, beside columns of wrong ones."""
+        return len(self.options) > 1 and self.answer == self.options[0]
+
+    @property
+    def used(self) -> list[str | None]:
+        return [self.question, *self.options, self.answer, *self.context, self.id, self.group]
+
+
+def open_table(path: str, options: TaskOptions, also: str | None = None) -> Table:
+    """`also` is one more name that the question's column may have."""
+    if options.no_header:
+        return read_table(path, None)
+    if options.question_column:
+        return _read(path, [options.question_column])
+    first_rank = [*QUESTION[0], *filter(None, [also])]
+    try:
+        return _read(path, first_rank)
+    except NoHeaderError as error:
+        try:
+            return _read(path, list(QUESTION[1]))
+        except NoHeaderError:
+            raise error from None
+
+
+def _read(path: str, names: list[str]) -> Table:
+    wanted = {key for name in names for key in (column_key(name), column_key(name).partition(".")[0])}
+    try:
+        return read_table(
+            path, lambda keys: not wanted.isdisjoint(keys), f"a column named {' or '.join(names)}"
+        )
+    except NoHeaderError as error:
+        raise NoHeaderError(
+            f"{error}. Name the question's column with --question-column. {NO_HEADER}"
+        ) from None
+
+
+def find_layout(table: Table, options: TaskOptions) -> Layout:
+    layout = _by_position(table, options) if options.no_header else _by_name(table, options)
+    if options.context_columns is not None:
+        layout.context = [table.required(name, "--context-columns") for name in options.context_columns]
+    else:
+        layout.context = [key for key in table.names if key in CONTEXT and key not in layout.used]
+    if options.no_header and not options.option_columns:
+        layout.options = [key for key in layout.options if key not in layout.context]
+    if not options.unlabelled and layout.answer in [layout.question, *layout.context]:
+        raise LlmcalError(
+            f"{table.path}: {table.names[str(layout.answer)]} holds the answers, so it cannot go into the "
+            "prompt"
+        )
+    return layout
+
+
+def _by_name(table: Table, options: TaskOptions) -> Layout:
+    question = _named(table, options.question_column, QUESTION, "--question-column")
+    assert question  # the header was found by it
+    layout = Layout(table.column([f"{question}.stem"]) or question)
+    layout.id, layout.group = table.column(["id"]), table.column(["task"])
+    has_options = not options.labels and options.style != "open"
+    if has_options and options.option_columns:
+        layout.options = [table.required(name, "--option-columns") for name in options.option_columns]
+    elif has_options and (right_and_wrong := _right_and_wrong(table)):
+        layout.options, layout.answer = right_and_wrong, right_and_wrong[0]
+        return layout
+    elif has_options:
+        layout.options = _option_columns(table, {layout.question, column_key(options.answer_column or "")})
+    if options.unlabelled or (layout.options == ["target_scores"] and not options.answer_column):
+        return layout
+    names = (ANSWER[0], (*ANSWER[1], "answers")) if options.style == "open" else ANSWER
+    layout.answer = _named(table, options.answer_column, names, "--answer-column")
+    if not layout.answer:
+        raise LlmcalError(
+            f"{table.path} has no column named answer or label; it has {table.listing}. Name it with "
+            f"--answer-column, or pass --unlabelled. {NO_HEADER}"
+        )
+    if layout.answer in layout.options[1:]:
+        layout.options = [layout.answer, *(key for key in layout.options if key != layout.answer)]
+    return layout
+
+
+def _by_position(table: Table, options: TaskOptions) -> Layout:
+    """The question, the options, then the answer. Flags name other columns by their number."""
+    keys = list(table.names)
+    layout = Layout(table.required(options.question_column or "1", "--question-column"))
+    ends_in_letters = all(re.fullmatch("[A-Za-z]", text) for text in table.texts(keys[-1]))
+    last = table.required(options.answer_column or keys[-1], "--answer-column")
+    layout.answer = None if options.unlabelled else last
+    if options.option_columns:
+        layout.options = [table.required(name, "--option-columns") for name in options.option_columns]
+    elif not options.labels and options.style != "open":
+        answer = last if ends_in_letters or not options.unlabelled else None
+        layout.options = [key for key in keys if key not in (layout.question, answer)]
+    return layout
+
+
+def _named(table: Table, given: str | None, ranks: tuple[tuple[str, ...], ...], flag: str) -> str | None:
+    if given:
+        return table.required(given, flag)
+    return next(filter(None, (table.column(names, flag) for names in ranks)), None)
+
+
+def _right_and_wrong(table: Table) -> list[str]:
+    wrong = [key for key in table.names if WRONG.fullmatch(key)]
+    right = table.column(RIGHT, "--answer-column") if wrong else None
+    return [right, *wrong] if right else []
+
+
+def _option_columns(table: Table, taken: set[str]) -> list[str]:
+    if listed := table.column(OPTION_LIST[0], "--option-columns"):
+        return [listed]
+    slots: dict[int, str] = {}
+    for key in table.names:
+        letter, number = LETTERED.fullmatch(key), NUMBERED.fullmatch(key)
+        if key in taken or not (letter or number) or not table.column([key]):
+            continue
+        slot = ord(letter[1]) - ord("a") + 1 if letter else int(number[1])  # type: ignore[index]
+        if slots.setdefault(slot, key) != key:
+            raise LlmcalError(f"{table.path} has both {slots[slot]} and {key}: use --option-columns")
+    if len(slots) < 2:
+        listed = table.column(OPTION_LIST[1], "--option-columns")
+        return [listed] if listed else []
+    keys = [slots[slot] for slot in sorted(slots)]
+    if min(slots) > 1 or max(slots) - min(slots) >= len(slots):
+        raise LlmcalError(
+            f"{table.path}: the option columns {first_few(table.headers(keys))} have a gap. If those are "
+            f"all, pass --option-columns {table.quoted(keys)}"
+        )
+    return keys

@@ -1,0 +1,60 @@
+"""Choose a task's shots."""
+
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any
+
+from llmcal.errors import LlmcalError, warn
+from llmcal.questions.options import TaskOptions
+from llmcal.questions.task import Question
+
+Shot = dict[str, Any]
+
+
+def set_aside(
+    name: str, questions: list[Question], options: TaskOptions, classifying: bool, recorded: Sequence[Shot]
+) -> tuple[list[Question], list[Question]]:
+    """The questions that are left, and the shots, for a task that has no split for them.
+
+    `recorded` are those that a stored run used.
+    """
+    count = options.shots
+    if count >= len(questions) or options.unlabelled:
+        raise LlmcalError(f"{name} has too few labelled questions to set {count} aside as shots")
+    places = {(question.id, question.text): place for place, question in enumerate(questions)}
+    chosen = [places[key] for shot in recorded if (key := (shot["id"], shot["question"])) in places]
+    which = f"the {count} questions that its stored run used"
+    if len(chosen) != count:
+        chosen, which = list(range(len(questions) - count, len(questions))), f"its last {count} questions"
+        possible = min(count, len({question.label for question in questions}))
+        if classifying and len({questions[place].label for place in chosen}) < possible:
+            chosen = _of_each_label(questions, count, options.seed)
+            which = f"{count} questions of {possible} labels, chosen by seed as the last {count} have fewer,"
+    warn(f"{name} has no split for shots, so {which} are set aside as shots")
+    left = [question for place, question in enumerate(questions) if place not in chosen]
+    return left, [questions[place] for place in chosen]
+
+
+def stored_form(question: Question, sort_options: bool) -> Shot:
+    """With `sort_options`, the order in which the options were typed leaves no trace."""
+    options, label = question.options, question.label
+    if sort_options and label is not None:
+        options, label = sorted(options), sorted(options).index(options[label])
+    shot: Shot = {"id": question.id, "question": question.text, "options": options, "label": label}
+    if question.context:
+        shot["context"] = question.context
+    if question.accepted:
+        shot["answer"] = question.accepted[0]
+    return shot
+
+
+def _of_each_label(questions: list[Question], count: int, seed: int) -> list[int]:
+    """One of each label before a second of any, in a random order."""
+    rng = random.Random(seed)
+    by_label = defaultdict(list)
+    for place in rng.sample(range(len(questions)), len(questions)):
+        by_label[questions[place].label].append(place)
+    in_turns = [place for turn in zip_longest(*by_label.values()) for place in turn if place is not None]
+    return rng.sample(in_turns[:count], count)

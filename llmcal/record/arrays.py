@@ -1,0 +1,95 @@
+"""Check the arrays that users hand in."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from llmcal.errors import LlmcalError, first_few, first_line
+from llmcal.record.features import UNLABELLED, as_array
+
+SMALLEST_PROBABILITY = 1e-12
+PROBABILITY_SUM_SLACK = 0.05  # room for probabilities that were rounded before they were saved
+ROUNDING = 1e-6  # float32 can take a probability this far past 1
+
+
+def as_numbers(rows: Any) -> np.ndarray:
+    """Rows of unequal length are padded with -inf."""
+    try:
+        if isinstance(rows, list | tuple) and rows and np.ndim(rows[0]) == 1:
+            return as_array("logprobs", rows)
+        return np.array(rows.tolist() if hasattr(rows, "detach") else rows, dtype=float)
+    except (TypeError, ValueError) as error:
+        raise LlmcalError(f"expected rows of numbers: {first_line(error)}") from error
+
+
+def is_one_score(values: np.ndarray) -> bool:
+    """A binary classifier gives only the score of class 1, as (n,) or (n, 1)."""
+    return values.ndim == 1 or values.shape[1:] == (1,)
+
+
+def checked_logits(values: np.ndarray) -> np.ndarray:
+    """(n, K). One logit a row is the log-odds of class 1."""
+    if is_one_score(values):
+        values = np.column_stack([np.zeros(len(values)), values])
+    if values.ndim != 2 or not len(values):
+        raise LlmcalError(f"logits must have a row per question and a column per option, not {values.shape}")
+    if values.shape[1] < 2 or not np.isfinite(values).all():
+        _refuse(~(values < np.inf).all(axis=1), "hold NaN or +inf; mark a gap with -inf")
+        _refuse((values > -np.inf).sum(axis=1) < 2, "have fewer than two options")
+    return values
+
+
+def checked_probabilities(values: np.ndarray) -> np.ndarray:
+    """(n, K). One probability a row is that of class 1."""
+    if is_one_score(values):
+        values = np.column_stack([1 - values, values])
+    present = values != -np.inf
+    total = np.where(present, values, 0).sum(axis=-1)
+    outside = (present & ~((values >= -ROUNDING) & (values <= 1 + ROUNDING))).any(axis=-1)
+    sums_well = (total > 0) & (total <= 1 + PROBABILITY_SUM_SLACK)
+    _refuse(outside | ~sums_well, "are not probabilities: use from_logits")
+    return values
+
+
+def checked_confidence(values: np.ndarray) -> np.ndarray:
+    if values.ndim != 1 or not len(values):
+        raise LlmcalError(f"give one confidence for each question, not an array of shape {values.shape}")
+    _refuse(~((values >= 0) & (values <= 1 + ROUNDING)), "have a confidence outside 0 to 1")
+    return values.clip(max=1)
+
+
+def checked_labels(labels: ArrayLike | None, logits: np.ndarray) -> np.ndarray:
+    n, width = logits.shape
+    if labels is None:
+        return np.full(n, UNLABELLED)
+    given = np.asarray(labels)
+    if given.shape != (n,) or given.dtype.kind not in "biuf":
+        raise LlmcalError(f"labels must be {n} option indexes, one for each row")
+    valid = (given >= 0) & (given < width) & (given == np.floor(given))
+    indexes = np.where(valid, given, 0).astype(int)
+    valid &= logits[np.arange(n), indexes] > -np.inf
+    _refuse(~valid, "have labels that are not indexes of an option")
+    return indexes
+
+
+def checked_outcomes(correct: ArrayLike | None, n: int) -> np.ndarray:
+    if correct is None:
+        return np.full(n, UNLABELLED)
+    given = np.asarray(correct)
+    if given.shape != (n,) or given.dtype.kind not in "biuf" or not np.isin(given, (0, 1)).all():
+        raise LlmcalError(f"correct must be {n} values that are true or false, one for each confidence")
+    return given.astype(int)
+
+
+def checked_tasks(tasks: ArrayLike, n: int) -> tuple[np.ndarray, list[str]]:
+    """Each row's task, and the distinct ones in their order."""
+    names = np.asarray(tasks, dtype=str).astype(object)
+    if names.ndim and names.shape != (n,):
+        raise LlmcalError(f"there are {n} rows but {names.size} task names")
+    return np.broadcast_to(names, n), list(dict.fromkeys(names.ravel()))
+
+
+def _refuse(bad: Any, cause: str) -> None:
+    if bad.any():
+        raise LlmcalError(f"rows {first_few(np.flatnonzero(bad))} {cause}")

@@ -1,0 +1,109 @@
+"""Signs that a task's scores are not to be trusted."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from llmcal.errors import first_few
+from llmcal.record.scores import Kind, Scores
+
+LOW_MASS = 0.02  # a sound small model can give the letters as little as 0.04
+NO_MASS = 1e-6
+# Sound models give natural text -2 a character or more; a broken one gives -90 or less.
+BROKEN_PER_CHARACTER = -10.0
+# In a chat, one token where the model would never write it costs about 20 nats, however long the option.
+MISPLACED_LOGPROB, MISPLACED_PER_CHARACTER = -20.0, -2.0
+
+# By the name of its count in the report: the feature, and what it says of a question.
+FLAGS = {
+    "truncated": ("truncated", "were too long even without shots, and were cut"),
+    "with_shots_dropped": ("shots_dropped", "got fewer shots, to fit or because they are one of them"),
+    "with_bounded_options": (
+        "bounded",
+        "have options outside the server's top list, whose upper bound stands in for their value",
+    ),
+    "thoughts_cut": ("thought_cut", "had their thought cut short at the budget of --think"),
+    "kept_order": ("kept_order", "keep their order, as their options refer to each other"),
+}
+
+
+@dataclass
+class Health:
+    counts: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+def inspect(scores: Scores) -> Health:
+    health = Health()
+    if (mass := option_mass(scores)) is not None:
+        health.counts["option_mass"] = mass
+        health.warnings += mass_warnings(scores)
+    for name, (feature, meaning) in FLAGS.items():
+        if feature in scores.features:
+            rows = scores.features[feature].reshape(len(scores), -1).any(axis=1)
+            health.counts[name] = int(rows.sum())
+            if rows.any():
+                health.warnings.append(
+                    f"{rows.sum()} question(s) {meaning} (ids {first_few(scores.ids[rows])})"
+                )
+    if (aside := ~scores.answered).any():
+        health.counts["set_aside"] = int(aside.sum())
+        causes = [cause for cause, _ in Counter(scores.features["set_aside"][aside]).most_common()]
+        health.warnings.append(
+            f"{aside.sum()} question(s) are set aside, and count as abstentions (ids "
+            f"{first_few(scores.ids[aside])}): {first_few(causes, 2)}"
+        )
+    if unparsed := [text for texts in scores.features.get("unparsed", ()) for text in texts or ()]:
+        health.counts["unparsed_replies"] = len(unparsed)
+        shown = first_few((repr(text[:60]) for text, _ in Counter(unparsed).most_common()), 3)
+        health.warnings.append(f"{len(unparsed)} of the model's replies could not be read, such as {shown}")
+    return health
+
+
+def option_mass(scores: Scores) -> float | None:
+    """The median probability that the model gives the options together, where that is known."""
+    if scores.kind is not Kind.OPTIONS or not scores.run.raw or not scores.answered.any():
+        return None
+    return float(np.median(np.exp(scores.logprobs[scores.answered]).sum(axis=1)))
+
+
+def mass_warnings(scores: Scores) -> list[str]:
+    """Whether the model meant to write something other than an option."""
+    if (mass := option_mass(scores)) is None:
+        return []
+    logprobs = scores.logprobs[scores.answered]
+    lengths = np.maximum(scores.features.get("lengths", np.ones(scores.mask.shape))[scores.answered], 1)
+    per_character = np.median((logprobs / lengths).max(axis=1))
+    chat = any(prompt and prompt.chat for prompt in scores.prompts.values())
+    cause = _likely_cause(scores, chat)
+    if mass < NO_MASS and per_character < BROKEN_PER_CHARACTER:
+        return [
+            f"the options hold no probability mass ({per_character:.0f} nats a character), so do not trust "
+            "these figures. The model may be broken, as when its output layer is overwritten on loading. "
+            f"{cause}"
+        ]
+    if (lengths == 1).all() and mass < LOW_MASS:
+        return [
+            f"the option letters hold little probability (median {mass:.1%}): the model wants to write "
+            f"something else. {cause}, or need --chat on or off, --shots, or --style cloze"
+        ]
+    if chat and mass < np.exp(MISPLACED_LOGPROB) and per_character < MISPLACED_PER_CHARACTER:
+        return [
+            f"the options hold almost no probability mass ({per_character:.1f} nats a character): the model "
+            f"wants to write something else. {cause}, or need --style letter or --shots"
+        ]
+    return []
+
+
+def _likely_cause(scores: Scores, chat: bool) -> str:
+    if "base_url" in scores.run.settings:
+        return "It may open with a thinking tag (turn that off with --extra-body, or pass --think)"
+    if chat and "answer_place" not in scores.run.settings:
+        return (
+            "These scores were read right after the chat template's generation prompt, which is the wrong "
+            "place if the model opens a thinking tag there: score again with --overwrite. Else it may be "
+            "too weak"
+        )
+    return "It may open with a thinking tag (try --think, or its template's switch in --chat-args)"

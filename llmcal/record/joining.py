@@ -1,0 +1,67 @@
+"""Put records together."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from llmcal.errors import LlmcalError, first_few, warn
+from llmcal.record import identity
+from llmcal.record.features import OPTION, SAMPLING_TEMPERATURE, declared
+from llmcal.record.provenance import merged
+from llmcal.record.scores import Scores
+
+
+def concat(parts: Sequence[Scores]) -> Scores:
+    """Join one run's records end to end. What only some of them hold is a gap in the others."""
+    if len(parts) == 1:
+        return parts[0]
+    if len({part.kind for part in parts}) > 1:
+        raise LlmcalError("confidence alone cannot be pooled with scores of every option: keep them apart")
+    grid = sorted({temperature for part in parts for temperature in part.sampling_temperatures})
+    names = dict.fromkeys(name for part in parts for name in part.features)
+    return Scores(
+        np.concatenate([part.tasks for part in parts]),
+        np.concatenate([part.ids.astype(object) for part in parts]),
+        {name: _joined(name, parts, grid) for name in names},
+        {task: prompt for part in parts for task, prompt in part.prompts.items()},
+        merged([part.run for part in parts]),
+        tuple(grid),
+    )
+
+
+def _joined(name: str, parts: Sequence[Scores], grid: list[float]) -> np.ndarray:
+    feature = declared(name)
+    sizes = {OPTION: max(part.logprobs.shape[1] for part in parts), SAMPLING_TEMPERATURE: len(grid)}
+    widest = np.max([part.features[name].shape for part in parts if name in part.features], axis=0)
+    shape = [sizes.get(axis, size) for axis, size in zip(feature.axes, widest[1:], strict=True)]
+    blocks = []
+    for part in parts:
+        block = np.full((len(part), *shape), feature.gap, feature.dtype)
+        if name in part.features:
+            values = part.features[name]
+            places: list[slice | list[int]] = [slice(size) for size in values.shape]
+            if SAMPLING_TEMPERATURE in feature.axes:
+                on_grid = [grid.index(temperature) for temperature in part.sampling_temperatures]
+                places[1 + feature.axes.index(SAMPLING_TEMPERATURE)] = on_grid
+            block[tuple(places)] = values
+        blocks.append(block)
+    return np.concatenate(blocks)
+
+
+def pool(parts: Sequence[Scores]) -> Scores:
+    """Join scores that may stand together: one model's, and no task twice."""
+    if not any(part.prompts for part in parts):
+        raise LlmcalError("there are no scores")
+    first = parts[0].run
+    for part in parts[1:]:
+        chat = any(prompt and prompt.chat for prompt in part.prompts.values())
+        found = identity.differences(first, part.run, chat)
+        if identity.POOLING.refusals(found) or bool(first.model) != bool(part.run.model):
+            raise LlmcalError(f"cannot mix models: {first.model_label()} and {part.run.model_label()}")
+        for doubt in identity.POOLING.doubts(found):
+            warn(f"scores that were made in two ways are pooled: {doubt}")
+    counts = Counter(task for part in parts for task in part.prompts)
+    if twice := [task for task, count in counts.items() if count > 1]:
+        raise LlmcalError(f"{first_few(twice)} is given twice, and two runs of one task are never pooled")
+    return concat(parts)

@@ -1,0 +1,123 @@
+"""What a report says first: whether to trust the model, how much to automate, and what to run next."""
+
+import shlex
+from dataclasses import dataclass
+
+from llmcal.errors import first_few
+from llmcal.report.entries import Entry, leader, runs
+from llmcal.report.schema import Content, Outcome, Run, Share, Verdict
+
+WORTH_IT = 0.1  # the share answered from which a target is the one to suggest
+
+
+@dataclass(frozen=True)
+class Lead:
+    entry: Entry
+    ranking: str  # empty for one run
+    trust: str
+    cure: str
+    automation: str
+    command: str
+    purpose: str  # of the command
+
+
+def lead(report: Content) -> Lead:
+    entry = leader(report)
+    command, purpose = _next_step(entry, runs(report)[entry.run], report["settings"]["normalize"])
+    return Lead(entry, _ranking(report), _trust(entry), _cure(entry), _automation(entry), command, purpose)
+
+
+def _ranking(report: Content) -> str:
+    if not (ranks := report.get("ranking")):
+        return ""
+    first = f"{ranks[0]['run']} is the most accurate of {len(ranks)} runs ({ranks[0]['accuracy']:.1%})"
+    close = [rank["run"] for rank in ranks[1:] if rank["within_noise"]]
+    if not close:
+        return f"{first}, and clearly so."
+    return (
+        f"{first}, but its lead over {first_few(close, 3) if len(close) <= 2 else f'{len(close)} others'} "
+        "is within noise."
+    )
+
+
+def _trust(entry: Entry) -> str:
+    task = entry.figures
+    rates = (
+        f"it is {task['before']['confidence']:.0%} sure on average, and right {task['accuracy']:.0%} of the "
+        "time"
+    )
+    openings = {
+        Verdict.CHANCE: "The model's own answers are no better than chance",
+        Verdict.OVER: "The model is overconfident",
+        Verdict.UNDER: "The model is underconfident",
+        Verdict.BOTH: "The model is too sure of some answers and too timid about others",
+        Verdict.CALIBRATED: f"As far as {task['n']:,} questions show, the model's confidence can be trusted",
+    }
+    return f"{openings[Verdict(task['verdict'])]}: {rates}."
+
+
+def _cure(entry: Entry) -> str:
+    task, after = entry.figures, entry.corrected
+    if not after:
+        return "There are too few distinct questions to correct that: it takes 30."
+    how = f"--method {entry.method}"
+    if "corrected" not in task:
+        how = f"A calibration temperature of {task['calibration_temperature']:.2f}"
+    gaps = f"from {100 * task['before']['ece']:.1f} to {100 * after['ece']:.1f} points"
+    accuracy = task["corrected"]["accuracy"] if "corrected" in task else task["accuracy"]
+    lifted = f", and accuracy to {accuracy:.0%}" if abs(accuracy - task["accuracy"]) >= 0.01 else ""
+    return (
+        f"{how} takes the mean gap between confidence and accuracy (ECE) {gaps}{lifted}, on questions that "
+        "the fit never saw."
+    )
+
+
+def _shares(entry: Entry) -> list[Share]:
+    decision = entry.figures.get("decisions", {}).get(entry.method)
+    return decision["shares"] if decision else []
+
+
+def _automation(entry: Entry) -> str:
+    if not (shares := _shares(entry)):
+        return ""
+    if reached := [found for found in shares if found["guaranteed"]]:
+        parts = [
+            f"{found['guaranteed']:.0%} with at most {found['max_error']:.0%} wrong" for found in reached
+        ]
+        return f"Of such questions you can automate {', or '.join(parts)}, with a guarantee."
+    last = shares[-1]
+    outlook = (
+        f"In hindsight {last['hindsight']:.0%} would do, so more labels may help."
+        if last["hindsight"] >= WORTH_IT
+        else "Even its surest answers are wrong too often."
+    )
+    return f"Nothing can be automated with a guarantee yet, even at {last['max_error']:.0%} wrong. {outlook}"
+
+
+def _next_step(entry: Entry, run: Run, normalize: str) -> tuple[str, str]:
+    task = entry.figures
+    method = entry.method if task["outcome"] == Outcome.OPTIONS or "corrected" in task else "platt"
+    words = ["llmcal", "fit", *run.get("source", ["SOURCE"])]
+    words += [] if method == "temperature" else ["--method", method]
+    words += [] if normalize == "none" else ["--normalize", normalize]
+    reached = [found for found in _shares(entry) if found["guaranteed"]]
+    target = next(
+        (found for found in reached if found["guaranteed"] >= WORTH_IT), reached[-1] if reached else None
+    )
+    words += ["--max-error", f"{target['max_error']:g}"] if target else []
+    command = shlex.join([*words, "--out", "calibrator.json"])
+    if target:
+        return (
+            command,
+            "It writes a calibrator that abstains where the model is unsure. Set --max-error by what an "
+            "error costs you.",
+        )
+    if not entry.corrected:
+        return command, "It writes a calibrator, but a rough one: label a few hundred questions first."
+    if task["verdict"] == Verdict.CHANCE and "corrected" not in task:
+        return (
+            command,
+            "That makes the model admit to guessing. To make it useful, score a stronger one, or add "
+            "--shots or --hidden-states.",
+        )
+    return command, "It writes a calibrator that corrects the confidence."

@@ -1,0 +1,281 @@
+"""What report.json holds. Keys are only ever added, so older files may lack those that are not required."""
+
+from enum import StrEnum
+from typing import Any, Literal, NotRequired, TypedDict
+
+Interval = list[float]
+StageName = Literal["before", "after"]
+STAGES: tuple[StageName, ...] = ("before", "after")
+
+
+class Verdict(StrEnum):
+    """The values are what is stored."""
+
+    CHANCE = "no better than chance"
+    OVER = "overconfident"
+    UNDER = "underconfident"
+    BOTH = "miscalibrated in both directions"
+    CALIBRATED = "not distinguishable from calibrated"
+
+
+class Outcome(StrEnum):
+    OPTIONS = "every option"
+    CONFIDENCE = "right against wrong"
+
+
+class Bins(TypedDict):
+    count: list[int]
+    confidence: list[float]
+    accuracy: list[float]
+
+
+class RiskCoverage(TypedDict):
+    coverage: list[float]
+    risk: list[float]
+
+
+class Stage(TypedDict):
+    """The figures before calibration, or after it."""
+
+    ece: float
+    nll: float
+    brier: float
+    confidence: float
+    auroc: float | None
+    ece_floor: float
+    smooth_ece: float
+    intervals: dict[str, Interval | None]
+    bins: Bins
+    histogram: list[int]
+    risk_coverage: RiskCoverage
+
+
+class Gain(TypedDict):
+    nll: float
+    brier: float
+    intervals: dict[str, Interval | None]
+
+
+class Method(TypedDict):
+    accuracy: float
+    confidence: float
+    ece: float
+    nll: float
+    brier: float
+    changes_answer: bool
+    gain: Gain
+    auroc: NotRequired[float | None]
+
+
+class Corrected(TypedDict):
+    """Where the method to use is not the temperature."""
+
+    method: str
+    accuracy: float
+    figures: Stage
+
+
+class Share(TypedDict):
+    max_error: float
+    guaranteed: float  # the share answered
+    hindsight: float
+
+
+class Decision(TypedDict):
+    curve: RiskCoverage
+    shares: list[Share]
+
+
+class SampledRow(TypedDict):
+    sampling_temperature: float
+    accuracy: float
+    off_option: float | None
+    ece: float
+    nll: float | None
+    vote_accuracy: float
+    vote_ece: float
+    vote_nll: float
+
+
+class Rate(TypedDict):
+    predicted: float
+    observed: float
+    interval: Interval | None
+
+
+class ObservedRow(TypedDict):
+    sampling_temperature: float
+    accuracy: Rate
+    off_option: Rate
+
+
+class Observed(TypedDict):
+    questions: int
+    seed: int
+    samples: int
+    top_k: int | None
+    top_p: float | None
+    grid: list[ObservedRow]
+
+
+class Sampling(TypedDict):
+    whole_vocabulary: bool
+    votes: int
+    grid: list[SampledRow]
+    observed: NotRequired[Observed]
+
+
+class Votes(TypedDict):
+    """Real samples, from `--confidence votes`."""
+
+    samples: int
+    sampling_temperature: float
+    accuracy: float
+    ece: float
+    nll: float
+    calibration_temperature: float | None
+    ece_after: float | None
+    nll_after: float | None
+    right: Rate | None  # the share of samples that are right, beside what the logits predict
+
+
+class Signal(TypedDict):
+    name: str
+    n: int
+    auroc: float | None
+    auroc_interval: Interval | None
+    ece_before: float
+    ece_after: float | None
+
+
+class WrongAnswer(TypedDict):
+    task: str
+    id: str
+    question: str | None
+    answer: str | None
+    right_answer: str | None
+    confidence: float
+
+
+class LabelErrors(TypedDict):
+    label: str
+    n: int  # questions that have it
+    missed: int  # of those, answered otherwise
+    given: int  # times that it was the answer
+    wrongly_given: int
+
+
+class Confusion(TypedDict):
+    label: str
+    answer: str
+    count: int
+
+
+class Figures(TypedDict):
+    """Of one task, or of all of a run's pooled."""
+
+    n: int
+    accuracy: float
+    accuracy_interval: Interval
+    accuracy_norm: float | None
+    baseline_accuracy: float | None
+    outcome: str
+    calibration_temperature: float | None
+    before: Stage
+    after: Stage | None
+    gain: Gain | None
+    calibrators: dict[str, Method]
+    sampling: Sampling | None
+    wrong_answers: list[WrongAnswer]
+    verdict: str
+    verdict_text: str
+    notes: list[str]
+    warnings: list[str]
+    calibration_verdict: NotRequired[str]  # also where the verdict is chance
+    calibration_temperature_interval: NotRequired[Interval]
+    calibration_temperature_unbounded: NotRequired[Literal["below", "above"] | None]
+    unguarded_calibration_temperature: NotRequired[float]
+    guard_acted: NotRequired[bool]
+    favours_options: NotRequired[bool]  # vector scaling clearly lifts the accuracy
+    option_mass: NotRequired[float]
+    truncated: NotRequired[int]
+    with_shots_dropped: NotRequired[int]
+    with_bounded_options: NotRequired[int]
+    set_aside: NotRequired[int]  # beside the n
+    set_aside_ids: NotRequired[list[str]]
+    unparsed_replies: NotRequired[int]
+    thoughts_cut: NotRequired[int]
+    kept_order: NotRequired[int]
+    repeats: NotRequired[int]
+    order_flips: NotRequired[float]
+    votes: NotRequired[Votes]
+    signals: NotRequired[list[Signal]]
+    labels: NotRequired[list[LabelErrors]]
+    confusions: NotRequired[list[Confusion]]
+    corrected: NotRequired[Corrected]
+    decisions: NotRequired[dict[str, Decision]]  # by method
+
+
+class Harm(TypedDict):
+    fitted_on: str
+    judged_on: str
+    nll_change: float
+
+
+class Transfer(TypedDict):
+    tasks: list[str]
+    nll_change: list[list[float]]
+    harmful: list[Harm]
+    nll_pooled_temperature: float
+    nll_temperature_per_task: float
+    per_task_gain_interval: Interval
+
+
+class Run(TypedDict):
+    tasks: dict[str, Figures]
+    pooled: Figures
+    transfer: Transfer | None
+    provenance: dict[str, dict[str, Any]]
+    stopped: NotRequired[dict[str, Any]]
+    source: NotRequired[list[str]]  # how `llmcal fit` would be given these scores
+
+
+class Difference(TypedDict):
+    difference: float
+    interval: Interval | None
+
+
+class Paired(TypedDict):
+    n: int
+    accuracy: Difference
+    before: dict[str, Difference] | None
+    after: dict[str, Difference] | None
+
+
+class Rank(TypedDict):
+    run: str
+    n: int
+    accuracy: float
+    nll: float  # after scaling, where there is a T
+    ece: float
+    behind: Difference | None  # in accuracy, less the first run's
+    within_noise: bool  # of the first run
+    within_noise_of_next: bool
+
+
+class Settings(TypedDict):
+    bins: int
+    binning: str
+    normalize: str
+    votes: int
+
+
+class Content(TypedDict):
+    """With one run, the keys of a Run stand here too."""
+
+    format_version: int
+    settings: Settings
+    runs: NotRequired[dict[str, Run]]
+    paired: NotRequired[dict[str, dict[str, Paired]]]
+    ranking: NotRequired[list[Rank]]
+    failures: NotRequired[dict[str, str]]  # of a sweep's runs

@@ -1,0 +1,66 @@
+"""Put many items' requests to an adapter at once, and let the model think first if it is to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from llmcal.adapters.contract import Adapter, Failed, Scored, Writer, Writing, Written
+from llmcal.errors import LlmcalError
+from llmcal.record.prompts import PromptFormat
+from llmcal.record.request import Request
+from llmcal.scoring.item import Item
+
+
+@dataclass(frozen=True)
+class Asker:
+    """An item whose request fails is set aside, and its reply is None."""
+
+    adapter: Adapter
+    prompt: PromptFormat
+
+    def score(self, asked: Sequence[tuple[Item, Request]], grid: Sequence[float] = ()) -> list[Scored | None]:
+        live = [place for place, (item, _) in enumerate(asked) if item.is_live]
+        replies = dict(self.adapter.score([asked[place][1] for place in live], grid)) if live else {}
+        return self._in_order(asked, live, replies)
+
+    def write(self, asked: Sequence[tuple[Item, Writing]]) -> list[Written | None]:
+        if not isinstance(self.adapter, Writer):
+            raise LlmcalError("this model cannot write, which --think, --style open, votes and stated need")
+        live = [place for place, (item, _) in enumerate(asked) if item.is_live]
+        replies = dict(self.adapter.write([asked[place][1] for place in live])) if live else {}
+        return self._in_order(asked, live, replies)
+
+    def after_thinking(
+        self,
+        asked: Sequence[tuple[Item, Request]],
+        sampling_temperature: float = 0.0,
+        seeds: Sequence[int] = (),
+    ) -> list[tuple[Item, Request]]:
+        """Each request with the model's reasoning on it. An item's first is its `reasoning`."""
+        if not (budget := self.prompt.asking.think):
+            return list(asked)
+        writings = [
+            (item, Writing(request, budget, (), sampling_temperature, seed, is_thought=True))
+            for (item, request), seed in zip(asked, seeds or [0] * len(asked), strict=True)
+        ]
+        thoughtful = []
+        for (item, request), thought in zip(asked, self.write(writings), strict=True):
+            if thought:
+                item.note("thought_cut", thought.cut)
+                if "reasoning" in item.row:
+                    item.keep_reply(thought.text)
+                item.row.setdefault("reasoning", thought.text)
+            thoughtful.append((item, replace(request, thought=thought.text if thought else None)))
+        return thoughtful
+
+    def _in_order(self, asked: Sequence[tuple[Item, object]], live: list[int], replies: dict) -> list:
+        if sorted(replies) != list(range(len(live))):
+            raise LlmcalError(f"the adapter gave {len(replies)} distinct replies to {len(live)} requests")
+        ordered: list = [None] * len(asked)
+        for place, reply in zip(live, map(replies.get, range(len(live))), strict=True):
+            item = asked[place][0]
+            if isinstance(reply, Failed):
+                item.set_aside(reply.reason)
+            else:
+                item.note("truncated", reply.truncated)  # type: ignore[union-attr]
+                ordered[place] = reply
+        return ordered

@@ -1,0 +1,90 @@
+"""What a model will see, without loading it."""
+
+from typing import Any
+
+from llmcal.errors import LlmcalError
+from llmcal.questions.task import ColumnUse, Question, Task
+from llmcal.record.files import PathLike, check_writable, keep_inputs
+from llmcal.record.request import Request
+from llmcal.scoring import orders
+from llmcal.scoring.config import RunConfig, run_config
+from llmcal.scoring.run import plan
+from llmcal.tabular.writing import table_suffix, write_table
+
+
+class Preview(list[dict[str, Any]]):
+    """A row for each question. `columns` has, by task, those of a user's file that are used and left."""
+
+    columns: dict[str, ColumnUse]
+
+
+def preview(
+    task: Any = None,
+    model: Any = None,
+    *,
+    tokenizer: Any = None,
+    config: PathLike | None = None,
+    out: PathLike | None = None,
+    **settings: Any,
+) -> Preview:
+    """Each question's prompt, options and right answer, under the settings of `score`.
+
+    It loads no weights. `model`, or a `tokenizer`, is needed only for a chat template.
+    """
+    run = run_config(config, {**settings, "task": task, "model": model})
+    if out:
+        table_suffix(out)
+        keep_inputs([out], run.task)
+        check_writable(out)
+    works = plan(run, None, {})
+    framer = _framer(run, tokenizer)
+    rows = Preview(_row(work.task, work.task.questions[p], framer) for work in works for p in work.wanted)
+    rows.columns = {work.task.name: work.task.columns for work in works if work.task.columns}
+    if out:
+        write_table(out, rows)
+    return rows
+
+
+def _framer(run: RunConfig, tokenizer: Any) -> Any:
+    """None where the prompt is plain text, or where a server applies the template."""
+    if run.base_url or not (run.chat or (run.think and (run.model or tokenizer))):
+        return None
+    if tokenizer is None and not run.model:
+        raise LlmcalError("--chat shows a model's own template: name the model with --model")
+    from llmcal.adapters.hf.checkpoints import Checkpoint
+    from llmcal.adapters.hf.prompting import Framer
+
+    if tokenizer is None:
+        checkpoint = Checkpoint.named(run.model, run.revision, run.trust_remote_code)
+        with checkpoint.explaining_failure():
+            tokenizer = checkpoint.tokenizer()
+    return Framer(tokenizer)
+
+
+def _row(task: Task, question: Question, framer: Any) -> dict[str, Any]:
+    """With several orders, the prompt has the first."""
+    order = orders.rotations(question.options, task.prompt.asking.orders)[0]
+    options = [question.options[slot] for slot in order]
+    task.request(question)  # its faults name the question
+    request = task.prompt.request(question.text, options, question.context)
+    prompt, continuations = _as_seen(request, framer, bool(task.prompt.asking.think))
+    return {
+        "task": task.group(question),
+        "id": question.id,
+        "prompt": prompt,
+        "options": options,
+        "label": None if question.label is None else order.index(question.label),
+        "scored": list(continuations),
+        "accepted": question.accepted,
+    }
+
+
+def _as_seen(request: Request, framer: Any, thinks: bool) -> tuple[str, tuple[str, ...]]:
+    context, shots = request.contexts[0], len(request.shots)
+    if framer:
+        frame = framer.frame(request, is_thought=thinks)
+        return frame.text(context, shots), frame.continuations
+    if request.chat:
+        turns = request.messages(context, shots)
+        return "\n".join(f"[{turn['role']}]\n{turn['content']}" for turn in turns), request.continuations
+    return request.text(context, shots), request.continuations

@@ -1,0 +1,76 @@
+"""Watch chunks as they come: the bar, an early warning, and a stop when many questions fail."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from tqdm import tqdm
+
+from llmcal.errors import LlmcalError, first_few, printable, tell, warn
+from llmcal.questions.task import Question, Task
+from llmcal.record.health import mass_warnings
+from llmcal.record.scores import Scores
+from llmcal.scoring.scorer import requests_for
+from llmcal.scoring.signals import UNREADABLE
+
+FEW_FAILURES = 10
+FAILING_SHARE = 0.1
+
+
+class Progress(AbstractContextManager["Progress"]):
+    def __init__(self, total: int, shown: bool = True) -> None:
+        self.total, self.shown = total, shown
+        self.bar = tqdm(total=total, unit="question", disable=not shown, mininterval=1)
+        self._failed: list[tuple[str, str]] = []  # id and reason
+        self._seen = 0
+        self._checked_styles: set[str] = set()
+
+    def __exit__(self, *_: Any) -> None:
+        self.bar.close()
+
+    def start(self, task: Task, stored: int = 0) -> None:
+        self.bar.set_description(printable(task.name), refresh=False)
+        self.bar.update(stored)
+
+    def add(self, chunk: Scores) -> None:
+        """Raises before a chunk that makes the failures too many is stored."""
+        self._seen += len(chunk)
+        reasons = zip(chunk.ids, chunk.features.get("set_aside", ()), strict=False)
+        self._failed += [(name, reason) for name, reason in reasons if reason and reason != UNREADABLE]
+        if self._too_many_fail():
+            ids, causes = zip(*self._failed, strict=True)
+            raise LlmcalError(
+                f"{len(ids)} of {self._seen} questions failed (ids {first_few(ids)}), so the run stops: "
+                f"{first_few(dict.fromkeys(causes), 1)}"
+            )
+        self._warn_early(chunk)
+        self.bar.update(len(chunk))
+
+    def _too_many_fail(self) -> bool:
+        failed = len(self._failed)
+        every_one = failed == self._seen and (failed > FEW_FAILURES or failed == self.total)
+        most = failed > max(self.total / 2, 2)
+        return every_one or most or failed > max(FEW_FAILURES, FAILING_SHARE * self.total)
+
+    def _warn_early(self, chunk: Scores) -> None:
+        style = next(prompt.style for prompt in chunk.prompts.values() if prompt)
+        if style in self._checked_styles or not self.shown:
+            return
+        self._checked_styles.add(style)
+        for warning in mass_warnings(chunk):
+            warn(f"on the first {len(chunk)} questions, {warning}")
+        unread = [texts[0] for texts in chunk.features.get("unparsed", ()) if texts]
+        if (~chunk.answered).mean() > 0.5 and unread:
+            warn(
+                f"most of the first {len(chunk)} replies cannot be read, such as {unread[0][:80]!r}. The "
+                "model "
+                "may need --chat, --shots or --think"
+            )
+
+
+def announce_requests(work: Sequence[tuple[Task, Sequence[Question]]], url: str) -> None:
+    """Before a served run, which may be paid for by the request."""
+    questions = sum(len(asked) for _, asked in work)
+    requests = sum(requests_for(task.prompt, question) for task, asked in work for question in asked)
+    if requests:
+        tell(f"{requests:,} requests go to {url} for {questions:,} questions, and a few to probe the server")

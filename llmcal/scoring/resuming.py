@@ -1,0 +1,96 @@
+"""Whether a folder's stored scores and a new run may stand together."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from llmcal.errors import LlmcalError, first_few
+from llmcal.questions.task import Task
+from llmcal.record import identity
+from llmcal.record.files import file_stem
+from llmcal.record.folder import RunFolder
+from llmcal.record.provenance import Provenance
+from llmcal.record.scores import Scores
+
+# Tasks differ in their templates, but one run has one way of asking.
+RUN_WIDE = {"shots", "chat", "chat_args", "orders", "think", "confidence", "votes", "sampling_temperature"}
+
+
+class Stored:
+    """The scores in a folder, by file stem."""
+
+    def __init__(self, folder: RunFolder, tasks: Sequence[Task], overwrite: bool) -> None:
+        self.folder = folder
+        self.scores = {} if overwrite else folder.everything()
+        ours = folder.replaceable([task.name for task in tasks]) if overwrite else []
+        for task in tasks:
+            file = folder.file(task.name)
+            if file.exists() and file not in ours and file_stem(task.name) not in self.scores:
+                raise LlmcalError(f"{file} is in the way of the scores: use another --out")
+
+    def of(self, task: Task) -> Scores | None:
+        return self.scores.get(file_stem(task.name))
+
+    def check_names(self, model: str | None, dtype: str | None) -> None:
+        """Refuse what the names alone show, before the model loads. A folder's name shows nothing."""
+        for run in (scores.run for scores in self.scores.values()):
+            is_hub_name = model and run.revision and not Path(model).is_dir()
+            named = Provenance(model if is_hub_name else run.model, dtype=dtype)
+            self._refuse(identity.differences(run, named, chat=False))
+
+    def check_model(self, current: Provenance, chat: bool) -> None:
+        for run in (scores.run for scores in self.scores.values()):
+            if bool(run.model) != bool(current.model) or ("base_url" in run.settings) != (
+                "base_url" in current.settings
+            ):
+                raise self._conflict(f"it belongs to {run.model_label()}, run in another way")
+            self._refuse(identity.differences(run, current, chat))
+
+    def check_task(self, task: Task, grid: tuple[float, ...]) -> None:
+        groups = {task.group(question) for question in task.questions}
+        for stem, scores in self.scores.items():
+            same_task = stem == file_stem(task.name)
+            for prompt in {id(prompt): prompt for prompt in scores.prompts.values()}.values():
+                if prompt is None:
+                    raise self._conflict("no prompt format")
+                if (prompt.style == "open") != (task.prompt.style == "open"):
+                    raise self._conflict("open questions beside questions with options")
+                found = identity.prompt_differences(prompt, task.prompt)
+                self._refuse([one for one in found if same_task or one.kind in RUN_WIDE])
+            if same_task:
+                self._check_questions(scores, task, grid)
+            elif shared := groups.intersection(scores.prompts):
+                raise self._conflict(f"{stem} has a task named {first_few(shared)} too")
+
+    def _check_questions(self, scores: Scores, task: Task, grid: tuple[float, ...]) -> None:
+        if scores.sampling_temperatures != grid:
+            raise self._conflict(f"{task.name} has another grid of sampling temperatures")
+        if not task.questions[0].is_labelled and scores.labelled.any():
+            raise self._conflict(f"{task.name} is labelled, and this run is --unlabelled")
+        digests = scores.features.get("prompt_digest", [None] * len(scores))
+        changed = [
+            name
+            for name, position, digest in zip(scores.ids, task.positions(scores), digests, strict=True)
+            if position < 0 or task.request(task.questions[position]).digest() != digest
+        ]
+        if changed:
+            raise self._conflict(f"the prompts of {task.name} have changed, at ids {first_few(changed)}")
+
+    def _refuse(self, found: list[identity.Difference]) -> None:
+        if problems := identity.RESUMING.refusals(found):
+            raise self._conflict("; ".join(problems))
+
+    def _conflict(self, difference: str) -> LlmcalError:
+        return LlmcalError(
+            f"{self.folder.path} holds scores made with other settings ({difference}). "
+            "Use another --out, or pass --overwrite to replace all of its scores"
+        )
+
+
+def recorded_shots(folder: RunFolder) -> dict[str, list[dict]]:
+    """By file stem."""
+    return {
+        stem: prompt.shots
+        for stem, scores in folder.everything().items()
+        for prompt in scores.prompts.values()
+        if prompt
+    }

@@ -1,0 +1,1 @@
+"""The HTTP service. Its libraries come with the extra `serve`."""

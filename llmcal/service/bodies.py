@@ -1,0 +1,49 @@
+"""Read a request's body, within its limits."""
+
+import json
+import sys
+import zlib
+from typing import Any
+
+from fastapi import HTTPException, Request
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+MAX_BYTES = 2**20  # also once unpacked
+
+
+async def read_json(request: Request) -> dict[str, Any]:
+    if request.headers.get("content-type", "").startswith("multipart/"):
+        raise HTTPException(422, "images are not taken: send text, as JSON")
+    declared, body = request.headers.get("content-length", ""), b""
+    if declared.isdecimal() and int(declared) > MAX_BYTES:
+        raise _too_large()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BYTES:
+            raise _too_large()
+    try:
+        content = json.loads(_unpacked(body, request.headers.get("content-encoding", "identity").lower()))
+    except (ValueError, RecursionError, zlib.error, zstd.ZstdError) as error:
+        raise HTTPException(422, f"the body is not valid JSON: {str(error)[:100]}") from None
+    if not isinstance(content, dict):
+        raise HTTPException(422, "the body must be a JSON object")
+    return content
+
+
+def _unpacked(body: bytes, encoding: str) -> bytes:
+    if encoding == "identity":
+        return body
+    if encoding not in ("zstd", "gzip"):
+        raise HTTPException(415, "the body may be compressed with zstd or gzip only")
+    reader = zstd.ZstdDecompressor() if encoding == "zstd" else zlib.decompressobj(wbits=31)
+    if len(unpacked := reader.decompress(body, MAX_BYTES + 1)) > MAX_BYTES:
+        raise _too_large()
+    return unpacked
+
+
+def _too_large() -> HTTPException:
+    return HTTPException(413, f"the body is over the limit of {MAX_BYTES:,} bytes")

@@ -1,0 +1,117 @@
+"""The System One API: which calibrator a question belongs to, and its answer in that API's shape."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from llmcal.calibration.calibrator import Calibrator
+from llmcal.calibration.new_questions import Asked, new_question
+from llmcal.calibration.predictor import Answer
+from llmcal.errors import LlmcalError
+from llmcal.record.prompts import PromptFormat
+from llmcal.record.scores import Kind
+from llmcal.tabular.cells import caseless, truth
+
+
+@dataclass(frozen=True)
+class Offer:
+    """One question that a loaded calibrator was fitted on."""
+
+    name: str
+    task: str
+    calibrator: Calibrator
+    prompt: PromptFormat
+
+    @property
+    def labels(self) -> list[str]:
+        return self.prompt.labels or []
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name}: instructions {json.dumps(self.prompt.instruction)} with the labels "
+            f"{json.dumps(self.labels)}"
+        )
+
+
+def offers(calibrators: Mapping[str, Calibrator]) -> list[Offer]:
+    """Those with fixed labels and a probability for each. A pooled fit offers each of its questions once."""
+    found: list[Offer] = []
+    for name, calibrator in calibrators.items():
+        for task, prompt in calibrator.prompts.items():
+            is_new = not calibrator.pooled or not any(o.name == name and o.prompt == prompt for o in found)
+            if prompt and prompt.labels and calibrator.kind is Kind.OPTIONS and is_new:
+                found.append(Offer(name, task, calibrator, prompt))
+    return found
+
+
+def match(question: Any, model: Any, offered: list[Offer]) -> Offer:
+    """A calibration belongs to one question, so the labels and the instruction must both be its own."""
+    kind = question.get("type") if isinstance(question, dict) else None
+    if kind not in ("choice", "noul", "score"):
+        raise LlmcalError("its type must be choice, noul or score")
+    instruction = question.get("instructions") or ""
+    fitting = [
+        offer
+        for offer in offered
+        if isinstance(instruction, str)
+        and caseless(instruction) == caseless(offer.prompt.instruction)
+        and _slots(question, offer.labels) is not None
+    ]
+    chosen = [offer for offer in fitting if model in (offer.name, f"{offer.name}/{offer.task}")] or fitting
+    if len(chosen) > 1:
+        names = ", ".join(f"{offer.name}/{offer.task}" for offer in chosen)
+        raise LlmcalError(f"several calibrators were fitted on it: give one of {names} as the model")
+    if not chosen:
+        loaded = "; ".join(map(str, offered)) or "none with fixed labels"
+        raise LlmcalError(f"no loaded calibrator was fitted on it. Loaded are {loaded}")
+    return chosen[0]
+
+
+def as_asked(offer: Offer, state: Any) -> Asked:
+    """A calibrator with context takes a state that is an object: `question`, and each of its columns."""
+    context = None
+    if offer.prompt.context_columns:
+        if not isinstance(state, dict) or "question" not in state:
+            raise LlmcalError(
+                f"the state must be an object with question and {', '.join(offer.prompt.context_columns)}"
+            )
+        state, context = state["question"], {name: text for name, text in state.items() if name != "question"}
+    elif isinstance(state, dict | list):
+        raise LlmcalError("this calibrator was fitted on plain text, so the state must be text")
+    return new_question(offer.calibrator, state, None, offer.task, context, force=False)
+
+
+def shaped(question: dict[str, Any], offer: Offer, answer: Answer) -> dict[str, Any]:
+    p = [answer.probabilities[slot] for slot in _slots(question, offer.labels) or ()]
+    if question["type"] == "noul":
+        return {"type": "noul", "noul": p[0]}
+    if question["type"] == "choice":
+        by_name = dict(zip(question["criteria"], p, strict=True))
+        choice = next(name for name in by_name if caseless(name) == caseless(answer.text))
+        return {"type": "choice", "choice": choice, "confidence": answer.confidence, "probabilities": by_name}
+    return {
+        "type": "score",
+        "score": sum(level * chance for level, chance in enumerate(p)),
+        "confidence": answer.confidence,  # in the likeliest level
+        "legend": {str(level): text for level, text in enumerate(question["criteria"])},
+        "probabilities": {str(level): chance for level, chance in enumerate(p)},
+    }
+
+
+def _slots(question: dict[str, Any], labels: list[str]) -> list[int] | None:
+    """For each of the question's criteria, the calibrator's label; yes and then no for a yes/no question."""
+    if question["type"] == "noul":
+        meanings = [truth(label) for label in labels]
+        return (
+            [meanings.index(True), meanings.index(False)]
+            if meanings in ([True, False], [False, True])
+            else None
+        )
+    criteria = question.get("criteria")
+    if not isinstance(criteria, dict if question["type"] == "choice" else list):
+        return None
+    if not all(isinstance(name, str) for name in criteria):
+        return None
+    known, given = [caseless(label) for label in labels], [caseless(name) for name in criteria]
+    return [known.index(name) for name in given] if sorted(known) == sorted(given) else None

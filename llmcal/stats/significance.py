@@ -1,0 +1,74 @@
+"""P-values: could a calibrated model, or one that knows nothing, have given these answers?"""
+
+import numpy as np
+from scipy.special import bdtr, bdtrc, chdtrc, gammaln, ndtr, xlog1py, xlogy
+
+from llmcal.stats.metrics import Bins, auroc_placements
+from llmcal.stats.temperature import Likelihood
+
+STEPS_PER_SPREAD = 40  # the grid on which the bins' gaps are added up
+FAR_TAIL = 10  # standard deviations
+
+
+def p_ece(bins: Bins) -> float:
+    """The chance that a calibrated model's ECE is this high. The bins' binomial gaps are convolved."""
+    expected = bins.counts * bins.confidence
+    spreads = np.sqrt(expected * (1 - bins.confidence))
+    step = max(float(np.sqrt((spreads**2).sum())), 0.1) / STEPS_PER_SPREAD
+    observed = int(np.rint(np.abs(bins.accuracy * bins.counts - expected) / step).sum())
+    # Beyond this, the chance is smaller than any level that a report uses.
+    observed = min(observed, int((spreads.sum() + FAR_TAIL) / step) + FAR_TAIL * STEPS_PER_SPREAD)
+    if not observed:
+        return 1.0
+    below = np.ones(1)  # the distribution of the sum so far, up to the observed one
+    for count, confidence, mean in zip(bins.counts, bins.confidence, expected, strict=True):
+        right, chances = _binomial(count, confidence)
+        gaps = np.rint(np.abs(right - mean) / step).astype(int)
+        below = np.convolve(below, np.bincount(gaps[gaps < observed], chances[gaps < observed], 1))[:observed]
+    return float(max(1 - below.sum(), 0))
+
+
+def p_gap(bins: Bins) -> float:
+    """The chance that a calibrated model's accuracy is this far from its mean confidence, on either side."""
+    lowest, chances = 0, np.ones(1)
+    for count, confidence in zip(bins.counts, bins.confidence, strict=True):
+        right, more = _binomial(count, confidence)
+        lowest, chances = lowest + right[0], np.convolve(chances, more)
+    place = round(float(bins.accuracy @ bins.counts)) - lowest
+    return float(min(1, 2 * chances[max(place, 0) :].sum(), 2 * chances[: max(place + 1, 0)].sum()))
+
+
+def p_temperature(likelihood: Likelihood, plain: float) -> float:
+    """The likelihood-ratio test of T = 1."""
+    return float(chdtrc(1, max(2 * (likelihood.loss(1.0) - likelihood.loss(1 / plain)), 0)))
+
+
+def p_above(right: int, n: int, rate: float) -> float:
+    return float(bdtrc(right - 1, n, rate))
+
+
+def p_below(right: int, n: int, rate: float) -> float:
+    return float(bdtr(right, n, rate))
+
+
+def p_ranks(scores: np.ndarray, positive: np.ndarray) -> float:
+    """Mann and Whitney's test that the positive rows score higher."""
+    placements = auroc_placements(scores, positive)
+    if placements is None:
+        return 1.0
+    ones, zeros = len(placements[0]), len(placements[1])
+    return float(ndtr((0.5 - placements[0].mean()) / np.sqrt((ones + zeros + 1) / (12 * ones * zeros))))
+
+
+def discoveries(p_values: np.ndarray, level: float) -> np.ndarray:
+    """Benjamini and Hochberg's: strict when nothing is there, and no harder on one among many that are."""
+    ranked = np.sort(p_values)
+    passing = ranked[ranked <= level * np.arange(1, len(ranked) + 1) / len(ranked)]
+    return p_values <= passing.max(initial=-1)
+
+
+def _binomial(n: int, p: float) -> tuple[np.ndarray, np.ndarray]:
+    """The counts that are not vanishingly unlikely, and their chances."""
+    reach = FAR_TAIL * np.sqrt(n * p * (1 - p)) + FAR_TAIL
+    k = np.arange(max(0, int(n * p - reach)), min(n, int(n * p + reach)) + 1)
+    return k, np.exp(gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1) + xlogy(k, p) + xlog1py(n - k, -p))

@@ -1,0 +1,205 @@
+"""Tables that are rows of text under a header: CSV, TSV and workbooks."""
+
+import csv
+import io
+import re
+import zipfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import date, datetime, time
+from itertools import chain, islice, zip_longest
+from pathlib import Path
+from typing import Any
+
+from llmcal.errors import LlmcalError, first_few, first_line
+from llmcal.record.files import PathLike, read_text
+from llmcal.tabular.cells import cell_text
+from llmcal.tabular.table import (
+    MAX_COLUMNS,
+    MAX_MEGABYTES,
+    IsHeader,
+    Numbered,
+    Table,
+    check_unpacked,
+    check_width,
+    column_key,
+    limited,
+)
+
+HEADER_WITHIN = 50  # rows
+SEPARATORS = ",;\t|"
+
+
+class _Reformatted(str):
+    """A cell that the sheet shows in another form than its value."""
+
+    coordinate: str
+
+
+def from_delimited(path: PathLike, is_header: IsHeader | None) -> Table:
+    """Without `is_header` there is no header, and the columns are named 1, 2, …"""
+    text = read_text(path, MAX_MEGABYTES)
+    if "\0" in text:
+        raise LlmcalError(f"{path} is not UTF-8 text. Save it again as UTF-8")
+    with _long_cells():
+        separator = _separator(path, text[: 2**20], is_header)
+        plain = separator == "\t" and '"' in text and _quotes_are_text(path, text, is_header)
+        return _from_grid(path, "line", _rows(path, text, separator, quoted=not plain), is_header)
+
+
+@contextmanager
+def _long_cells() -> Iterator[None]:
+    before = csv.field_size_limit(MAX_MEGABYTES * 2**20)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(before)
+
+
+def _separator(path: PathLike, start: str, is_header: IsHeader | None) -> str:
+    def fit(separator: str) -> tuple[bool, int]:
+        rows = [cells for _, cells in islice(_rows(path, start, separator, strict=False), HEADER_WITHIN)]
+        if is_header is None:  # the true separator is in nearly every row
+            widths = sorted(len(cells) for cells in rows if any(cells))
+            return False, widths[len(widths) // 4] if widths else 0
+        headers = [cells for cells in rows if is_header(_keys(cells))]
+        return bool(headers), max(map(len, headers or rows[:1]), default=0)
+
+    usual = "\t" if Path(path).suffix.lower() == ".tsv" else ","
+    return max(usual + SEPARATORS, key=fit)
+
+
+def _quotes_are_text(path: PathLike, text: str, is_header: IsHeader | None) -> bool:
+    """Plain TSV has no quoting. Its sign: each line is a whole row, and quoting fails or joins some."""
+    lines = [cells for _, cells in _rows(path, text, "\t", quoted=False) if any(cells)]
+    first = next((i for i, cells in enumerate(lines) if is_header is None or is_header(_keys(cells))), 0)
+    if len({len(cells) for cells in lines[first:]}) > 1:
+        return False
+    with suppress(LlmcalError):
+        return sum(any(cells) for _, cells in _rows(path, text, "\t")) < len(lines)
+    return True
+
+
+def _rows(path: PathLike, text: str, separator: str, *, strict: bool = True, quoted: bool = True) -> Numbered:
+    reader = csv.reader(
+        io.StringIO(text),
+        delimiter=separator,
+        skipinitialspace=True,
+        strict=strict,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+    )
+    line = 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise LlmcalError(
+            f"{path}, line {line}: a quote is not closed, or text follows it ({error}). "
+            'Put the whole cell in quotes, and write each quote inside it as ""'
+        ) from error
+
+
+def from_workbook(path: PathLike, is_header: IsHeader | None) -> Table:
+    import openpyxl
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            check_unpacked(path, sum(member.file_size for member in archive.infolist()))
+        workbook = openpyxl.load_workbook(io.BytesIO(Path(path).read_bytes()), read_only=True, data_only=True)
+        sheets = {}
+        for sheet in workbook.worksheets:
+            sheet.reset_dimensions()  # some programs write a wrong size, which would cut rows off
+            cells = ([_as_shown(cell) for cell in row] for row in sheet.iter_rows())
+            sheets[sheet.title] = _from_grid(path, "row", enumerate(cells, 1), is_header)
+    except LlmcalError:
+        raise
+    except Exception as error:  # zip and XML errors of many kinds
+        raise LlmcalError(f"{path} is not a readable xlsx workbook: {first_line(error)}") from error
+    fitting = [title for title, table in sheets.items() if len(table)]
+    if len(fitting) > 1:
+        raise LlmcalError(
+            f"{path} has data on the sheets {first_few(fitting)}: save each as a file of its own"
+        )
+    table = sheets[(fitting or list(sheets))[0]]
+    for key in table.columns:
+        values = table.cells(key)
+        table.lost_formats[key] = [one.coordinate for one in values if isinstance(one, _Reformatted)]
+        table.columns[key] = [str(value) for value in values]
+    return table
+
+
+def _as_shown(cell: Any) -> str:
+    value = cell.value
+    if isinstance(value, datetime) and value.time() == time():
+        value = value.date()
+    if isinstance(value, bool) or not isinstance(value, int | float | date | time):
+        return cell_text(value)
+    form = cell.number_format
+    if isinstance(value, int | float):
+        if form.endswith("%"):
+            return f"{value * 100:.12g}%"
+        if re.fullmatch("0+", form) and float(value).is_integer():
+            return cell_text(value).zfill(len(form))
+    if form.lower() in ("general", "@", "yyyy-mm-dd"):
+        return cell_text(value)
+    text = _Reformatted(cell_text(value))
+    text.coordinate = cell.coordinate
+    return text
+
+
+def _from_grid(path: PathLike, unit: str, grid: Numbered, is_header: IsHeader | None) -> Table:
+    rows = ((number, cells) for number, cells in limited(path, grid) if any(cell.strip() for cell in cells))
+    top = list(islice(rows, HEADER_WITHIN))
+    if is_header is None:
+        top += rows
+        width = max((_filled_width(cells) for _, cells in top), default=0)
+        return _under_header(path, unit, [str(place + 1) for place in range(width)], iter(top), written=False)
+    headers = [i for i, (_, cells) in enumerate(top) if is_header(_keys(cells))]
+    if not headers:
+        widest: list[str] = max((cells for _, cells in top[:3]), key=_fullness, default=[])
+        return Table(path, unit, {column_key(cell): cell[:40] for cell in widest if cell})
+    # A title can be a column's name too, such as "Text": the header is the first of the fullest.
+    first = max(headers, key=lambda i: _fullness(top[i][1]))
+    header = top[first][1]
+    table = _under_header(path, unit, header, chain(top[first + 1 :], rows), written=True)
+    above = [number for number, cells in top[:first] if _fullness(cells) >= _fullness(header) > 1]
+    if len(above) > 1:
+        table.problems.append(
+            (above[0], "it looks like data, but stands above the header. If there is none, pass --no-header")
+        )
+    return table
+
+
+def _under_header(path: PathLike, unit: str, header: list[str], rows: Numbered, written: bool) -> Table:
+    check_width(path, len(header))
+    keys, width = _keys(header), _filled_width(header)
+    names = {key: name.strip() for key, name in zip(keys, header, strict=True) if key}
+    table = Table(path, unit, names, typed=False)
+    table.repeated = {key for key, count in Counter(keys).items() if count > 1}
+    numbers, kept = [], []
+    for number, cells in rows:
+        if unit == "line" and any(cell.strip() for cell in cells[width:]):
+            cause = f"it has {len(cells)} cells under {width} headers: quote text that holds the separator"
+            table.problems.append((number, cause))
+        elif written and cells == header:
+            table.problems.append((number, "the header is repeated: remove it"))
+        else:
+            numbers.append(number)
+            kept.append(cells)
+    columns = zip_longest(keys, *kept, fillvalue="")
+    table.numbers, table.columns = numbers, {key: cells for key, *cells in columns if key}
+    return table
+
+
+def _fullness(cells: list[str]) -> int:
+    return sum(map(bool, cells))
+
+
+def _filled_width(cells: list[str]) -> int:
+    return max((place + 1 for place, cell in enumerate(cells) if cell.strip()), default=0)
+
+
+def _keys(cells: list[str]) -> list[str]:
+    return [column_key(cell[:200]) for cell in cells[: MAX_COLUMNS + 1]]

@@ -1,0 +1,118 @@
+"""Columns of a table as arrays of numbers. A cell that is no number becomes a problem of the table."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from llmcal.errors import MAX_LISTED_PROBLEMS, LlmcalError
+from llmcal.record.features import declared
+from llmcal.record.parquet import padded
+from llmcal.tabular.cells import cell_text, structured
+from llmcal.tabular.table import Table
+
+EMPTY = -np.inf
+_NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?$"
+_THOUSANDS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
+
+
+def from_columns(table: Table, keys: Sequence[str]) -> np.ndarray:
+    """(n, columns), with EMPTY for an empty cell and NaN for a faulty one."""
+    values = np.empty((len(keys), len(table)))
+    reader = _TextReader(table)
+    for out, key in zip(values, keys, strict=True):
+        column = table.columns[key]
+        if isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype.kind in "iuf":
+            out[:] = column
+        elif isinstance(column, pa.ChunkedArray) and _is_numeric(column.type):
+            out[:] = column.cast(pa.float64()).fill_null(EMPTY).to_numpy()
+        else:
+            out[:] = reader.read(key, table.texts(key), np.arange(len(table)))
+            continue
+        _name_faults(table, key, out)
+    reader.refuse_doubtful_marks()
+    return values.T
+
+
+def from_lists(table: Table, key: str) -> np.ndarray:
+    """(n, K) from one column whose cells are lists. A short list is padded with EMPTY."""
+    column = table.columns[key]
+    if isinstance(column, np.ndarray) and column.ndim == 2 and column.dtype.kind in "iuf":
+        values = column.astype(float)
+    elif isinstance(column, pa.ChunkedArray) and _is_numeric(getattr(column.type, "value_type", pa.null())):
+        values = padded(column.combine_chunks(), declared("logprobs"))
+    else:
+        return _from_written_lists(table, key)
+    _name_faults(table, key, values)
+    return values
+
+
+def holds_lists(table: Table, key: str) -> bool:
+    first = table.columns[key][0]
+    return isinstance(structured(first.as_py() if isinstance(first, pa.Scalar) else first), list | np.ndarray)
+
+
+def _from_written_lists(table: Table, key: str) -> np.ndarray:
+    lists = []
+    for number, cell in zip(table.numbers, map(structured, table.cells(key)), strict=True):
+        if not isinstance(cell, list):
+            table.problems.append((number, f"{table.names[key]} is not a list of numbers such as [0.2, 1.5]"))
+        lists.append(cell if isinstance(cell, list) else [])
+    table.refuse_problems()
+    counts = np.array([len(items) for items in lists])
+    if counts.max() * len(lists) > 100 * counts.sum():
+        raise LlmcalError(f"{table.path}: the lists in {table.names[key]} differ too much in length")
+    texts = [cell_text(item) for items in lists for item in items]
+    values = np.full((len(lists), counts.max()), EMPTY)
+    rows = np.repeat(np.arange(len(lists)), counts)
+    values[np.arange(counts.max()) < counts[:, None]] = _TextReader(table).read(key, texts, rows)
+    return values
+
+
+def _is_numeric(kind: pa.DataType) -> bool:
+    return pa.types.is_floating(kind) or pa.types.is_integer(kind)
+
+
+def _name_faults(table: Table, key: str, values: np.ndarray) -> None:
+    faulty = ~(values < np.inf)
+    if faulty.any():
+        values[faulty] = np.nan
+        for row in np.flatnonzero(faulty.reshape(len(values), -1).any(axis=1))[: MAX_LISTED_PROBLEMS + 1]:
+            table.problems.append(
+                (table.numbers[row], f"{table.names[key]} holds NaN or inf, which is not a number")
+            )
+
+
+class _TextReader:
+    """Takes decimal commas and `72%`. It notes the decimal marks, as 1.234 may be in thousands."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self.marks: set[str] = set()
+        self.doubtful: list[tuple[np.ndarray, pa.Array]] = []  # rows, and their texts
+
+    def read(self, key: str, texts: list[str], rows: np.ndarray) -> np.ndarray:
+        written = pc.replace_substring(pc.utf8_lower(pa.array(texts, pa.string())), "\u2212", "-")
+        digits = pc.replace_substring_regex(written, r"\s*%$", "")
+        sound = pc.match_substring_regex(digits, _NUMBER)
+        decimal = pc.replace_substring(pc.if_else(sound, digits, "nan"), ",", ".")
+        values = np.array(decimal.cast(pa.float64()))
+        values[np.array(pc.not_equal(written, digits))] /= 100
+        values[np.isinf(values)] = np.nan
+        values[np.array(pc.is_in(written, pa.array(["", "-inf", "-infinity"])))] = EMPTY
+        for place in np.flatnonzero(np.isnan(values)):
+            cause = f"{self.table.names[key]} is {texts[place][:30]!r}, which is not a number"
+            self.table.problems.append((self.table.numbers[rows[place]], cause))
+        grouped = pc.match_substring_regex(digits, _THOUSANDS)
+        self.doubtful.append((rows[np.array(grouped)], digits.filter(grouped)))
+        clear = digits.filter(pc.and_not(sound, grouped))
+        self.marks |= {mark for mark in ".," if pc.any(pc.match_substring(clear, mark)).as_py()}
+        return values
+
+    def refuse_doubtful_marks(self) -> None:
+        for rows, texts in self.doubtful:
+            for row, text in zip(rows, texts.to_pylist(), strict=True):
+                if self.marks - {text[-4]}:
+                    cause = f"{text} could be in thousands: use one decimal mark, and no grouping"
+                    self.table.problems.append((self.table.numbers[row], cause))

@@ -1,0 +1,148 @@
+"""A user's table, column by column, with what is wrong in it."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from llmcal.errors import LlmcalError, first_few, refuse_rows
+from llmcal.record.files import PathLike
+from llmcal.tabular.cells import Number, cell_text, is_plain_number
+
+MAX_MEGABYTES = 500  # also once unpacked
+MAX_ROWS = 5_000_000
+MAX_COLUMNS = 2000
+
+IsHeader = Callable[[list[str]], bool]
+Numbered = Iterator[tuple[int, Any]]
+Column: TypeAlias = list[Any] | pa.ChunkedArray | np.ndarray  # typed files keep their arrays
+
+
+def column_key(name: object) -> str:
+    """A header cell, less its letter case and spacing. The sign in `prob_-1` is kept."""
+    text = str(name).replace("\ufeff", "").strip().casefold()
+    parts = re.split(r"[\s_]+-(?=\d)", text)
+    return "_-".join(re.sub(r"[\s_-]+", "_", part) for part in parts)
+
+
+@dataclass
+class Table:
+    path: PathLike
+    unit: str  # what the row numbers count: "line", "row" or "record"
+    names: dict[str, str]  # column key -> header as written
+    numbers: Sequence[int] = ()  # of the rows
+    columns: dict[str, Column] = field(default_factory=dict)
+    typed: bool = True  # else every cell is text, numbers too
+    problems: list[tuple[int, str]] = field(default_factory=list)
+    repeated: set[str] = field(default_factory=set)
+    beside: dict[str, Any] = field(default_factory=dict)  # what a JSON file holds beside its records
+    lost_formats: dict[str, list[str]] = field(default_factory=dict)  # a sheet's cells that show other text
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def column(self, candidates: Sequence[str], flag: str = "") -> str | None:
+        """The key of the one column that has any of these names. A dotted name reaches a nested field."""
+        found = [key for key in dict.fromkeys(map(column_key, candidates)) if self._has(key)]
+        if len(found) > 1:
+            found = [key for key in found if any(self.texts(key))] or found[:1]
+        if len(found) > 1:
+            advice = f"say which, as in {flag} {self.quoted(found[:1])}" if flag else "rename all but one"
+            raise LlmcalError(f"{self.path} has the columns {first_few(self.headers(found))}: {advice}")
+        if self.repeated.intersection(found):
+            raise LlmcalError(f"{self.path} has two columns named {self.names[found[0]]}: rename one")
+        return found[0] if found else None
+
+    def required(self, name: str, flag: str) -> str:
+        if key := self.column([name]):
+            return key
+        raise LlmcalError(f"{self.path} has no column {name} for {flag}; it has {self.listing}")
+
+    def cells(self, key: str) -> list[Any]:
+        column = self.columns[key]
+        if isinstance(column, list):
+            return column
+        return column.tolist() if isinstance(column, np.ndarray) else column.to_pylist()
+
+    def texts(self, key: str) -> list[str]:
+        return [cell_text(cell) for cell in self.cells(key)]
+
+    def rows(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        columns = {key: self.cells(key) for key in self.columns}
+        for place, number in enumerate(self.numbers):
+            yield number, {key: cells[place] for key, cells in columns.items()}
+
+    def unused(self, used: Sequence[str | None]) -> list[str]:
+        roots = {
+            key if key in self.names and "." not in key else key.partition(".")[0] for key in used if key
+        }
+        return [key for key in self.names if key not in used and key.partition(".")[0] not in roots]
+
+    def copied(self, keys: Sequence[str]) -> dict[str, list[Any]]:
+        """Columns to write out again, by header. Numbers stay numbers, and `007` stays text."""
+        copies = {}
+        for key in keys:
+            cells = self.cells(key)
+            if not self.typed and all(is_plain_number(text) for text in self.texts(key) if text):
+                cells = [Number(text) if text else None for text in self.texts(key)]
+            copies[self.names[key]] = cells
+        return copies
+
+    def headers(self, keys: Sequence[str]) -> list[str]:
+        return [self.names[key] for key in keys]
+
+    def quoted(self, keys: Sequence[str]) -> str:
+        """Headers as the value of a flag."""
+        value = ",".join(self.headers(keys))
+        return f'"{value}"' if re.search(r"[^\w,.\-]", value) else value
+
+    @property
+    def listing(self) -> str:
+        return first_few(self.names.values(), 12)
+
+    def flag(self, rows: np.ndarray, cause: str) -> None:
+        """Note one problem for each row under this boolean mask."""
+        self.problems += [(self.numbers[row], cause) for row in np.flatnonzero(rows).tolist()]
+
+    def refuse_problems(self) -> None:
+        refuse_rows(self.path, self.problems, self.unit)
+
+    def _has(self, key: str) -> bool:
+        parent, dot, inner = key.rpartition(".")
+        if key not in self.names and dot and self._has(parent):
+            nested = [_field(cell, inner) for cell in self.cells(parent)]
+            if any(cell is not None for cell in nested):
+                self.names[key], self.columns[key] = f"{self.names[parent]}.{inner}", nested
+        return key in self.names
+
+
+def _field(cell: Any, key: str) -> Any:
+    if isinstance(cell, list) and cell and isinstance(cell[0], dict):
+        return [_field(item, key) for item in cell]
+    if not isinstance(cell, dict):
+        return None
+    return next((value for name, value in cell.items() if column_key(name) == key), None)
+
+
+def limited(path: PathLike, rows: Numbered) -> Numbered:
+    for count, row in enumerate(rows, 1):
+        check_length(path, count)
+        yield row
+
+
+def check_length(path: PathLike, rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise LlmcalError(f"{path} is over the limit of {MAX_ROWS:,} rows")
+
+
+def check_width(path: PathLike, columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise LlmcalError(f"{path} is over the limit of {MAX_COLUMNS:,} columns")
+
+
+def check_unpacked(path: PathLike, size: int) -> None:
+    if size > MAX_MEGABYTES * 2**20:
+        raise LlmcalError(f"{path} unpacks to more than the limit of {MAX_MEGABYTES} MB")
