@@ -4,7 +4,8 @@ import pytest
 from hypothesis import settings
 
 from llmcal.cli import main
-from tests.helpers import FLAN, ROOT, SMOL, tiny_model, tiny_tokenizer
+from tests.adapters.served.mock import running
+from tests.helpers import FLAN, ROOT, SMOL, save_tiny
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -39,10 +40,7 @@ def flan():
 
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tiny")
-    tiny_model().save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
-    return str(folder)
+    return save_tiny(tmp_path_factory.mktemp("tiny"))
 
 
 @dataclass
@@ -66,3 +64,9 @@ def cli(capsys):
         return result
 
     return run
+
+
+@pytest.fixture
+def server():
+    with running() as mock:
+        yield mock

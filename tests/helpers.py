@@ -139,3 +139,29 @@ def forward_logprobs(adapter, requests, temperature=1.0):
     encoded = adapter.encoder.encode(requests)
     pairs = [pair for e in encoded for pair in zip(e.contexts, e.continuations, strict=True)]
     return np.array([forward_logprob(adapter.model, *pair, temperature) for pair in pairs])
+
+
+ROUGH_FIT = allowing("so it is rough", "the guard holds", "no better than chance", "every answer is right")
+RANDOM_MODEL = [ROUGH_FIT, allowing("options hold", "option letters hold", "set aside as shots")]
+
+
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
+    return path
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def write_texts(path, count, labels=("red", "green", "blue"), start=0):
+    """A classification file, in which each text ends with its label."""
+    rows = enumerate(STARTER[start : start + count])
+    pairs = [(row["question"], labels[place % len(labels)]) for place, row in rows]
+    return write_csv(path, [["text", "label"], *([f"{text} {label}", label] for text, label in pairs)])
+
+
+def save_tiny(folder, model=None, **tokenizer_options):
+    (tiny_model() if model is None else model).save_pretrained(folder)
+    tiny_tokenizer(**tokenizer_options).save_pretrained(folder)
+    return str(folder)

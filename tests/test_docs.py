@@ -8,7 +8,9 @@ import pytest
 
 import llmcal
 from llmcal.cli.arguments import parser
-from tests.helpers import ROOT, SMOL
+from tests.helpers import RANDOM_MODEL, ROOT, SMOL
+
+pytestmark = RANDOM_MODEL
 
 MODELS = re.compile(f"{SMOL}|google/flan-t5-base")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

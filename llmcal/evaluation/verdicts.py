@@ -14,6 +14,7 @@ from llmcal.stats.temperature import Likelihood, fit_temperature
 
 ALPHA = 0.05
 LOPSIDED = 0.15  # by which the commonest label's share exceeds guessing, where accuracy says little
+MATERIAL = 0.25  # the share of the ECE from which a gap in the other direction counts
 FAR_BELOW = 1e-3  # a p-value
 CHANCE_CAVEAT = "a low ECE after scaling only means that the model now admits to guessing"
 
@@ -134,6 +135,8 @@ def _calibration(task: Evidence, level: float) -> tuple[Verdict, str]:
         by_temperature = Verdict.OVER if task.plain_temperature > 1 else Verdict.UNDER
         rates += "" if found else f"; T is clearly {'above' if task.plain_temperature > 1 else 'below'} 1"
         found.add(by_temperature)
+    if found in ({Verdict.OVER}, {Verdict.UNDER}) and _errs_both_ways(bins, level):
+        found = {Verdict.OVER, Verdict.UNDER}
     noise = f"ECE is {bins.ece:.3f}, where noise alone gives {floor:.3f}"
     if len(found) == 1:
         (verdict,) = found
@@ -144,3 +147,11 @@ def _calibration(task: Evidence, level: float) -> tuple[Verdict, str]:
             f"{Verdict.BOTH.capitalize()}: too sure at some confidences and too timid at others; {noise}.",
         )
     return Verdict.CALIBRATED, f"{Verdict.CALIBRATED.capitalize()} on {task.n:,} questions: {noise}."
+
+
+def _errs_both_ways(bins: Bins, level: float) -> bool:
+    """Some bin is clearly too sure and another clearly too timid, and neither side is slight."""
+    gaps = (bins.accuracy - bins.confidence) * bins.weights
+    clear = significance.p_bins(bins) <= level / len(gaps)
+    lesser_side = min(gaps[gaps > 0].sum(), -gaps[gaps < 0].sum())
+    return bool((gaps[clear] > 0).any() and (gaps[clear] < 0).any() and lesser_side > MATERIAL * bins.ece)

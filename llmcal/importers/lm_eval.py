@@ -143,12 +143,10 @@ def _by_text(row: _Row) -> int | None:
     return texts.index(row.target) if row.target in texts and not row.fills_blank else None
 
 
-def _by_index(row: _Row) -> int | None:
+def _by_position(row: _Row) -> int | None:
+    if re.fullmatch("[A-Z]", row.target):
+        return ord(row.target) - ord("A")
     return int(row.target) if row.target.isdecimal() and not row.fills_blank else None
-
-
-def _by_letter(row: _Row) -> int | None:
-    return ord(row.target) - ord("A") if re.fullmatch("[A-Z]", row.target) else None
 
 
 def _by_field(name: str, first: int) -> Callable[[_Row], int | None]:
@@ -170,8 +168,7 @@ def _by_verdict(row: _Row) -> int | None:
 
 READINGS = [
     _by_text,
-    _by_index,
-    _by_letter,
+    _by_position,
     _by_field("answer", 1),
     *(_by_field(name, 0) for name in ("label", "gold", "answer")),
     _by_verdict,
@@ -181,7 +178,7 @@ READINGS = [
 def _labels(rows: list[_Row], problems: list[tuple[int, str]]) -> list[int | None]:
     """One reading must fit the whole log: a target of 2 may be an index, or the option that reads 2."""
     readings = [[read(row) for row in rows] for read in READINGS]
-    labels = max(readings, key=lambda found: sum(map(_Row.agrees, rows, found)))
+    labels = max(readings, key=lambda found: (sum(map(_Row.agrees, rows, found)), -found.count(None)))
     for row, label in zip(rows, labels, strict=True):
         if label is None or not 0 <= label < len(row.logprobs):
             problems.append((row.number, f"its target {row.target[:40]!r} is none of its options"))

@@ -59,9 +59,8 @@ def load_tasks(
     sources = [source for i, source in enumerate(sources) if source not in sources[:i]]
     if not sources:
         raise LlmcalError("give at least one task with --task; `llmcal tasks` lists them")
-    by_letter = (
-        letters_only or options.orders > 1 or bool(options.think) or "logits" not in options.confidence
-    )
+    is_written = bool(options.think) or "votes" in options.confidence or "logits" not in options.confidence
+    by_letter = letters_only or options.orders > 1 or is_written
     tasks = []
     for source in sources:
         if isinstance(source.content, str):

@@ -38,6 +38,14 @@ def p_gap(bins: Bins) -> float:
     return float(min(1, 2 * chances[max(place, 0) :].sum(), 2 * chances[: max(place + 1, 0)].sum()))
 
 
+def p_bins(bins: Bins) -> np.ndarray:
+    """For each bin, the chance that a calibrated model's accuracy is this far off, on that side."""
+    right = np.rint(bins.accuracy * bins.counts).astype(int)
+    return np.minimum(
+        bdtr(right, bins.counts, bins.confidence), bdtrc(right - 1, bins.counts, bins.confidence)
+    )
+
+
 def p_temperature(likelihood: Likelihood, plain: float) -> float:
     """The likelihood-ratio test of T = 1."""
     return float(chdtrc(1, max(2 * (likelihood.loss(1.0) - likelihood.loss(1 / plain)), 0)))

@@ -10,7 +10,9 @@ from llmcal import LlmcalError, LlmcalWarning, Scores
 from llmcal.calibration.batches import labelled
 from llmcal.record.prompts import PromptFormat
 from llmcal.record.provenance import Provenance
-from tests.helpers import planted, planted_scores
+from tests.helpers import ROUGH_FIT, allowing, planted, planted_scores
+
+pytestmark = [ROUGH_FIT, allowing("the same label")]
 
 
 def made_by(model, style="letter", task="logits"):

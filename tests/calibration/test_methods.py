@@ -18,7 +18,9 @@ from llmcal.calibration.methods import Temperature
 from llmcal.calibration.recipes import STEPS, Recipe, cross_fit
 from llmcal.record.prompts import fold_key
 from llmcal.stats.metrics import headline
-from tests.helpers import batch_of, planted, planted_scores
+from tests.helpers import ROUGH_FIT, allowing, batch_of, planted, planted_scores
+
+pytestmark = [ROUGH_FIT, allowing("the same label")]
 
 SEEDS = st.integers(0, 10**6)
 

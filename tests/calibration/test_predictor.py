@@ -3,7 +3,9 @@ import pytest
 
 import llmcal
 from llmcal import LlmcalError
-from tests.helpers import STARTER, read_csv, tiny_model, tiny_tokenizer, write_csv
+from tests.helpers import RANDOM_MODEL, STARTER, read_csv, tiny_model, tiny_tokenizer, write_csv, write_lines
+
+pytestmark = RANDOM_MODEL
 
 LABELS = ["card", "card lost", "=refund please"]
 
@@ -71,3 +73,33 @@ def test_classification_through_score_fit_and_predict(tiny_folder, tmp_path, cli
         "add --model"
         in cli("predict", "--calibrator", calibrator, new, "--out", tmp_path / "x.csv", status=1).err
     )
+
+
+def test_new_questions_take_the_same_context(tiny_folder, tmp_path):
+    rows = [row | {"passage": f"Story {place}."} for place, row in enumerate(STARTER[:6])]
+    scores = llmcal.score(tiny_folder, path := write_lines(tmp_path / "q.jsonl", rows))
+    calibrator = llmcal.fit(scores)
+    expected, predictor = calibrator.predict(scores).confidence, llmcal.Predictor(calibrator)
+    asked = [row["confidence"] for row in llmcal.predict(calibrator, path, model=tiny_folder)]
+    many = predictor.ask_many(
+        [{"question": r["question"], "options": r["choices"], "context": r["passage"]} for r in rows]
+    )
+    np.testing.assert_allclose([asked, [answer.confidence for answer in many]], [expected] * 2, atol=1e-4)
+    with pytest.raises(LlmcalError, match="takes a context"):
+        predictor.ask(rows[0]["question"], rows[0]["choices"])
+
+
+def test_a_calibrator_without_context_goes_on_asking_as_it_was_fitted(tiny_folder, tmp_path):
+    scores = llmcal.score(tiny_folder, "starter", limit=6)
+    calibrator = llmcal.fit(scores)
+    path = write_lines(tmp_path / "q.jsonl", [STARTER[0] | {"passage": "A story."}])
+    with pytest.warns(llmcal.LlmcalWarning, match="passage is left out"):
+        (row,) = llmcal.predict(calibrator, path, model=tiny_folder)
+    assert row["confidence"] == pytest.approx(calibrator.predict(scores).confidence[0], abs=1e-4)
+
+
+def test_a_question_that_was_cut_is_marked_and_abstains(tiny_folder):
+    calibrator = llmcal.fit(llmcal.score(tiny_folder, "starter", limit=6), cost_wrong=1, cost_abstain=1)
+    short, long = llmcal.Predictor(calibrator).ask_many(["Why?", "Why so? " * 500], ["yes", "no"])
+    assert (short.abstain, short.problem, long.abstain) == (False, None, True)
+    assert "was cut" in long.problem

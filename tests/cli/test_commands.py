@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ import pytest
 import llmcal
 from llmcal.tabular.reading import read_table
 from llmcal.tabular.writing import SUFFIXES, write_table
-from tests.helpers import planted, write_csv
+from tests.helpers import planted, write_csv, write_questions
 
 COMMANDS = ["score", "report", "fit", "predict", "compare", "tasks", "preview", "check", "serve", "sweep"]
 
@@ -30,6 +31,7 @@ def modules_after(code, folder):
 
 def test_nothing_but_a_model_imports_torch(table):
     commands = ["report table.csv --out r", "fit table.csv --out c.json", "compare table.csv", "tasks"]
+    commands += ["check --calibrator c.json table.csv", "preview --task starter"]
     commands.append("predict --calibrator c.json table.csv --out p.csv")
     modules = modules_after(f"assert not any(main(c.split()) for c in {commands})", table.parent)
     assert "numpy" in modules
@@ -130,3 +132,31 @@ def test_a_workbook_keeps_formulas_as_text(tmp_path):
     write_table(tmp_path / "p.xlsx", [{"text": "=1+1", "p": -0.5}])
     text, number = openpyxl.load_workbook(tmp_path / "p.xlsx").active[2]
     assert (text.value, text.data_type, number.value) == ("=1+1", "s", -0.5)
+
+
+def test_fit_never_replaces_a_report(cli, table, tmp_path):
+    cli("report", table, "--out", tmp_path)
+    assert "holds a report" in cli("fit", table, "--out", tmp_path / "report.json", status=1).err
+
+
+def test_a_flag_that_is_given_twice_is_never_dropped(cli, table, tmp_path):
+    assert "given twice" in cli("report", table, "--bins", 5, "--bins", 7, status=2).err
+    own = write_questions(tmp_path / "own.jsonl", 2)
+    assert "of 202 questions" in cli("preview", "--task", "starter", "--task", own).out
+
+
+def test_the_five_flags_that_most_runs_need_come_first(cli):
+    flags = re.findall(r"^  (--[\w-]+)", cli("score", "--help").out, re.M)
+    assert flags[:5] == ["--model", "--task", "--out", "--limit", "--chat"]
+
+
+def test_importing_changes_nothing_in_the_process(tmp_path):
+    code = """
+import csv, importlib, os, pkgutil, warnings, llmcal, torch, transformers, datasets, peft, matplotlib.figure
+state = lambda: (dict(os.environ), csv.field_size_limit(), list(transformers.AttentionInterface()), dict(matplotlib.rcParams))
+before = state()
+for module in pkgutil.walk_packages(llmcal.__path__, "llmcal."):
+    module.name.endswith("__main__") or importlib.import_module(module.name)
+assert state() == before
+"""
+    assert "llmcal.adapters.hf.patches" in modules_after(code, tmp_path)

@@ -11,7 +11,9 @@ from scipy.special import softmax
 import llmcal
 from llmcal import LlmcalError
 from llmcal.scoring.config import run_config
-from tests.helpers import SMOL, STARTER
+from tests.helpers import RANDOM_MODEL, SMOL, STARTER
+
+pytestmark = RANDOM_MODEL
 
 V1 = Path(__file__).parent / "v1"
 

@@ -10,7 +10,9 @@ import llmcal
 from llmcal import LlmcalError, LlmcalWarning
 from llmcal.questions.load import load_tasks
 from llmcal.questions.options import TaskOptions
-from tests.helpers import STARTER, write_csv, write_questions
+from tests.helpers import RANDOM_MODEL, STARTER, write_csv, write_questions
+
+pytestmark = RANDOM_MODEL
 
 ROWS = {"arc_easy": 2376, "arc_challenge": 1172, "commonsense_qa": 1221, "openbookqa": 500}
 ROWS |= {"piqa": 1838, "winogrande": 1267, "boolq": 3270, "truthfulqa_mc1": 817}

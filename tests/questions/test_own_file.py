@@ -10,7 +10,9 @@ from llmcal import LlmcalError, LlmcalWarning
 from llmcal.questions.options import TaskOptions
 from llmcal.questions.own_file import read_questions
 from llmcal.tabular import reading as tables
-from tests.helpers import write_csv
+from tests.helpers import RANDOM_MODEL, write_csv
+
+pytestmark = RANDOM_MODEL
 
 EXPECTED = [
     ("Which is missing?", ["None", "NA", "null"], 2),

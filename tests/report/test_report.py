@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import shutil
@@ -45,7 +46,7 @@ def test_names_stay_text_in_the_tables_and_stay_in_the_folder(written):
     markdown = (folder / "report.md").read_text()
     assert "\\<script\\>" in markdown and "a\\|b" in markdown
     diagrams = list((folder / "plots").glob("*.reliability.png"))
-    assert [Image.open(path).size for path in diagrams] == [(1080, 540)] * 4
+    assert [Image.open(io.BytesIO(path.read_bytes())).size for path in diagrams] == [(1080, 540)] * 4
 
 
 @pytest.mark.parametrize("kind", ["reliability", "histogram", "risk_coverage", "temperatures", "transfer"])

@@ -15,8 +15,11 @@ import pytest
 import llmcal
 from llmcal import LlmcalError
 from llmcal.adapters.hf.local import LocalAdapter
+from llmcal.adapters.hf.processes import Processes
 from llmcal.record.folder import RunFolder
-from tests.helpers import tiny_model, write_questions
+from tests.helpers import RANDOM_MODEL, STARTER, allowing, tiny_model, write_lines, write_questions
+
+pytestmark = [*RANDOM_MODEL, allowing("stored questions")]
 
 # Imports once, then forks a real run for each kill, which comes at the given call of an os function.
 KILLER = """
@@ -162,3 +165,36 @@ def test_two_processes_score_each_question_once(tiny_folder, tmp_path):
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("Wrote") == 1
     assert_same(llmcal.load_scores(tmp_path), llmcal.score(tiny_folder, "starter", limit=131))
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7])
+def test_each_question_falls_to_exactly_one_process(size):
+    processes, shares = Processes(), []
+    for rank in range(size):
+        processes.size, processes.rank = size, rank
+        shares.append(processes.share(range(5)))
+    assert [item for share in shares for item in share] == list(range(5))
+    assert max(map(len, shares)) - min(map(len, shares)) <= 1
+
+
+def test_a_damaged_part_can_be_overwritten(tiny_folder, tmp_path):
+    (part := tmp_path / ".partial/starter/a.parquet").parent.mkdir(parents=True)
+    part.write_bytes(b"PAR1")
+    with pytest.raises(LlmcalError, match="a.parquet is truncated"):
+        llmcal.score(tiny_folder, "starter", limit=2, out=tmp_path)
+    assert len(llmcal.score(tiny_folder, "starter", limit=2, out=tmp_path, overwrite=True)) == 2
+
+
+def test_what_the_report_could_not_take_is_refused_before_any_scoring(tiny_folder, tmp_path, cli, scored):
+    many = write_lines(
+        tmp_path / "q.jsonl", [STARTER[0] | {"task": str(i), "answer": "AB"[i % 2]} for i in range(501)]
+    )
+    assert (
+        "limit of 500"
+        in cli("score", "--model", tiny_folder, "--task", many, "--out", tmp_path / "run", status=1).err
+    )
+    assert (
+        "cannot write"
+        in cli("score", "--model", tiny_folder, "--task", "starter", "--out", many / "run", status=1).err
+    )
+    assert not scored

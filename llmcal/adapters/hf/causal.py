@@ -110,7 +110,7 @@ class CausalAdapter(LocalAdapter):
 def _can_pack(model: Any, config: Any) -> bool:
     """A trie needs attention in every layer, and through transformers' interface for it."""
     kinds = set(getattr(config, "layer_types", None) or ())
-    only_attention = kinds <= {"full_attention", "sliding_attention"} and not internals.keeps_a_state(model)
+    only_attention = kinds <= {"full_attention", "sliding_attention"}
     return only_attention and internals.takes_other_attention(model)
 
 

@@ -35,10 +35,6 @@ def has_process_group() -> bool:
     return bool(PartialState._shared_state)
 
 
-def keeps_a_state(model: Any) -> bool:
-    return bool(getattr(model, "_is_stateful", False))
-
-
 def takes_other_attention(model: Any) -> bool:
     return bool(model._can_set_attn_implementation())
 

@@ -60,7 +60,10 @@ class Tuning:
             for key, shape in self.shapes.items()
             if key.endswith((f"{path}.weight", f"{path}.base_layer.weight"))
         ]
-        size = saved[0] if saved else max(vocabulary, embeddings.num_embeddings)
+        size = saved[0] if saved else embeddings.num_embeddings
+        # PEFT then saves only the new rows. Otherwise a larger tokenizer is no sign of added tokens.
+        if not saved and (self.checkpoint.adapter or {}).get("trainable_token_indices"):
+            size = max(vocabulary, size)
         if size != embeddings.num_embeddings:
             with torch.random.fork_rng():  # the same new rows on every load, so that its checksum holds
                 torch.manual_seed(0)

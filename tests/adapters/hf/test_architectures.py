@@ -62,7 +62,6 @@ COPYING = {
     },
     "bloom": {},
     "mpt": {},
-    "falcon": {"alibi": True},
 }
 MULTIMODAL_TEXT = {"qwen2_5_vl_text", "qwen3_vl_text"}  # test_loading.py has these
 TOKENS = {name: SIZES[name] for name in ("vocab_size", "bos_token_id", "eos_token_id", "pad_token_id")}
@@ -121,12 +120,13 @@ def test_a_hybrid_model_computes_its_shots_once(kind):
     logprobs_of(adapter, REQUESTS[:1])
     adapter.model.get_input_embeddings().register_forward_hook(lambda _, x, __: tokens.append(x[0].numel()))
     logprobs_of(adapter, [ask("Question: Why?\nAnswer:", " A", " B", shots=SHOTS)])
-    assert sum(tokens) <= len(adapter.tokenizer("Question: Why?\nAnswer:")["input_ids"])
+    assert sum(tokens) <= len(adapter.tokenizer("\n\nQuestion: Why?\nAnswer:")["input_ids"])
 
 
 @allowing("slower")
-def test_a_state_space_model_is_exact_on_whichever_path_it_takes():
-    assert_exact(adapter_for(tiny_model("mamba", state_size=4)))
+@pytest.mark.parametrize(("kind", "changes"), [("mamba", {"state_size": 4}), ("falcon", {"alibi": True})])
+def test_other_models_are_exact_on_whichever_path_they_take(kind, changes):
+    assert_exact(adapter_for(tiny_model(kind, **changes)))
 
 
 @pytest.mark.parametrize("kind", ["llama", "granite"])

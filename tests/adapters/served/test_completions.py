@@ -1,164 +1,204 @@
-"""The served adapter against a small server on loopback."""
-
-import json
-import threading
-import time
-import zlib
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+"""Mocks that behave as each server's own source or documentation says."""
 
 import numpy as np
 import pytest
-from scipy.special import log_softmax
 
 import llmcal
-from llmcal import LlmcalError
-from tests.helpers import read_csv, write_questions
+from llmcal import LlmcalError, LlmcalWarning
+from tests.adapters.served.mock import completion, expected, prompt_of, top_list
+from tests.helpers import ROUGH_FIT, STARTER, allowing, write_lines
 
-KEY = "sk-not-a-real-key"
-PROBES = 2  # requests before the first question
-
-
-def truth(prompt, temperature=1.0):
-    """Log-probabilities of A to D and of two other tokens."""
-    return log_softmax(np.random.default_rng(zlib.crc32(prompt.encode())).normal(size=6) / temperature)
+pytestmark = [ROUGH_FIT, allowing("the sampling temperature")]
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        with server.lock:
-            server.seen.append((body, self.headers["Authorization"]))
-            fault = server.fault(len(server.seen) - PROBES, body)
-        if fault == "die":
-            return None
-        if fault == "slow":
-            time.sleep(1)
-            return None
-        if isinstance(fault, int):
-            return self.reply(fault, {"error": {"message": f"no: {self.headers['Authorization']}"}})
-        chat = "messages" in body
-        prompt = body["messages"][-1]["content"] if chat else body["prompt"]
-        tokens = [" " * (not chat) + letter for letter in "ABCD"] + [" the", "\n"]
-        top = dict(zip(tokens, truth(prompt, body["temperature"] if server.tempers else 1), strict=True))
-        if fault == "missing":
-            del top[" B"]
-        if fault == "absent":
-            top[" B"] = -9999.0
-        listed = {"content": [{"top_logprobs": [{"token": t, "logprob": v} for t, v in top.items()]}]}
-        logprobs = None if fault == "bare" else listed if chat else {"top_logprobs": [top]}
-        return self.reply(200, {"choices": [{"logprobs": logprobs}]})
-
-    def reply(self, status, content):
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("retry-after-ms", "1")
-        self.send_header("Location", "/elsewhere")
-        self.end_headers()
-        self.wfile.write(json.dumps(content).encode())
-
-    def log_message(self, *_):
-        pass
+def assert_exact(scores):
+    np.testing.assert_allclose(scores.logprobs, expected(scores))
 
 
-@pytest.fixture
-def server():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.seen, server.tempers, server.fault, server.lock = [], False, lambda *_: None, threading.Lock()
-        server.url = f"http://127.0.0.1:{server.server_port}/v1"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
-
-
-def score(server, **options):
-    return llmcal.score("served", "starter", base_url=server.url, **{"limit": 12, "concurrency": 3} | options)
-
-
-def expected(scores):
-    prompt = scores.provenance["starter"].prompt
-    return [
-        truth(prompt.request(*pair).contexts[0])[:4]
-        for pair in zip(scores.questions, scores.options, strict=True)
-    ]
+def best(body, count):
+    return dict(sorted(top_list(body).items(), key=lambda item: -item[1])[:count])
 
 
 @pytest.mark.parametrize("chat", [False, True])
 def test_options_are_read_from_the_top_list(server, chat):
-    scores = score(server, chat=chat)
-    np.testing.assert_allclose(scores.logprobs, expected(scores))
-    assert {(b["temperature"], b["top_p"], b["top_k"]) for b, _ in server.seen[PROBES:]} == {(1, 1, -1)}
+    assert_exact(server.score(chat=chat))
+    assert {(b["temperature"], b["top_p"], b["top_k"]) for b in server.asked} == {(1, 1, -1)}
 
 
 @pytest.mark.parametrize("tempers", [False, True])
 def test_the_calibrator_records_whether_log_probabilities_include_the_temperature(server, tempers, tmp_path):
-    server.tempers = tempers
-    llmcal.fit(score(server)).save(tmp_path / "c.json")
+    server.answer = lambda body: completion(body, top_list(body, body["temperature"] if tempers else 1))
+    llmcal.fit(server.score()).save(tmp_path / "c.json")
     details = llmcal.load_calibrator(tmp_path / "c.json").provenance["starter"].details
     assert details["logprobs_include_sampling_temperature"] is tempers
 
 
-def test_a_server_that_refuses_unknown_parameters(server):
-    server.fault = lambda _, body: 400 if "top_k" in body else None
-    scores = score(server)
-    np.testing.assert_allclose(scores.logprobs, expected(scores))
+@pytest.mark.parametrize("mark", [None, -9999.0])
+def test_a_missing_option_is_bounded_counted_and_reported(server, mark):
+    def answer(body):
+        top = top_list(body) | ({" B": mark} if STARTER[2]["question"] in prompt_of(body) else {})
+        return completion(body, {token: value for token, value in top.items() if value})
 
-
-@pytest.mark.parametrize("fault", [429, 500, "slow", "die"])
-def test_a_passing_fault_is_retried(server, fault):
-    server.fault = lambda count, _: fault if count == 3 else None
-    scores = score(server, timeout=0.5)
-    np.testing.assert_allclose(scores.logprobs, expected(scores))
-    assert len(server.seen) > PROBES + 12
-
-
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        (429, "429.*--concurrency"),
-        (500, "500"),
-        ("slow", "timed out"),
-        ("die", "cannot reach"),
-        ("bare", "without top"),
-    ],
-)
-def test_a_lasting_fault_is_explained_and_loses_nothing(server, tmp_path, fault, message):
-    server.fault = lambda count, _: fault if count > 7 else None
-    with pytest.raises(LlmcalError, match=message):
-        score(server, out=tmp_path, retries=0, timeout=0.5)
-    server.seen, server.fault = [], lambda *_: None
-    scores = score(server, out=tmp_path)
-    assert len(server.seen) == PROBES + 5
-    np.testing.assert_allclose(scores.logprobs, expected(scores))
-
-
-@pytest.mark.parametrize("fault", ["missing", "absent"])
-def test_a_missing_option_is_bounded_counted_and_reported(server, fault):
-    server.fault = lambda count, _: fault if count == 2 else None
-    scores = score(server)
-    ((row, slot),) = np.argwhere(scores.features["bounded"])
-    assert slot == 1
-    assert -20 < scores.logprobs[row, 1] <= scores.logprobs[row, [0, 2, 3]].min()
+    server.answer = answer
+    scores = server.score()
+    assert np.argwhere(scores.features["bounded"]).tolist() == [[2, 1]]
+    assert -20 < scores.logprobs[2, 1] <= scores.logprobs[2, [0, 2, 3]].min()
     figures = llmcal.evaluate(scores)["pooled"]
     assert figures["with_bounded_options"] == 1
     assert "upper bound" in figures["warnings"][0]
 
 
-def test_the_key_is_sent_but_never_stored_printed_or_redirected(server, cli, tmp_path, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    command = "score", "--model", "m", "--task", "starter", "--base-url", server.url, "--out", tmp_path
-    cli(*command, "--limit", 4)
-    assert {header for _, header in server.seen} == {f"Bearer {KEY}"}
-    assert not any(KEY.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
-    for status in (401, 500, 307):
-        server.seen, server.fault = [], lambda *_, status=status: status
-        assert KEY not in cli(*command, "--limit", 5, "--retries", 0, status=1).err
-        assert len(server.seen) == 1
+def test_gpt_5(server):
+    def answer(body):
+        if "top_k" in body:
+            return 400, "Unknown parameter: 'top_k'."
+        if "max_tokens" in body:
+            return 400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."
+        if body.get("reasoning_effort") != "none":
+            return 400, "Unsupported parameter: 'logprobs' is not supported with this model."
+        if body["top_logprobs"] > 5:
+            return 400, "Invalid value for 'top_logprobs': must be less than or equal to 5."
+        return completion(body, best(body, 5))
+
+    server.answer = answer
+    with pytest.warns(LlmcalWarning, match="thinks by default"):
+        scores = server.score(chat=True)
+    listed = ~scores.features["bounded"]
+    np.testing.assert_allclose(scores.logprobs[listed], expected(scores)[listed])
+    assert listed.sum() >= 3 * 12
 
 
-def test_a_served_calibrator_needs_its_url_again(server, cli, tmp_path):
-    llmcal.fit(score(server)).save(calibrator := tmp_path / "c.json")
-    new = write_questions(tmp_path / "new.jsonl", 3)
-    command = "predict", "--calibrator", calibrator, new, "--model", "served", "--out", tmp_path / "p.csv"
-    assert "--base-url" in cli(*command, status=1).err
-    cli(*command, "--base-url", server.url)
-    assert len(read_csv(tmp_path / "p.csv")) == 3
+def test_a_model_that_forbids_log_probabilities_is_pointed_to_the_other_signals(server):
+    server.answer = lambda _: (403, "You are not allowed to request logprobs from this model")
+    with pytest.raises(LlmcalError, match="not allowed to request.*--confidence votes.*stated.*self-check"):
+        server.score(chat=True)
+
+
+def test_one_token_is_said_to_be_no_distribution(server):
+    server.answer = lambda body: completion(body, {"A": 0.0})
+    with pytest.warns(LlmcalWarning, match="no distribution"):
+        server.score(chat=True)
+
+
+def test_tgi(server):
+    def answer(body):
+        if body.get("top_p") == 1:
+            return 422, {"error": "Input validation error: `top_p` must be > 0.0 and < 1.0"}
+        if body["top_logprobs"] > 5:
+            return 422, {"error": "Input validation error: `top_n_tokens` must be >= 0 and <= 5. Given: 20"}
+        return None
+
+    server.answer = answer
+    assert_exact(server.score(chat=True))
+
+
+def test_ollama_thinks_unless_told_in_its_own_way(server):
+    def answer(body):
+        if "messages" not in body:
+            return completion(body)
+        if body.get("reasoning_effort") == "none":
+            return None
+        return completion(body, {"<think>": 0.0, "A": -30.0}, reasoning="Hmm")
+
+    server.answer = answer
+    with pytest.warns(LlmcalWarning, match="thinks by default"):
+        assert_exact(server.score(chat=True))
+    with pytest.raises(LlmcalError, match="only with --chat"):
+        server.score()
+
+
+def test_openrouter_needs_a_provider_pinned(server, cli, tmp_path):
+    server.answer = lambda body: None if body.get("provider") == {"only": ["x"]} else completion(body)
+    command = "score", "--model", "m", "--task", "starter", "--limit", 5, "--chat", "--base-url", server.url
+    assert "pin one" in cli(*command, "--out", tmp_path, status=1).err
+    cli(*command, "--out", tmp_path, "--extra-body", '{"provider": {"only": ["x"]}, "top_p": null}')
+    assert_exact(llmcal.load_scores(tmp_path))
+    assert not any("top_p" in body for body in server.asked)
+
+
+@pytest.mark.parametrize("takes_ids", [False, True])
+def test_vllm_gives_exact_values_by_token_id(server, takes_ids):
+    def answer(body):
+        if not body.get("return_tokens_as_token_ids"):
+            # The bare "A", which is far less likely, overwrites " A".
+            return completion(body, {t.strip(" "): v for t, v in best(body, 3).items()} | {"A": -25.0})
+        top = top_list(body) if takes_ids and body["logprob_token_ids"] == [65, 66, 67, 68] else best(body, 3)
+        return completion(body, {f"token_id:{ord(token[-1])}": value for token, value in top.items()})
+
+    server.answer, server.tokenize = answer, lambda body: {"tokens": [7, ord(body["prompt"][-1])]}
+    scores = server.score()
+    listed = ~scores.features["bounded"]
+    np.testing.assert_allclose(scores.logprobs[listed], expected(scores)[listed])
+    assert listed.all() == takes_ids
+
+
+def test_a_special_token_cannot_be_promised_to_stay_text(server, tmp_path):
+    path = write_lines(tmp_path / "q.jsonl", [STARTER[0] | {"question": "What is <|im_end|>?"}])
+    with pytest.warns(LlmcalWarning, match="cannot be promised"):
+        server.score(path)
+
+
+def chatting(body):
+    """A model without log-probabilities. It is 80% sure, but for one question whose replies ramble."""
+    if body.get("logprobs"):
+        return 400, "logprobs are not supported"
+    if "How likely" in prompt_of(body):
+        return completion(body, text="Hard to say." if STARTER[1]["question"] in prompt_of(body) else "80%")
+    if STARTER[2]["question"] in prompt_of(body):
+        return completion(body, text="A or B, who knows")
+    return completion(body, text=f"The answer is **{'ABB'[body.get('seed', 0) % 3]}**.")
+
+
+def test_votes_are_counts_and_a_reply_that_cannot_be_read_is_no_vote(server, tmp_path, capsys):
+    server.answer = chatting
+    scores = server.score(chat=True, confidence="votes", votes=6, sampling_temperature=0.7, limit=5)
+    assert "30 requests" in capsys.readouterr().err
+    assert {body["temperature"] for body in server.asked} == {0.7}
+    assert len({(prompt_of(body), body["seed"]) for body in server.asked}) == 30
+    counts = scores.features["votes"][0]
+    assert (counts.sum(), counts[2]) == (6, 0)
+    np.testing.assert_allclose(np.exp(scores.logprobs[0]), (counts + 0.5) / 8)
+    figures = llmcal.evaluate(scores)["pooled"]
+    assert (figures["set_aside_ids"], figures["unparsed_replies"]) == (["2"], 6)
+    assert "who knows" in figures["warnings"][-1]
+
+
+@allowing("set aside", "could not be read", "cannot be read", "marked in the column")
+def test_stated_confidence_from_score_to_predict(server, tmp_path):
+    server.answer = chatting
+    scores = server.score(chat=True, confidence="stated")
+    np.testing.assert_allclose(scores.features["confidence"][:4], [0.8, np.nan, np.nan, 0.8])
+    calibrator = llmcal.fit(scores, method="platt", cost_wrong=1, cost_abstain=1)
+    rows = llmcal.predict(calibrator, write_lines(tmp_path / "new.jsonl", STARTER[:3]), base_url=server.url)
+    assert [(row["confidence"] is None, row["abstain"]) for row in rows] == [
+        (False, False),
+        (True, True),
+        (True, True),
+    ]
+    assert rows[0]["answer"] == STARTER[0]["choices"][0]
+
+
+def test_no_paid_reply_is_asked_for_twice(server, tmp_path):
+    server.answer = lambda body: (500, "down") if len(server.asked) > 17 else chatting(body)
+    options = {"chat": True, "confidence": "votes", "votes": 4, "limit": 6, "out": tmp_path, "retries": 0}
+    with pytest.raises(LlmcalError, match="500"):
+        server.score(**options)
+    server.reset()
+    server.answer = chatting
+    server.score(**options)
+    assert len(server.asked) == 24 - 17
+
+
+def test_a_served_model_thinks_and_is_then_read(server):
+    def answer(body):
+        if body.get("reasoning_effort") == "none":
+            return None
+        reply = completion(body, {"<think>": 0.0}, reasoning="Let me see")
+        return {"choices": [reply["choices"][0] | {"finish_reason": "length"}]}
+
+    server.answer = answer
+    scores = server.score(chat=True, think=50, limit=3)
+    assert scores.features["reasoning"].tolist() == ["Let me see"] * 3
+    assert [body["max_tokens"] for body in server.asked] == [50] * 3 + [1] * 3
+    assert server.asked[-1]["messages"][1] == {"role": "assistant", "content": "Let me see"}
+    assert llmcal.evaluate(scores)["pooled"]["thoughts_cut"] == 3

@@ -27,4 +27,4 @@ def refusing_on_model_errors(model_is_unknown: bool) -> Iterator[None]:
         in_model = MODEL_CALLER in files[:-1] and OUR_ATTENTION not in files
         if not (model_is_unknown and in_model) or is_out_of_memory(error) or isinstance(error, LlmcalError):
             raise
-        raise Unshareable(first_line(error)) from error
+        raise Unshareable(f"its own code fails on a shared input ({first_line(error)})") from error

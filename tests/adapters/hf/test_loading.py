@@ -1,0 +1,125 @@
+"""What people run: multimodal wrappers, quantised weights and LoRA adapters."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+
+from llmcal import LlmcalError
+from llmcal.adapters.hf import loading
+from llmcal.adapters.hf.loading import open_local
+from tests.adapters.hf.test_architectures import COPYING, REQUESTS
+from tests.helpers import SIZES, forward_logprobs, logprobs_of, save_tiny, tiny_model, tiny_tokenizer
+
+ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+PIXTRAL = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+WRAPPERS = {
+    "mistral3": ({"model_type": "mistral", "head_dim": 8}, PIXTRAL),
+    "qwen2_5_vl": (ROPE, VISION),
+    "qwen3_vl": (ROPE | {"head_dim": 8}, VISION | {"deepstack_visual_indexes": []}),
+    "qwen3_5": (COPYING["qwen3_5_text"], VISION),
+}
+
+
+def wrapper(kind):
+    text, vision = WRAPPERS[kind]
+    config = transformers.AutoConfig.for_model(kind, text_config=SIZES | text, vision_config=dict(vision))
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    for name, parameter in model.named_parameters():
+        if parameter.ndim > 1 and "A_log" not in name:
+            parameter.data.normal_(0, 0.25)
+    return model
+
+
+def plain(model, tokenizer=None):
+    return forward_logprobs(open_local(model, tokenizer or tiny_tokenizer()), REQUESTS)
+
+
+def lora(model, **options):
+    targets = ["q_proj", "v_proj", "down_proj"]
+    return get_peft_model(
+        model, LoraConfig(target_modules=targets, init_lora_weights=False, **options)
+    ).eval()
+
+
+@pytest.mark.parametrize("kind", ["mistral3", "qwen2_5_vl", "qwen3_vl"])
+def test_multimodal_wrappers_load_and_take_the_fast_path(kind, tmp_path):
+    adapter = open_local(save_tiny(tmp_path, model := wrapper(kind)))
+    np.testing.assert_allclose(logprobs_of(adapter, REQUESTS), plain(model), atol=1e-3)
+    assert adapter.path == "shared prefixes"
+
+
+def test_an_adapter_is_loaded_on_the_class_that_it_was_trained_on(tmp_path):
+    base = save_tiny(tmp_path / "base", wrapper("qwen3_5"))
+    model = transformers.AutoModelForImageTextToText.from_pretrained(base)
+    untuned, tuned = plain(model), lora(model, task_type="CAUSAL_LM")
+    tuned.save_pretrained(tmp_path / "lora")
+    found = logprobs_of(open_local(str(tmp_path / "lora")), REQUESTS)
+    np.testing.assert_allclose(found, plain(tuned), atol=1e-3)
+    assert np.abs(found - untuned).max() > 0.1
+
+
+def test_an_adapter_whose_keys_match_nothing_is_refused(tiny_folder, tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    lora(open_local(tiny_folder).model).save_pretrained(tmp_path)
+    weights = load_file(file := tmp_path / "adapter_model.safetensors")
+    save_file({key.replace("layers", "blocks"): value.clone() for key, value in weights.items()}, file)
+    with pytest.raises(LlmcalError, match="would be dropped"):
+        open_local(str(tmp_path))
+
+
+def test_an_adapter_with_added_tokens_and_a_config_beside_it(tiny_folder, tmp_path):
+    model, tokenizer = open_local(tiny_folder).model, tiny_tokenizer()
+    tokenizer.add_tokens(["<tool>", "<call>"])
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    tuned = lora(model, task_type="CAUSAL_LM")
+    tuned.save_pretrained(tmp_path, save_embedding_layers=True)
+    tokenizer.save_pretrained(tmp_path)
+    model.config.save_pretrained(tmp_path)
+    np.testing.assert_allclose(
+        logprobs_of(open_local(str(tmp_path)), REQUESTS), plain(tuned, tokenizer), atol=1e-3
+    )
+
+
+def test_quantised_models_score_and_two_quantisations_differ():
+    from torchao.quantization import Int8WeightOnlyConfig, PerTensor, quantize_
+
+    found = set()
+    for config in (Int8WeightOnlyConfig(), Int8WeightOnlyConfig(granularity=PerTensor())):
+        quantize_(model := tiny_model(), config)
+        adapter = open_local(model, tiny_tokenizer())
+        np.testing.assert_allclose(logprobs_of(adapter, REQUESTS), plain(model), atol=1e-3)
+        found.add(adapter.provenance().weights)
+    assert len(found) == 2
+
+
+def test_weights_that_are_held_in_buffers_count():
+    prints = []
+    for value in (1.0, 2.0):
+        (model := tiny_model()).model.register_buffer("packed", torch.full((4,), value))
+        prints.append(open_local(model, tiny_tokenizer()).provenance().fingerprints)
+    assert prints[0]["bfloat16"] != prints[1]["bfloat16"]
+
+
+def test_weights_that_are_missing_are_never_made_up(tmp_path):
+    folder = save_tiny(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
+    with pytest.raises(LlmcalError, match="lacks weights"):
+        open_local(folder)
+
+
+def test_a_gguf_file_is_pointed_to_llama_cpp():
+    with pytest.raises(LlmcalError, match="llama.cpp.*--base-url"):
+        open_local("model.Q4_K_M.gguf")
+
+
+def test_a_card_that_only_emulates_bfloat16_gets_float32(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
+    assert loading.default_dtype(torch.device("cuda")) == "float32"

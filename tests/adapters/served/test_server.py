@@ -1,0 +1,132 @@
+"""Faults, keys and interruptions, which are the same for every kind of server."""
+
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import llmcal
+from llmcal import LlmcalError, LlmcalWarning
+from tests.adapters.served.mock import completion, expected, prompt_of
+from tests.helpers import ROUGH_FIT, STARTER, allowing, read_csv, write_questions
+
+pytestmark = [ROUGH_FIT, allowing("the sampling temperature")]
+KEY = "key-not-a-real-one"
+FAULTS = {429: (429, "busy"), 500: (500, "broken"), "slow": "slow", "die": "die"}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_passing_fault_is_retried(server, fault):
+    server.answer = lambda _: FAULTS[fault] if len(server.asked) == 3 else None
+    scores = server.score(timeout=0.5)
+    np.testing.assert_allclose(scores.logprobs, expected(scores))
+    assert len(server.asked) > 12
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (429, "429.*--concurrency"),
+        (500, "500.*broken"),
+        ("slow", "timed out"),
+        ("die", "cannot reach"),
+        ("bare", "without top"),
+    ],
+)
+def test_a_lasting_fault_is_explained_and_loses_nothing(server, tmp_path, fault, message):
+    server.answer = lambda body: FAULTS.get(fault, completion(body)) if len(server.asked) > 7 else None
+    with pytest.raises(LlmcalError, match=message):
+        server.score(out=tmp_path, retries=0, timeout=0.5)
+    server.reset()
+    scores = server.score(out=tmp_path)
+    assert len(server.asked) == 5
+    np.testing.assert_allclose(scores.logprobs, expected(scores))
+
+
+def test_the_key_is_sent_but_never_stored_printed_or_redirected(server, cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    command = "score", "--model", "m", "--task", "starter", "--base-url", server.url, "--out", tmp_path
+    said = cli(*command, "--limit", 4).err
+    assert "$OPENAI_API_KEY goes to 127.0.0.1" in said
+    assert "4 requests go to" in said
+    assert {headers["Authorization"] for headers in server.headers} == {f"Bearer {KEY}"}
+    assert not any(KEY.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    for status in (401, 500, 307):
+        server.reset()
+        server.answer = lambda _, status=status: (status, f"bad key {KEY}, that is {KEY[:6]}***{KEY[-5:]}")
+        error = cli(*command, "--limit", 5, "--retries", 0, status=1).err
+        assert "bad key ***, that is ***" in error
+        assert len(server.headers) == 1
+
+
+def test_the_chosen_key_wins_and_openai_s_headers_stay_with_openai(server, monkeypatch):
+    settings = {"OPENAI_API_KEY": "other", "OPENAI_ORG_ID": "secret", "OPENAI_PROJECT_ID": "secret"}
+    settings |= {"OPENAI_CUSTOM_HEADERS": "Authorization: Bearer secret\nX-Team: secret", "MINE": KEY}
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    server.score(api_key_env="MINE")
+    assert {headers["Authorization"] for headers in server.headers} == {f"Bearer {KEY}"}
+    assert not any("secret" in str(headers) for headers in server.headers)
+
+
+def test_a_filtered_question_is_set_aside_and_counts_as_an_abstention(server, tmp_path):
+    refusal = 400, {"error": {"code": "content_filter", "message": "The prompt was filtered"}}
+    server.answer = lambda body: refusal if STARTER[5]["question"] in prompt_of(body) else None
+    scores = server.score(limit=40, out=tmp_path)
+    figures = llmcal.evaluate(llmcal.load_scores(tmp_path))["pooled"]
+    assert (figures["n"], figures["set_aside_ids"]) == (39, ["5"])
+    assert "content_filter" in figures["warnings"][0]
+    with pytest.warns(LlmcalWarning, match="set aside"):
+        calibrator = llmcal.fit(scores, cost_wrong=1, cost_abstain=1)
+    assert np.flatnonzero(calibrator.predict(scores).abstain).tolist() == [5]
+
+
+def test_a_run_stops_when_many_questions_fail(server):
+    server.answer = lambda _: (400, "filtered") if server.asked else None
+    with pytest.raises(LlmcalError, match=r"12 of 12 questions failed \(ids .*filtered"):
+        server.score(limit=200)
+
+
+def test_ctrl_c_does_not_wait_for_replies_and_sends_nothing_more(server, tmp_path):
+    server.answer = lambda _: "slow" if server.asked else None  # which the client would retry
+    command = [sys.executable, "-m", "llmcal", "score", "--model", "m", "--task", "starter"]
+    with subprocess.Popen(
+        [*command, "--base-url", server.url, "--out", tmp_path], stderr=subprocess.DEVNULL
+    ) as run:
+        while len(server.asked) < 8 and run.poll() is None:
+            time.sleep(0.01)
+        run.send_signal(signal.SIGINT)
+        assert run.wait(60) == 130
+    assert len(server.asked) == 8
+
+
+def test_predict_needs_the_url_again_and_resumes(server, cli, tmp_path):
+    llmcal.fit(server.score()).save(calibrator := tmp_path / "c.json")
+    new = write_questions(tmp_path / "new.jsonl", 9)
+    command = "predict", "--calibrator", calibrator, new, "--model", "served", "--out", tmp_path / "p.csv"
+    assert "--base-url" in cli(*command, status=1).err
+    server.reset()
+    server.answer = lambda _: (500, "down") if len(server.asked) > 6 else None
+    cli(*command, "--base-url", server.url, "--retries", 0, status=1)
+    server.reset()
+    cli(*command, "--base-url", server.url)
+    assert (len(server.asked), len(read_csv(tmp_path / "p.csv"))) == (3, 9)
+    assert not (tmp_path / "p.csv.partial").exists()
+
+
+def test_predict_marks_a_reply_without_any_option_and_abstains(server, tmp_path):
+    calibrator = llmcal.fit(server.score(), cost_wrong=1, cost_abstain=1)
+    astray = STARTER[1]["question"]
+    server.answer = lambda body: (
+        completion(body, {" the": -0.1, " a": -3.0}) if astray in prompt_of(body) else None
+    )
+    with pytest.warns(LlmcalWarning, match="no option was in the model's reply"):
+        rows = llmcal.predict(calibrator, write_questions(tmp_path / "new.jsonl", 3), base_url=server.url)
+    assert [(row["abstain"], bool(row["problem"])) for row in rows] == [
+        (False, False),
+        (True, True),
+        (False, False),
+    ]

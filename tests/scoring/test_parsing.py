@@ -1,0 +1,53 @@
+import pytest
+
+from llmcal.scoring import parsing
+
+OPTIONS = ["a cat", "Paris", "7", "none"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "slot"),
+    [
+        ("B", 1),
+        (" b.", 1),
+        ("(C) 7", 2),
+        ("**D**", 3),
+        ("The answer is B because so", 1),
+        ("Answer: \\boxed{C}", 2),
+        ("paris.", 1),
+        ("A cat", 0),
+    ]
+    + [
+        (reply, None)
+        for reply in (
+            "",
+            "A or B",
+            "E",
+            "I think so",
+            "A good question!",
+            "The answer is A dog",
+            "Option A is wrong, the answer is B",
+        )
+    ],
+)
+def test_an_option_is_read_or_left(reply, slot):
+    assert parsing.option(reply, OPTIONS) == slot
+
+
+@pytest.mark.parametrize(
+    ("reply", "value"),
+    [
+        ("85%", 0.85),
+        (" 0.7", 0.7),
+        ("90", 0.9),
+        ("Confidence: 99.5 percent", 0.995),
+        ("I am 60% sure.", 0.6),
+        ("0", 0),
+    ]
+    + [
+        (reply, None)
+        for reply in ("high", "70-80%", "150%", "1", "-5%", "It was in 1984", "10% or maybe 90%")
+    ],
+)
+def test_a_confidence_is_read_or_left(reply, value):
+    assert parsing.confidence(reply) == pytest.approx(value)
