@@ -3,26 +3,30 @@
 from collections import defaultdict
 
 import numpy as np
-from simulated import MODELS, SIZES, draw, show, start
+from common import show, start
+from simulated import MODELS, SIZES, draw
 
-from llmcal.evaluation.figures import figures, gain, scaled_out_of_sample
-from llmcal.evaluation.verdicts import CALIBRATED, CHANCE, verdicts
+from llmcal.calibration.batches import labelled
+from llmcal.calibration.recipes import Recipe, cross_fit
+from llmcal.evaluation import verdicts
+from llmcal.evaluation.figures import gain, stage
+from llmcal.report.schema import Verdict
 from llmcal.stats import metrics
-from llmcal.stats.batch import Sample, by_task
+from llmcal.stats.batch import Batch
 from llmcal.stats.intervals import wilson
 from llmcal.stats.temperature import Likelihood, fit_temperature, temperature_interval
 
 POPULATION = 400_000
 
 
-def sample(model: str, n: int) -> Sample:
-    return by_task(draw(model, n))["logits"]
+def sample(model: str, n: int) -> Batch:
+    return labelled(draw(model, n)).pooled
 
 
 def intervals(model: str, n: int, trials: int) -> list[str]:
     """Each cell: coverage, and the mean width over that of the estimates' own central 95%."""
     population = sample(model, POPULATION)
-    whole = Likelihood(population)
+    whole = Likelihood.of(population)
     truth = metrics.headline(population) | {"T": fit_temperature(whole, guard=False)}
     truth["ece"] *= model != "calibrated"
     grid = np.geomspace(0.1, 10, 200)
@@ -30,11 +34,8 @@ def intervals(model: str, n: int, trials: int) -> list[str]:
     found = defaultdict(list)
     for _ in range(trials):
         own = sample(model, n)
-        likelihood, point, paired = (
-            Likelihood(own),
-            figures(own, 10, "width"),
-            gain(own, scaled_out_of_sample(own)),
-        )
+        likelihood, point = Likelihood.of(own), stage(own, 10, "width")
+        paired = gain(own, cross_fit(Recipe("temperature"), own))
         plain, fitted = fit_temperature(likelihood, guard=False), fit_temperature(likelihood)
         truth["gain"] = np.interp(fitted, grid, gains)  # of the T that would be deployed
         stated = {
@@ -55,13 +56,13 @@ def false_alarms(n: int, tasks: int, trials: int) -> str:
     alarms = 0
     for _ in range(trials):
         samples = [sample("calibrated", n) for _ in range(tasks)]
-        said = verdicts(samples, [metrics.binned(s.confidence, s.correct) for s in samples])
-        alarms += any(verdict.label not in (CALIBRATED, CHANCE) for verdict in said)
+        evidence = [verdicts.evidence(s, metrics.binned(s.confidence, s.correct)) for s in samples]
+        alarms += any(said.calibration is not Verdict.CALIBRATED for said in verdicts.judge(evidence))
     return f"{alarms / trials:.1%}"
 
 
 if __name__ == "__main__":
-    trials = start(__doc__)
+    trials = start(__doc__, trials=1000).trials
     show(
         "Coverage of the 95% intervals (width, over that of the estimate's own central 95%)",
         ["model", "n", "accuracy", "ECE", "NLL", "Brier", "T", "gain in NLL"],

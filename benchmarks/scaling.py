@@ -6,7 +6,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 
-from machine import peak_megabytes, processor
+from common import peak_megabytes, processor
 
 import llmcal
 

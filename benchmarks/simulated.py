@@ -1,12 +1,9 @@
-"""What the simulations share: models whose true probabilities are known, and a command line."""
+"""Models whose true probabilities are known."""
 
-import argparse
-import warnings
 from collections.abc import Callable
 
 import numpy as np
 from scipy.special import softmax
-from tabulate import tabulate
 
 import llmcal
 
@@ -26,15 +23,3 @@ def draw(model: str, n: int, spread: float = 2.0) -> llmcal.Scores:
     truth = rng.normal(0, spread, (n, 4))
     labels = (softmax(truth, axis=1).cumsum(axis=1) < rng.random((n, 1))).sum(axis=1)
     return llmcal.Scores.from_logits(MODELS[model](truth), labels)
-
-
-def start(description: str) -> int:
-    """The number of trials asked for. Warnings are silenced, as small samples would draw thousands."""
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--trials", type=int, default=1000)
-    warnings.simplefilter("ignore", llmcal.LlmcalWarning)
-    return int(parser.parse_args().trials)
-
-
-def show(title: str, headers: list[str], rows: list[list[object]]) -> None:
-    print(f"\n{title}\n{tabulate(rows, headers, 'github')}", flush=True)

@@ -1,12 +1,13 @@
 """Real weights against lm-evaluation-harness's logs and plain forward passes."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import llmcal
-from tests.helpers import STARTER, forward_logprob
+from tests.helpers import STARTER, forward_logprob, read_lines
 
 LOGGED = [
     "mmlu_anatomy",
@@ -68,3 +69,14 @@ def test_a_real_chat_template_matches_a_forward_pass(smol):
     context = smol.tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
     expected = [forward_logprob(smol.model, context, smol.tokenizer.encode(c)) for c in question["choices"]]
     np.testing.assert_allclose(score(smol, "starter", limit=1, chat=True).logprobs[0], expected, atol=1e-3)
+
+
+def test_starter_equals_a_log_of_lm_eval_0_4_13(smol):
+    log = Path(__file__).with_name("samples_starter.jsonl")
+    rows = read_lines(log)
+    scores = score(smol, "starter", limit=len(rows))
+    expected = [[float(response[0]) for response in row["filtered_resps"]] for row in rows]
+    np.testing.assert_allclose(scores.logprobs, expected, atol=1e-3)
+    for figures in (llmcal.evaluate(scores)["pooled"], llmcal.evaluate(log)["pooled"]):
+        assert figures["accuracy"] == pytest.approx(np.mean([row["acc"] for row in rows]))
+        assert figures["accuracy_norm"] == pytest.approx(np.mean([row["acc_norm"] for row in rows]))

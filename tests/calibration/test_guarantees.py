@@ -1,0 +1,79 @@
+from itertools import product
+
+import numpy as np
+import pytest
+from scipy.stats import binom
+
+import llmcal
+from llmcal import LlmcalWarning, Scores
+from llmcal.stats.decisions import certify
+from tests.helpers import ROUGH_FIT, allowing, planted, planted_scores
+
+pytestmark = [ROUGH_FIT, allowing("abstains on everything")]
+
+
+def test_the_chance_of_a_false_promise_summed_over_every_outcome():
+    n, rate, ranks = 12, 0.5, np.arange(12.0)
+    passing = [
+        certify(ranks, np.array(wrong), rate, 0.2).answered > 0 for wrong in product([False, True], repeat=n)
+    ]
+    assert 0.05 < np.mean(passing) <= 0.2
+
+
+def test_a_model_just_above_the_target_seldom_passes():
+    rng = np.random.default_rng(0)
+    passed = [
+        certify(rng.random(1000), rng.random(1000) < 0.101, 0.1, 0.05).answered > 0 for _ in range(1000)
+    ]
+    assert np.mean(passed) <= 0.05
+
+
+def test_early_errors_do_not_end_the_search():
+    wrong = np.arange(400) < 6
+    found = certify(-np.arange(400.0), wrong, 0.1, 0.05)
+    assert (found.answered, found.errors) == (400, 6) and binom.cdf(6, 400, 0.1) < 0.01
+
+
+@pytest.mark.parametrize("method", ["temperature", "vector", "probe", "auto"])
+def test_no_method_is_tested_on_labels_that_shaped_its_ranking(method):
+    rng = np.random.default_rng(0)
+    scores = planted_scores(300, spread=4).with_features(hidden_state=rng.normal(size=(300, 50)))
+    fit = llmcal.fit(scores, method=method, max_error=0.2).fits[0]
+    if method == "temperature":
+        assert (fit.abstention.ranking, fit.abstention.n) == ("raw_log_odds", 300)
+    else:
+        assert fit.abstention.n + fit.n_fitted == 300
+
+
+def test_the_threshold_does_not_move_with_t():
+    logits, labels = planted(500, 3, spread=3)
+    rules = [
+        llmcal.fit(Scores.from_logits(logits, labels), method=method, max_error=0.15)
+        for method in ("temperature", "platt")
+    ]
+    first, second = (rule.predict(planted_scores(500, 3, 1, spread=3)).abstain for rule in rules)
+    assert (first == second).all() and 0.1 < first.mean() < 0.9
+
+
+def test_repeats_do_not_earn_a_guarantee():
+    once = Scores.from_confidence([0.9] * 20, [1] * 20).with_features(
+        fold_key=[f"{row + 1:x}" for row in range(20)]
+    )
+    with pytest.warns(LlmcalWarning, match="repeat"):
+        rule = (
+            llmcal.fit(once.take(np.arange(20).repeat(5)), method="platt", max_error=0.1).fits[0].abstention
+        )
+    assert (rule.n, rule.threshold) == (20, None)
+
+
+def test_abstaining_on_everything_says_what_might_work():
+    with pytest.warns(LlmcalWarning, match=r"--max-error 0\.\d+ might answer.*--method vector.*fresh labels"):
+        llmcal.fit(planted_scores(200), max_error=0.02)
+
+
+def test_one_label_far_above_the_promise_is_named():
+    labels = np.array([0] * 950 + [1] * 50)
+    logits = np.tile([3.0, 0.0], (1000, 1))
+    scores = Scores.from_logits(logits, labels).with_features(options=[["ham", "spam"]] * 1000)
+    with pytest.warns(LlmcalWarning, match="50 of 50 questions whose label is spam"):
+        llmcal.fit(scores, max_error=0.1)
