@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test lint bench-tools check-install check-server
+.PHONY: demo test lint bench-tools check-install check-server check-models check-gpu
 
 demo: .venv/.core
 	$(BIN)/llmcal score --config demo
@@ -23,7 +23,13 @@ check-install: .venv/.dev
 	PYTHON=$(abspath $(BIN))/python checks/install.sh
 
 check-server: .venv/.bench
-	$(BIN)/python checks/llama_server.py
+	$(BIN)/python checks/servers.py
+
+check-models: .venv/.core
+	$(BIN)/python checks/real_models.py
+
+check-gpu: .venv/.core
+	$(BIN)/python benchmarks/gpu.py
 
 .venv/.core: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

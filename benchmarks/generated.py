@@ -13,8 +13,8 @@ from tabulate import tabulate
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import llmcal
-from llmcal.evaluation.verdicts import CHANCE
 from llmcal.questions.load import load_tasks
+from llmcal.report.schema import Verdict
 from llmcal.scoring.config import run_config
 
 BATCH = 10
@@ -73,7 +73,7 @@ if __name__ == "__main__":
         check(llmcal.load_scores(run), name, arguments.limit)
         for run in arguments.runs
         for name, task in llmcal.load_report(run)["tasks"].items()
-        if task["verdict"] == CHANCE
+        if task["verdict"] == Verdict.CHANCE
     ]
     headers = [
         "scored right",

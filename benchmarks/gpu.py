@@ -1,8 +1,13 @@
-"""The fast path against the plain one, on a 1B-shaped Llama with random weights. It downloads nothing."""
+"""All that llmcal claims of a GPU, on Llamas with random weights. It downloads nothing.
+
+It checks the fast path against a plain forward pass and running out of memory, and then times the two paths.
+"""
 
 import argparse
+import sys
 import time
 from statistics import median
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,11 +15,14 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 from llmcal.adapters.hf.causal import CausalAdapter
-from llmcal.record.prompts import Request
+from llmcal.record.request import Request
 
 VOCABULARY = 128_256
+SHAPES = {"1B": (2048, 8192, 16), "8B": (4096, 14336, 32)}  # hidden size, MLP size, layers
 # Tokens in the shots, in a question, and in each of its four options.
 WORKLOADS = {"5-shot, letters": (400, 60, 1), "0-shot, cloze": (0, 30, 6)}
+TOLERANCES = {"float32": 1e-3, "bfloat16": 0.5}
+SPARE_BYTES = 400 * 2**20
 rng = np.random.default_rng(0)
 
 
@@ -30,54 +38,117 @@ def make_requests(count: int, shots: int, question: int, option: int) -> list[Re
     ]
 
 
-def timed(adapter: CausalAdapter, requests: list[Request]) -> tuple[float, float, np.ndarray]:
-    if on_cuda := adapter.model.device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-    start = time.perf_counter()
-    chunks = (requests[at : at + adapter.chunk_size] for at in range(0, len(requests), adapter.chunk_size))
-    values = np.array([reply.logprobs for chunk in chunks for _, reply in adapter.score(chunk)])
-    return (
-        time.perf_counter() - start,
-        torch.cuda.max_memory_allocated() / 2**30 if on_cuda else np.nan,
-        values,
+def make_tokenizer() -> Any:
+    core = Tokenizer(models.WordLevel({f"w{token}": token for token in range(VOCABULARY)}, unk_token="w0"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=core)
+
+
+def make_model(shape: str, dtype: str, arguments: argparse.Namespace) -> Any:
+    hidden, mlp, layers = SHAPES[shape]
+    config = LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=hidden,
+        intermediate_size=mlp,
+        num_hidden_layers=arguments.layers or layers,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
     )
+    with torch.device(arguments.device):
+        return AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()
+
+
+def scored(adapter: CausalAdapter, requests: list[Request]) -> np.ndarray:
+    chunks = (requests[at : at + adapter.chunk_size] for at in range(0, len(requests), adapter.chunk_size))
+    return np.array([reply.logprobs for chunk in chunks for _, reply in adapter.score(chunk)])
+
+
+@torch.inference_mode()
+def forward(model: Any, tokenizer: Any, request: Request, option: str) -> float:
+    scored_ids = tokenizer(option)["input_ids"]
+    ids = tokenizer(request.text(request.contexts[0], 0))["input_ids"] + scored_ids[:-1]
+    logits = model(torch.tensor([ids], device=model.device), logits_to_keep=len(scored_ids)).logits[0]
+    return float(logits.float().log_softmax(-1)[range(len(scored_ids)), scored_ids].sum())
+
+
+def check_parity(model: Any, tokenizer: Any, dtype: str) -> bool:
+    requests = [request for lengths in WORKLOADS.values() for request in make_requests(3, *lengths)]
+    expected = [[forward(model, tokenizer, r, option) for option in r.continuations] for r in requests]
+    adapter = CausalAdapter(model, tokenizer)
+    gap = np.abs(scored(adapter, requests) - expected).max()
+    print(f"parity in {dtype}: largest gap {gap:.1e}, by {adapter.path}")
+    return gap <= TOLERANCES[dtype] and adapter.path == "shared prefixes"
+
+
+def check_out_of_memory(model: Any, tokenizer: Any) -> bool:
+    """This process may use little more than its weights, so a full pass cannot fit."""
+    requests, adapter = make_requests(256, *WORKLOADS["5-shot, letters"]), CausalAdapter(model, tokenizer)
+    expected, full_pass = scored(CausalAdapter(model, tokenizer), requests), adapter.passes.tokens
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + SPARE_BYTES
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        gap = np.abs(scored(adapter, requests) - expected).max()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    print(f"out of memory: from {full_pass} to {adapter.passes.tokens} tokens; largest gap {gap:.1e}")
+    return adapter.passes.tokens < full_pass and gap <= TOLERANCES["float32"]
+
+
+def matmul_flops(model: Any) -> float:
+    size, best = 8192 if model.device.type == "cuda" else 1024, 0.0
+    x = torch.randn(size, size, device=model.device, dtype=model.dtype)
+    for _ in range(3):
+        began = time.perf_counter()
+        for _ in range(20):
+            product = x @ x
+        product[0, 0].item()  # waits for the device
+        best = max(best, 20 * 2 * size**3 / (time.perf_counter() - began))
+    return best
+
+
+def time_paths(model: Any, tokenizer: Any, shape: str, questions: int) -> None:
+    """Both paths are credited with the distinct tokens, and those with the work of the linear layers."""
+    weights = sum(p.numel() for p in model.get_decoder().layers.parameters() if p.ndim == 2)
+    limit = matmul_flops(model)
+    for name, (shots, question, option) in WORKLOADS.items():
+        requests, seconds = make_requests(questions, shots, question, option), {True: [], False: []}
+        for _ in range(3):
+            for share, times in seconds.items():
+                began = time.perf_counter()
+                scored(CausalAdapter(model, tokenizer, share_prefixes=share), requests)
+                times.append(time.perf_counter() - began)
+        tokens = shots + questions * (question + 4 * (option - 1))
+        fast, plain = (tokens / median(times) for times in seconds.values())
+        print(
+            f"{shape}, {name}: {fast:,.0f} tokens a second, {2 * weights * fast / limit:.0%} of "
+            f"{limit / 1e12:.1f} TFLOPS; plain {plain:,.0f} ({fast / plain:.1f}x)"
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--dtype", default="bfloat16")
-    parser.add_argument("--questions", type=int, default=1024)
-    parser.add_argument("--layers", type=int, default=16)
+    parser.add_argument("--dtype", default="bfloat16", help="of the timed models")
+    parser.add_argument("--questions", type=int, default=512)
+    parser.add_argument("--layers", type=int, help="fewer than the shape's own")
+    parser.add_argument("--shapes", nargs="+", default=list(SHAPES), choices=list(SHAPES))
     arguments = parser.parse_args()
-    core = Tokenizer(models.WordLevel({f"w{token}": token for token in range(VOCABULARY)}, unk_token="w0"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core)
-    shape = {
-        "hidden_size": 2048,
-        "intermediate_size": 8192,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-    }
-    config = LlamaConfig(
-        vocab_size=VOCABULARY, num_hidden_layers=arguments.layers, tie_word_embeddings=True, **shape
-    )
-    with torch.device(arguments.device):
-        model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, arguments.dtype))
-    print(
-        torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else model.device, model.dtype
-    )
-    for name, lengths in WORKLOADS.items():
-        requests, runs = make_requests(arguments.questions, *lengths), {True: [], False: []}
-        for _ in range(3):
-            for share, timings in runs.items():
-                timings.append(timed(CausalAdapter(model, tokenizer, share_prefixes=share), requests))
-        fast, plain = (median(seconds for seconds, _, _ in timings) for timings in runs.values())
-        (_, fast_peak, ours), (_, plain_peak, theirs) = (timings[-1] for timings in runs.values())
-        print(
-            f"{name}: fast {fast:.2f} s, plain {plain:.2f} s ({plain / fast:.1f}x); "
-            f"peak {fast_peak:.1f} and {plain_peak:.1f} GB; largest gap {np.abs(ours - theirs).max():.1e}"
+    on_cuda = arguments.device.startswith("cuda")
+    if on_cuda and not torch.cuda.is_available():
+        sys.exit(
+            "torch finds no CUDA device. To try this script on a CPU: --device cpu --layers 1 --questions 8"
         )
+    print(torch.cuda.get_device_name() if on_cuda else arguments.device)
+    tokenizer = make_tokenizer()
+    passed = [check_parity(make_model("1B", dtype, arguments), tokenizer, dtype) for dtype in TOLERANCES]
+    if on_cuda:
+        passed.append(check_out_of_memory(make_model("1B", "float32", arguments), tokenizer))
+    for shape in arguments.shapes:
+        time_paths(make_model(shape, arguments.dtype, arguments), tokenizer, shape, arguments.questions)
+    if not all(passed):
+        sys.exit("a check failed")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How often `llmcal check` raises a false alarm on real models' outputs, and how often it sees a real fault."""
+"""How often `llmcal check` raises a false alarm on real outputs, and how often it sees a real fault."""
 
 import numpy as np
 from common import MMLU_TABLES, SHARED, show, start

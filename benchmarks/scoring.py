@@ -17,14 +17,15 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
-from machine import peak_megabytes, processor
+from common import SMOL, peak_megabytes, processor
 from tabulate import tabulate
+from workloads import first_questions, score
 
-from llmcal.record.prompts import Request
+from llmcal.questions.task import Task
+from llmcal.record.request import Request
 
 # task -> (shots, questions)
 WORKLOADS = {"mmlu_anatomy": (5, 135), "arc_easy": (0, 100), "winogrande": (0, 100), "boolq": (0, 50)}
-BATCH_SIZES = (1, 4, 16)
 Timing = tuple[float, np.ndarray, float]  # seconds, log-probabilities, peak megabytes so far
 
 
@@ -43,26 +44,19 @@ def loaded(model: str, dtype: str) -> Any:
     return open_local(model, dtype=dtype, device="cpu")
 
 
-def time_llmcal(model: str, dtype: str, requests: list[Request], grid: tuple[float, ...]) -> Timing:
-    from llmcal.scoring.run import in_chunks
-
-    opened = loaded(model, dtype)
+def time_llmcal(model: str, dtype: str, task: Task, grid: tuple[float, ...]) -> Timing:
+    adapter = loaded(model, dtype)
     start = time.perf_counter()
-    adapter = type(opened)(opened.model, opened.tokenizer)  # a new one: no prefix is cached yet
-    found = {}
-    for chunk in in_chunks(dict(enumerate(requests)), adapter.chunk_size):
-        for at, reply in adapter.score([requests[i] for i in chunk], grid):
-            found[chunk[at]] = reply.logprobs
-    seconds = time.perf_counter() - start
-    return seconds, np.concatenate([found[i] for i in range(len(requests))]), peak_megabytes()
+    scores = score(adapter, task, grid)
+    return time.perf_counter() - start, scores.logprobs[scores.mask], peak_megabytes()
 
 
-def profile(model: str, dtype: str, requests: list[Request], grid: tuple[float, ...]) -> str:
+def profile(model: str, dtype: str, task: Task, grid: tuple[float, ...]) -> str:
     """The share of llmcal's time in the linear layers, and in attention's products."""
     import torch
 
     with torch.profiler.profile() as profiler:
-        seconds = time_llmcal(model, dtype, requests, grid)[0]
+        seconds = time_llmcal(model, dtype, task, grid)[0]
     parts = {
         "linear": ("_linear_pointwise", "::mm", "::addmm"),
         "attention": ("::bmm", "attention", "_softmax"),
@@ -102,7 +96,7 @@ def best_gflops(dtype: str) -> float:
     """The best rate of any matrix product that torch offers here, over several shapes."""
     import torch
 
-    from llmcal.adapters.hf.patches import onednn_linear
+    from llmcal.adapters.hf.internals import onednn_linear
 
     best = 0.0
     products = [torch.nn.functional.linear] + [onednn_linear] * (dtype == "float32")
@@ -117,13 +111,16 @@ def best_gflops(dtype: str) -> float:
 
 def needed_gflop(model: str, dtype: str, requests: list[Request]) -> float:
     """The work of a causal model on the distinct tokens: its layers, attention, and logits where read."""
+    from llmcal.adapters.hf.job import Pair
     from llmcal.adapters.hf.sharing import trie
 
     adapter = loaded(model, dtype)
     if adapter.model.config.is_encoder_decoder:
         return float("nan")
     encoded = adapter.encoder.encode(requests)
-    tree = trie.build([pair for e in encoded for pair in zip(e.contexts, e.continuations, strict=True)], [])
+    tree = trie.build(
+        [Pair(*pair) for e in encoded for pair in zip(e.contexts, e.continuations, strict=True)], []
+    )
     config = adapter.config
     weights = sum(p.numel() for p in adapter.model.get_decoder().layers.parameters() if p.ndim == 2)
     attention = 2 * config.num_hidden_layers * config.hidden_size * int((tree.depths + 1).sum())
@@ -141,32 +138,30 @@ def worker() -> ProcessPoolExecutor:
 
 
 def compare(task: str, arguments: argparse.Namespace) -> list[Any]:
-    from llmcal.questions.load import load_tasks
     from llmcal.scoring.config import RunConfig
     from llmcal.scoring.run import sampling_grid
 
     shots, limit = WORKLOADS[task]
-    run = RunConfig(shots=shots, data_dir=arguments.data_dir)
-    (loaded_task,) = load_tasks([task], run)
-    requests = [loaded_task.request(q) for q in loaded_task.questions[: min(limit, arguments.limit)]]
-    grid = sampling_grid(loaded_task, run)
+    asked = first_questions(task, min(limit, arguments.limit), shots=shots)
+    requests, grid = [asked.request(q) for q in asked.questions], sampling_grid(asked, RunConfig())
     job = arguments.model, arguments.dtype
     with worker() as ours, worker() as theirs:
         # Rising sizes in one process: the peak after a size's first run is that size's own.
         theirs.submit(time_harness, *job, requests[:2], 1).result()
-        trials = {size: theirs.submit(time_harness, *job, requests, size).result() for size in BATCH_SIZES}
+        sizes = sorted(arguments.batch_sizes)
+        trials = {size: theirs.submit(time_harness, *job, requests, size).result() for size in sizes}
         size = min(trials, key=lambda size: trials[size][0])
-        ours.submit(time_llmcal, *job, requests[:2], grid).result()
+        ours.submit(time_llmcal, *job, first_questions(task, 2), grid).result()
         mine, peer, bare, rates = [], [trials[size]], [], []
         for turn in range(arguments.repeats):
             if turn:
                 peer.append(theirs.submit(time_harness, *job, requests, size).result())
-            mine.append(ours.submit(time_llmcal, *job, requests, grid).result())
+            mine.append(ours.submit(time_llmcal, *job, asked, grid).result())
             if grid:
-                bare.append(ours.submit(time_llmcal, *job, requests, ()).result()[0])
+                bare.append(ours.submit(time_llmcal, *job, asked, ()).result()[0])
             rates.append(theirs.submit(best_gflops, arguments.dtype).result())
         gflop = ours.submit(needed_gflop, *job, requests).result()
-        print(f"{task}: {gflop:.0f} GFLOP; {ours.submit(profile, *job, requests, grid).result()}")
+        print(f"{task}: {gflop:.0f} GFLOP; {ours.submit(profile, *job, asked, grid).result()}")
     seconds, peer_seconds = (median(timing[0] for timing in timings) for timings in (mine, peer))
     print(f"{task}: llmcal {[round(t[0], 1) for t in mine]} s, lm-eval {[round(t[0], 1) for t in peer]} s,")
     print(f"  lm-eval by batch size { {size: round(t[0], 1) for size, t in trials.items()} }", flush=True)
@@ -184,16 +179,16 @@ def compare(task: str, arguments: argparse.Namespace) -> list[Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMOL)
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--tasks", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
     parser.add_argument("--limit", type=int, default=10**6, help="take fewer questions of each workload")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--data-dir", default=os.environ.get("LLMCAL_DATA_DIR"))
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 4, 16], help="lm-eval's")
     arguments = parser.parse_args()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     rows = [compare(task, arguments) for task in arguments.tasks]
-    print(f"\n{arguments.model}, {arguments.dtype}, {processor()}, {os.cpu_count()} cores")
+    print(f"\n{arguments.model}, {arguments.dtype}, {processor()}")
     headers = ["workload", "llmcal s", "lm-eval s (batch)", "speed-up", "of limit (GFLOPS)", "largest gap"]
     print(tabulate(rows, [*headers, "peak MB", "cost of the grid"], tablefmt="github", disable_numparse=True))
 

@@ -1,4 +1,5 @@
-# What `make demo` runs. It needs only the model's download.
+# What `make demo` runs. The case was chosen because calibration matters in it.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-task: starter
+task: tickets
+hidden_states: true
 out: runs/demo

@@ -176,10 +176,10 @@ class Calibrator:
         problems = identity.APPLYING.refusals(found)
         for task, prompt in prompts.items():
             problems += self._prompt_problems(task, prompt) if prompt else []
-        for doubt in identity.APPLYING.doubts(found):
-            warn(f"the calibrator may not fit this model: {doubt}")
         if problems:
             self._refuse(problems[0], force)
+        for doubt in identity.APPLYING.doubts(found):
+            warn(f"the calibrator may not fit this model: {doubt}")
 
     def save(self, path: PathLike) -> None:
         write_json(path, self.to_json())

@@ -10,6 +10,7 @@ from scipy.special import chdtrc, expit
 from llmcal.calibration.steps import Step, options_of
 from llmcal.errors import LlmcalError
 from llmcal.stats.batch import Batch, OptionBatch, Slots, log_odds, log_softmax
+from llmcal.stats.optimising import minimise
 from llmcal.stats.temperature import Likelihood, TemperatureFit, fit_temperature
 
 VECTOR_SIGMA = 0.25  # of the prior on each slot's bias, and on its scale relative to 1 / T
@@ -69,8 +70,6 @@ class Vector(Step):
 
     @classmethod
     def fit(cls, batch: Batch, guard: bool = True) -> Self:
-        from scipy.optimize import minimize
-
         options = options_of(batch)
         sharpness = 1 / Temperature.fit(options).calibration_temperature
         x = np.where(options.present, options.logp, 0) * sharpness
@@ -86,7 +85,7 @@ class Vector(Step):
             gradient = precision * shifts + np.concatenate([(residuals * x).sum(0), residuals.sum(0)])
             return loss / len(rows), gradient / len(rows)
 
-        shifts = minimize(objective, np.zeros(2 * width), jac=True, method="L-BFGS-B").x
+        shifts, _ = minimise(objective, 2 * width)
         return cls(((1 + shifts[:width]) * sharpness).tolist(), shifts[width:].tolist())
 
     def apply(self, batch: Batch) -> Batch:
@@ -128,8 +127,6 @@ class Platt(Step):
 
     @classmethod
     def fit(cls, batch: Batch, guard: bool = True) -> Self:
-        from scipy.optimize import minimize
-
         # Platt's targets stop short of 0 and 1, so that the fit is finite on any data.
         right = batch.correct.sum()
         targets = np.where(batch.correct, (right + 1) / (right + 2), 1 / (len(batch) - right + 2))
@@ -139,7 +136,7 @@ class Platt(Step):
             z = weights @ x
             return np.mean(np.logaddexp(0, z) - targets * z), x @ (expit(z) - targets) / len(z)
 
-        slope, intercept = minimize(objective, np.zeros(2), jac=True, method="L-BFGS-B", tol=1e-9).x
+        (slope, intercept), _ = minimise(objective, 2, tol=1e-9)
         return cls(float(slope), float(intercept))
 
     def apply(self, batch: Batch) -> Batch:

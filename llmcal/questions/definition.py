@@ -28,6 +28,7 @@ class TaskDefinition(BaseModel):
     id: str | None = None
     question: str = "question"
     options: str | list[str] = "choices"
+    labels: CommaList = []  # in place of `options`, where every question has the same
     answer: str = "answer"
     context: CommaList = []  # columns that go before the question
     answer_format: AnswerFormat | None = None
@@ -35,6 +36,7 @@ class TaskDefinition(BaseModel):
     shuffle: bool = False  # before lettering, where the right answer always comes first
     blank: str | None = None
     style: Style = "letter"
+    instruction: str = ""
     description: str = ""
     letter_prompt: str = LETTER_PROMPT
     cloze_prompt: str = CLOZE_PROMPT  # in open style too

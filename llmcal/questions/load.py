@@ -124,25 +124,34 @@ def _from_definition(
     context = list(dict.fromkeys([*sorted(variables(template) - OWN_VARIABLES), *added]))
     is_folder = not source.is_built_in and Path(str(definition.dataset)).is_dir()
     splits = fetch_splits(name, definition, None if is_folder else options.data_dir)
-    definition = definition.model_copy(
-        update={"answer_format": definition.answer_format or options.answer_format}
-    )
+    settled = {
+        "answer_format": definition.answer_format or options.answer_format,
+        "options": definition.labels or definition.options,
+    }
+    definition = definition.model_copy(update=settled)
 
     def read(table: Table, labelled: bool) -> list[Question]:
         questions = to_questions(table, definition, context, verbatim=source.is_built_in, labelled=labelled)
-        return [shuffled(q) for q in questions] if definition.shuffle and style == "letter" else questions
+        return (
+            [shuffled(q) for q in questions]
+            if definition.shuffle and style == "letter" and not definition.labels
+            else questions
+        )
 
     has_pool = (
         options.shots and definition.shots_split in splits and definition.shots_split != definition.split
     )
     pool = read(splits[str(definition.shots_split)](), True) if has_pool else None
-    instruction = options.instruction or (OPEN_INSTRUCTION if is_open and options.chat else "")
+    instruction = options.instruction or definition.instruction
+    if is_open and options.chat and not instruction:
+        instruction = OPEN_INSTRUCTION
     prompt = PromptFormat(
         style,
         template,
         (INSTRUCTION if instruction else "") + definition.description,
         subject=(definition.config or "").replace("_", " "),
         instruction=instruction,
+        labels=definition.labels or None,
         blank=definition.blank if style == "cloze" else None,
         close_prefixes=not source.is_built_in
         or style == "letter",  # lm-evaluation-harness scores bare options

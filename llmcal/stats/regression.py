@@ -6,6 +6,7 @@ import numpy as np
 from scipy.special import expit
 
 from llmcal.stats.batch import log_softmax
+from llmcal.stats.optimising import minimise
 
 PENALTIES = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)  # of a ridge regression, for each standardised feature
 
@@ -48,8 +49,6 @@ class Ridge:
 
 def blend(terms: np.ndarray, labels: np.ndarray, bias_sigma: float) -> tuple[np.ndarray, np.ndarray, float]:
     """Weights of 0 or more (m,) and biases (K,) for logits made of m terms (m, n, K); and the loss."""
-    from scipy.optimize import minimize
-
     count, n, width = terms.shape
     rows = np.arange(n)
     spread = np.maximum(terms.std(axis=2).mean(axis=1), 1e-9)
@@ -66,8 +65,8 @@ def blend(terms: np.ndarray, labels: np.ndarray, bias_sigma: float) -> tuple[np.
         return loss / n, (gradient + precision * values) / n
 
     bounds = [(0, None)] * count + [(None, None)] * width
-    found = minimize(objective, np.zeros(count + width), jac=True, method="L-BFGS-B", bounds=bounds)
-    return found.x[:count] / spread, found.x[count:], float(found.fun)
+    found, loss = minimise(objective, count + width, bounds=bounds)
+    return found[:count] / spread, found[count:], loss
 
 
 def logistic(x: np.ndarray, y: np.ndarray, sigma: float = 1.0) -> tuple[np.ndarray, float, float]:
@@ -75,8 +74,6 @@ def logistic(x: np.ndarray, y: np.ndarray, sigma: float = 1.0) -> tuple[np.ndarr
 
     Each standardised weight has a Gaussian prior of this width.
     """
-    from scipy.optimize import minimize
-
     centre, spread = x.mean(axis=0), x.std(axis=0)
     scale = np.where(spread > 1e-9, spread, np.inf)
     design = np.column_stack([(x - centre) / scale, np.ones(len(x))])
@@ -87,6 +84,6 @@ def logistic(x: np.ndarray, y: np.ndarray, sigma: float = 1.0) -> tuple[np.ndarr
         loss = (np.logaddexp(0, z) - y * z).sum() + precision @ values**2 / 2
         return loss / len(x), (design.T @ (expit(z) - y) + precision * values) / len(x)
 
-    found = minimize(objective, np.zeros(design.shape[1]), jac=True, method="L-BFGS-B", tol=1e-10)
-    weights = found.x[:-1] / scale
-    return weights, float(found.x[-1] - weights @ centre), float(found.fun)
+    found, loss = minimise(objective, design.shape[1], tol=1e-10)
+    weights = found[:-1] / scale
+    return weights, float(found[-1] - weights @ centre), loss

@@ -72,7 +72,8 @@ def test_where_options_differ_the_probe_judges_the_top_answer():
 def test_a_stored_probe_is_json_and_needs_no_torch(tmp_path):
     (scores := with_states(100, 0)).save(tmp_path / "scores.parquet")
     fitted = llmcal.fit(scores, method="probe", out=tmp_path / "c.json")
-    code = "import llmcal, sys; print([llmcal.predict('c.json', 'scores.parquet')[0]['confidence'], int('torch' in sys.modules)])"
+    code = "import llmcal, sys; rows = llmcal.predict('c.json', 'scores.parquet')\n"
+    code += "print([rows[0]['confidence'], int('torch' in sys.modules)])"
     printed = subprocess.run(
         [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, check=True
     ).stdout

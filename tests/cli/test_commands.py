@@ -153,7 +153,9 @@ def test_the_five_flags_that_most_runs_need_come_first(cli):
 def test_importing_changes_nothing_in_the_process(tmp_path):
     code = """
 import csv, importlib, os, pkgutil, warnings, llmcal, torch, transformers, datasets, peft, matplotlib.figure
-state = lambda: (dict(os.environ), csv.field_size_limit(), list(transformers.AttentionInterface()), dict(matplotlib.rcParams))
+def state():
+    attentions = list(transformers.AttentionInterface())
+    return dict(os.environ), csv.field_size_limit(), attentions, dict(matplotlib.rcParams)
 before = state()
 for module in pkgutil.walk_packages(llmcal.__path__, "llmcal."):
     module.name.endswith("__main__") or importlib.import_module(module.name)

@@ -50,7 +50,7 @@ def test_the_ranking_tells_a_lead_from_noise():
     )
     _, second, third = report["ranking"]
     assert (second["within_noise"], third["run"], third["within_noise"]) == (True, "poor", False)
-    assert report["paired"]["good"]["logits"]["ece_before"]["interval"][1] < 0
+    assert report["paired"]["good"]["logits"]["before"]["ece"]["interval"][1] < 0
 
 
 def test_a_real_latex_compiles_the_tables(tmp_path):

@@ -1,6 +1,7 @@
 """Files that a release wrote must open in every later one. Never change those in the version folders."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +11,13 @@ from scipy.special import softmax
 
 import llmcal
 from llmcal import LlmcalError
+from llmcal.adapters.hf.local import LocalAdapter
 from llmcal.scoring.config import run_config
 from tests.helpers import RANDOM_MODEL, SMOL, STARTER
 
 pytestmark = RANDOM_MODEL
 
-V1 = Path(__file__).parent / "v1"
+V1, V2 = (Path(__file__).parent / name for name in ("v1", "v2"))
 
 
 def test_scores_open_whole(tmp_path):
@@ -29,10 +31,67 @@ def test_scores_open_whole(tmp_path):
     assert stored.items() <= again.items()
 
 
-def test_a_stored_run_goes_on(tmp_path):
-    (tmp_path / "starter.parquet").write_bytes((V1 / "starter.parquet").read_bytes())
+@pytest.fixture
+def asked(monkeypatch):
+    """Every request that reaches a local model."""
+    requests, score = [], LocalAdapter.score
+
+    def counting(adapter, given, *more):
+        requests.extend(given)
+        return score(adapter, given, *more)
+
+    monkeypatch.setattr(LocalAdapter, "score", counting)
+    return requests
+
+
+def test_a_finished_run_goes_on(tmp_path, asked):
+    shutil.copy(V1 / "starter.parquet", tmp_path)
     scores = llmcal.score(config=V1 / "config.yaml", limit=61, out=tmp_path, device="cpu")
     assert (scores.logprobs[:60] == llmcal.load_scores(V1 / "starter.parquet").logprobs).all()
+    assert len(asked) == 1
+
+
+def test_an_unfinished_run_goes_on(tmp_path, asked):
+    folder = shutil.copytree(V1 / "unfinished", tmp_path / "run")
+    scores = llmcal.score(
+        SMOL, "starter", limit=66, style="letter", chat=True, shots=1, out=folder, device="cpu"
+    )
+    assert (len(scores), len(asked)) == (66, 2)
+
+
+@pytest.mark.parametrize(
+    ("version", "name", "source"),
+    [
+        (V1, "calibrator.json", "starter.parquet"),
+        (V1, "calibrator-chars.json", "starter.parquet"),
+        (V1, "calibrator-confidence-platt.json", "confidence.parquet"),
+        (V1, "calibrator-per-task-isotonic.json", "two-tasks.parquet"),
+        (V2, "calibrator-probe.json", "labels.parquet"),
+        (V2, "calibrator-pmi.json", "labels.parquet"),
+        (V2, "calibrator-combined.json", "open.parquet"),
+    ],
+)
+def test_each_calibrator_gives_what_its_release_gave_also_when_saved_again(version, name, source, tmp_path):
+    expected = json.loads((version / "predictions.json").read_text())[name]
+    llmcal.load_calibrator(version / name).save(tmp_path / name)
+    for folder in (version, tmp_path):
+        result = llmcal.load_calibrator(folder / name).predict(llmcal.load_scores(version / source))
+        np.testing.assert_allclose(result.confidence, expected["confidence"], atol=1e-8)
+        assert np.array_equal(result.abstain, expected["abstain"])
+
+
+def test_a_chat_calibrator_asks_as_it_did():
+    expected = json.loads((V1 / "predictions.json").read_text())["calibrator-chat-vector.json"]
+    predictor = llmcal.Predictor(V1 / "calibrator-chat-vector.json", device="cpu")
+    answers = predictor.ask_many([(row["question"], row["choices"]) for row in STARTER[:3]])
+    assert [answer.confidence for answer in answers] == pytest.approx(expected["confidence"], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["labels.parquet", "open.parquet"])
+def test_version_2_scores_open_whole(name, tmp_path):
+    llmcal.load_scores(V2 / name).save(tmp_path / name)
+    stored, again = (pq.read_table(folder / name).to_pydict() for folder in (V2, tmp_path))
+    assert stored.items() <= again.items()
 
 
 def test_the_calibrator_predicts_as_it_did():
@@ -45,11 +104,14 @@ def test_the_calibrator_predicts_as_it_did():
     assert result.answer_sets[expected >= fit["conformal"]["threshold"]].all()
 
 
-def test_the_report_opens_and_renders(tmp_path):
-    report = llmcal.load_report(V1 / "report.json")
-    assert report == json.loads((V1 / "report.json").read_text())
+@pytest.mark.parametrize("name", ["report.json", "report-two-runs.json"])
+def test_the_report_opens_and_renders(name, tmp_path):
+    report = llmcal.load_report(V1 / name)
+    assert report == json.loads((V1 / name).read_text())
     report.write(tmp_path)
-    assert f"{report['pooled']['accuracy']:.3f}" in (tmp_path / "report.html").read_text()
+    for run in report.get("runs", {"": report}).values():
+        assert f"{run['pooled']['accuracy']:.3f}" in (tmp_path / "report.html").read_text()
+        assert f"{run['pooled']['accuracy']:.3f}" in str(report)
 
 
 @pytest.mark.parametrize(

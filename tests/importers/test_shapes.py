@@ -35,7 +35,7 @@ TABLES = {
 }
 UNCLEAR = {
     "prob_yes,prob_no,label\n.9,.1,1\n.2,.8,0": "--answer-format",
-    "logprob_A,logprob_B,logprob_margin,label\n-1,-2,1,A": "logprob_margin.*--score-columns logprob_A,logprob_B",
+    "logprob_A,logprob_B,logprob_margin,label\n-1,-2,1,A": "margin.*--score-columns logprob_A,logprob_B",
     "Yes_Prob,No_Prob,Key\n.9,.1,Yes": "--label-column",
     "pred,prob,label\n0,.9,0\n1,.8,1": "--confidence-column prob",
 }
@@ -166,7 +166,6 @@ SHARED = {
     "minus_one.csv": 0.75,
     "over_one.csv": 1,
     "class_order.jsonl": 1,
-    "key_in_correct.csv": 0.8,
 }
 SHARED_LOGS = {"stars": [0, 1, 2, 3, 1, 3], "gold_list": [1, 0, 2], "schema": [0, 1, 0]}
 
@@ -182,6 +181,7 @@ def test_the_shared_files(shared, tmp_path):
         "yes_first.csv": "--answer-format",
         "extra_column.csv": "logprob_margin",
         "batch.jsonl": "--answer-key",
+        "key_in_correct.csv": "--label-column correct",
     }.items():
         with pytest.raises(LlmcalError, match=message):
             figures(folder / name)

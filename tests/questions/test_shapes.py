@@ -47,7 +47,8 @@ SHAPES = {
     "hub.csv": "question,choices,answerKey\n"
     + lines(
         lambda q, o, i: (
-            f"{q},\"{{'text': array({o}, dtype=object), 'label': array(['A', 'B', 'C'], dtype=object)}}\",{'ABC'[i]}"
+            f"{q},\"{{'text': array({o}, dtype=object), "
+            f"'label': array(['A', 'B', 'C'], dtype=object)}}\",{'ABC'[i]}"
         )
     ),
 }
@@ -162,7 +163,7 @@ def test_templates_take_any_column_and_each_option(tmp_path):
 
 def test_a_letter_prompt_that_lacks_an_option_is_refused(tmp_path):
     with pytest.raises(LlmcalError, match="lacks the text of option B"):
-        defined(tmp_path, "{{ question }} A. {{ options[0] }} or B?")
+        defined(tmp_path, "{{ story }}{{ question }} A. {{ options[0] }} or B?")
 
 
 def test_twin_options_draw_a_notice(tmp_path):
@@ -216,7 +217,7 @@ SHARED_SIZES = {
 }
 
 
-@allowing("is repeated", "different answers", "the cells")
+@allowing("is repeated", "different answers", "the cells", "leaves out context")
 def test_the_shared_files(shared):
     def preview(name, **options):
         return llmcal.preview(shared / "inputs/questions" / name, **options)

@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import re
 import shutil
 from dataclasses import replace
 
@@ -122,3 +123,23 @@ def test_unrelated_tables_are_not_paired():
 def test_extreme_scores_give_a_finite_report(tmp_path, logits, labels):
     llmcal.evaluate(Scores.from_logits(logits, labels)).write(tmp_path)
     assert "nan" not in (tmp_path / "report.md").read_text()
+
+
+def test_a_rewritten_report_takes_away_its_earlier_plots_and_no_other_file(tmp_path):
+    llmcal.evaluate({name: planted_scores(40, tasks="old") for name in "ab"}).write(tmp_path)
+    (tmp_path / "plots/mine.png").write_text("")
+    llmcal.evaluate(planted_scores(40, tasks="new")).write(tmp_path, figures="svg")
+    left = {path.name for path in (tmp_path / "plots").iterdir()}
+    assert {name for name in left if not name.endswith(".svg")} == {"mine.png"}
+    assert "new.reliability.svg" in left
+
+
+def test_the_terminal_leads_with_the_answer_and_fits_100_columns(cli, tmp_path):
+    tasks = np.repeat(["a_rather_long_name_of_a_task_" * 2, "short"], 300)
+    (scores := planted_scores(600, 2.5, tasks=tasks, spread=4)).save(tmp_path / "scores.parquet")
+    printed = str(llmcal.evaluate(tmp_path / "scores.parquet"))
+    assert "overconfident" in printed.splitlines()[0]
+    assert max(len(line) for line in printed.splitlines() if str(tmp_path) not in line) <= 100
+    share, error = re.search(r"automate (\d+)% with at most (\d+)%", " ".join(printed.split())).groups()
+    rule = llmcal.fit(scores, max_error=int(error) / 100).fits[0].abstention
+    assert int(share) == round(100 * rule.answered / rule.n)
