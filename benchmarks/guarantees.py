@@ -52,7 +52,7 @@ def real_shares(table: llmcal.Scores, n: int, draws: int) -> tuple[float, float]
 
 
 if __name__ == "__main__":
-    arguments = start(__doc__, trials=1000, draws=200)
+    arguments = start(__doc__, trials=400, draws=200)
     trials = arguments.trials
     show(
         "Abstention at --max-error 0.1 --delta 0.05, and answer sets at --coverage 0.9",

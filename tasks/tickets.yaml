@@ -1,5 +1,5 @@
 about: 300 support messages for four teams, model-written and model-labelled; needs no download
-file: tickets.jsonl
+file: tickets.csv
 question: text
 answer: label
 labels: [account, billing, shipping, technical]
