@@ -60,8 +60,7 @@ def read_sheet(calibrator: Calibrator, source: Source, flags: dict[str, Any]) ->
             if key in ("question", "options", "context", *_context(calibrator))
         ]
         keys = list(map(str, zip(*parts, strict=True)))
-    confidence = numbers.from_columns(table, ["confidence"])[:, 0]
-    confidence[confidence == numbers.EMPTY] = np.nan
+    confidence = numbers.with_gaps(table, "confidence")
     table.flag((confidence < 0) | (confidence > 1), "its confidence lies outside 0 to 1")
     abstain = _abstentions(table) | np.isnan(confidence)
     table.refuse_problems()

@@ -129,7 +129,7 @@ class TaskEvaluation:
                     "accuracy": float(after.correct.mean()),
                     "figures": stage,
                 }
-            if stands_for_run and (name == default or self._ranks_anew(name)):
+            if stands_for_run and (name in (default, to_use) or self._ranks_anew(name)):
                 decisions[name] = decision(recipe, self.raw, after, len(self.scores))
             tick(0.5 / len(names))
         if stands_for_run:
@@ -144,7 +144,8 @@ class TaskEvaluation:
             names.remove("vector")
             notes.append("vector scaling is left out of the comparison, as it is slow on so many scores")
         has_more_to_go_by = {"probe", "combined"} & set(names) or "prior_logprobs" in self.raw.features
-        return [*names, AUTO] if stands_for_run and has_more_to_go_by else names
+        has_no_temperature = not self.has_options
+        return [*names, AUTO] if stands_for_run and (has_more_to_go_by or has_no_temperature) else names
 
     def _ranks_anew(self, name: str) -> bool:
         """Whether it is worth a line of its own among the decisions, and may be advised."""

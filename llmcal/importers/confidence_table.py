@@ -9,7 +9,6 @@ from llmcal.record.features import SIGNAL, UNLABELLED
 from llmcal.record.scores import Scores, warn_of_zeros
 from llmcal.tabular import numbers
 from llmcal.tabular.cells import caseless, truth, whole
-from llmcal.tabular.numbers import EMPTY
 from llmcal.tabular.table import Table
 
 
@@ -112,8 +111,7 @@ def _holds_the_key(table: Table, correct: str, predicted: str) -> bool:
 
 def _confidence(table: Table, key: str) -> np.ndarray:
     """NaN where it is empty."""
-    values = numbers.from_columns(table, [key])[:, 0]
-    values[values == EMPTY] = np.nan
+    values = numbers.with_gaps(table, key)
     stated = values[~np.isnan(values)]
     # A scale of 1 to 10 is not per cent, and a fraction among whole numbers is neither.
     if (

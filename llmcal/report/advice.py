@@ -36,7 +36,7 @@ def scaling(entry: Entry) -> list[str]:
     if task["outcome"] == Outcome.CONFIDENCE:
         return [
             "With only confidence and correct there is no T, and NLL and Brier are those of right against "
-            "wrong. `llmcal fit --method platt` or `isotonic` can correct the confidence."
+            'wrong. The table\'s "after" is by `--method platt`.'
         ]
     if not task["after"] or not task["gain"]:
         return [f"No T is fitted: that takes {MIN_QUESTIONS} distinct questions or more."]

@@ -55,7 +55,7 @@ def summary_row(entry: Entry, losses: Sequence[str] = tuple(LOSSES), extras: boo
     row = {"n": count(task["n"]), "accuracy": number(task["accuracy"], task["accuracy_interval"])}
     row["confidence"] = _figure(task["before"], "confidence")
     row["T"] = number(task["calibration_temperature"], temperature_interval(task), ".2f")
-    after = task["after"] or entry.corrected
+    after = task["after"] or task["calibrators"].get("platt")  # one method, so that the rows compare
     for name in losses:
         row[f"{LOSSES[name]} before"], row[f"{LOSSES[name]} after"] = (
             _figure(task["before"], name),

@@ -13,6 +13,7 @@ from llmcal.tabular.cells import cell_text, structured
 from llmcal.tabular.table import Table
 
 EMPTY = -np.inf
+MISSING = {"na", "n/a", "#n/a", "nan", "null", "none"}  # as R, pandas, SQL and spreadsheets write a gap
 _NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?$"
 _THOUSANDS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 
@@ -33,6 +34,15 @@ def from_columns(table: Table, keys: Sequence[str]) -> np.ndarray:
         _name_faults(table, key, out)
     reader.refuse_doubtful_marks()
     return values.T
+
+
+def with_gaps(table: Table, key: str) -> np.ndarray:
+    """(n,) from a column in which a row may have no value. That is NaN."""
+    texts = ["" if text.lower() in MISSING else text for text in table.texts(key)]
+    reader = _TextReader(table)
+    values = reader.read(key, texts, np.arange(len(table)))
+    reader.refuse_doubtful_marks()
+    return np.where(values == EMPTY, np.nan, values)
 
 
 def from_lists(table: Table, key: str) -> np.ndarray:

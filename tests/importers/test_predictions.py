@@ -63,7 +63,7 @@ def test_confidence_alone_gives_what_can_be_known(tmp_path):
     found = figures(path)
     assert (found["calibration_temperature"], found["outcome"]) == (None, "right against wrong")
     assert (found["before"]["confidence"], found["before"]["brier"]) == pytest.approx((0.6, 0.35))
-    assert set(found["calibrators"]) == {"platt", "isotonic"}
+    assert set(found["calibrators"]) == {"platt", "isotonic", "auto"}
     scores = llmcal.load_scores(path)
     with pytest.raises(LlmcalError, match="platt or isotonic"):
         llmcal.fit(scores)

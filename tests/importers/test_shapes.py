@@ -194,3 +194,23 @@ def test_the_shared_files(shared, tmp_path):
     assert figures(folder / "samples_chat.jsonl")["calibration_temperature"]
     calibrator = llmcal.fit(folder / "order_fit.csv", method="vector")
     assert llmcal.predict(calibrator, folder / "order_new.csv")[0]["answer"] == "spam"
+
+
+@pytest.mark.parametrize("gap", ["", "NA", "NaN", "#N/A", "null"])
+def test_a_missing_confidence_is_counted_however_it_is_written(tmp_path, gap):
+    path = saved(tmp_path, f"said,token,correct\n0.9,0.8,1\n{gap},0.7,0\n0.6,{gap},0")
+    with pytest.warns(LlmcalWarning, match=r"1 row\(s\) have no confidence.*line 3"):
+        scores = llmcal.load_scores(path, confidence_column="said,token")
+    np.testing.assert_array_equal(scores.signals["token"], [0.8, 0.7, np.nan])
+    assert scores.answered.tolist() == [True, False, True]
+
+
+def test_stated_confidence_as_its_authors_saved_it(shared):
+    flags = {"confidence_column": "stated_confidence,chosen_token_confidence", "task_column": "llm,qset"}
+    with pytest.warns(LlmcalWarning):
+        tasks = llmcal.load_scores(shared / "predictions/stated_confidence.csv", **flags).by_task()
+    (sciq,) = (scores for name, scores in tasks.items() if "3.1-8B" in name and "sciq" in name)
+    found = llmcal.evaluate(sciq)["pooled"]
+    aurocs = {signal["name"]: round(signal["auroc"], 2) for signal in found["signals"]}
+    assert aurocs == {"stated_confidence": 0.69, "chosen_token_confidence": 0.84}
+    assert found["calibrators"]["auto"]["auroc"] >= 0.835
