@@ -5,6 +5,7 @@ Needs the `bench` extra, and `llama-server` and `ollama` on the PATH.
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -100,14 +101,16 @@ def llama_cpp(model: Any, tokenizer: Any, folder: Path) -> Iterator[str]:
 
 
 @contextmanager
-def ollama(folder: Path) -> Iterator[str]:
+def ollama(tokenizer: Any, folder: Path) -> Iterator[str]:
     address = f"127.0.0.1:{free_port()}"
     environment = os.environ | {"OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1", "HOME": str(folder)}
     environment["OLLAMA_MODELS"] = str(folder / "models")
     shutil.copytree(
         snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"]), folder / "copy"
     )
-    (folder / "Modelfile").write_text("FROM ./copy\n")
+    # Ollama uses a template of its own, which lacks the model's default system message.
+    system = re.search(r"system\n(.*?)<", tokenizer.chat_template)[1]
+    (folder / "Modelfile").write_text(f"FROM ./copy\nSYSTEM {system}\nPARAMETER num_thread 1\n")
     with running(["ollama", "serve"], f"http://{address}", folder / "ollama.log", environment):
         subprocess.run(
             ["ollama", "create", "smol"], cwd=folder, env=environment, check=True, capture_output=True
@@ -128,20 +131,20 @@ def agrees(url: str, model: Any, tokenizer: Any, chat: bool, top_logprobs: int) 
     return gap <= TOLERANCE
 
 
-def works_without_logprobs(url: str, folder: Path, chat: bool) -> bool:
+def works_without_logprobs(url: str, folder: Path) -> bool:
     """From score to fit to predict, with no request for log-probabilities."""
     server = {"base_url": url, "extra_body": {"logprobs": None, "top_logprobs": None}}
     (new := folder / "new.csv").write_text("question,A,B,C\nWhat color is grass?,green,purple,red\n")
     answered = []
     for signal in ("votes", "stated"):
-        scores = llmcal.score("smol", "starter", limit=60, chat=chat, confidence=signal, **server)
+        scores = llmcal.score("smol", "starter", limit=40, shots=3, confidence=signal, **server)
         calibrator = llmcal.fit(scores, method="temperature" if signal == "votes" else "platt")
         (row,) = llmcal.predict(calibrator, new, model="smol", **server)
         print(
-            f"  {signal}: {scores.answered.sum()} of 60 read; predicts {row['answer']} at {row['confidence']}"
+            f"  {signal}: {scores.answered.sum()} of 40 read; predicts {row['answer']} at {row['confidence']}"
         )
         answered.append(scores.answered.sum())
-    return min(answered) > 0
+    return min(answered) >= 30
 
 
 def main() -> None:
@@ -154,8 +157,8 @@ def main() -> None:
         with llama_cpp(model, tokenizer, folder) as url:
             print("llama.cpp")
             passed = [agrees(url, model, tokenizer, chat, 200) for chat in (False, True)]
-            passed.append(works_without_logprobs(url, folder, chat=False))
-        with ollama(folder) as url:
+            passed.append(works_without_logprobs(url, folder))
+        with ollama(tokenizer, folder) as url:
             print("Ollama")
             passed.append(agrees(url, model, tokenizer, True, 20))
     if not all(passed):

@@ -127,7 +127,7 @@ def _framed(frames: Sequence[Frame]) -> tuple[Figure, list[Axes]]:
             handles=[Line2D([], [], **key.style) for key in frame.keys],
             loc="upper center",
             bbox_to_anchor=(0.42, -0.2),
-            ncols=2,
+            ncols=2 if len(frame.keys) <= 4 else 3,  # there is room for two rows
             fontsize=8.5,
             frameon=False,
             columnspacing=1,

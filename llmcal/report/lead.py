@@ -60,7 +60,7 @@ def _cure(entry: Entry) -> str:
     task, after = entry.figures, entry.corrected
     if not after:
         return "There are too few distinct questions to correct that: it takes 30."
-    how = f"--method {entry.method}"
+    how = f"A calibrator (--method {entry.method})"
     if "corrected" not in task:
         how = f"A calibration temperature of {task['calibration_temperature']:.2f}"
     gaps = f"from {100 * task['before']['ece']:.1f} to {100 * after['ece']:.1f} points"
@@ -109,8 +109,8 @@ def _next_step(entry: Entry, run: Run, normalize: str) -> tuple[str, str]:
     if target:
         return (
             command,
-            "It writes a calibrator that abstains where the model is unsure. Set --max-error by what an "
-            "error costs you.",
+            "It writes a calibrator that abstains where the model is unsure. Choose the error rate by what "
+            "an error costs you.",
         )
     if not entry.corrected:
         return command, "It writes a calibrator, but a rough one: label a few hundred questions first."

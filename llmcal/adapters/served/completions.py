@@ -148,13 +148,15 @@ class CompletionsAdapter:
 
     def _complete(self, writing: Writing, shots: int) -> Reply:
         request, max_tokens = writing.request, writing.max_tokens
+        stops = STEPS_STOPS if writing.is_thought else writing.stops
         if request.continuations and not writing.is_thought:
-            max_tokens = CHOICE_TOKENS
+            max_tokens, stops = CHOICE_TOKENS, ("\n\n",)  # or a plain completion makes up the next question
             if request.chat:
                 request = replace(request, contexts=(f"{request.contexts[0]}\n\n{BY_LETTER}",))
         if self._findings.always_thinks and not writing.is_thought:
             max_tokens += HIDDEN_THOUGHT_TOKENS
-        stops = STEPS_STOPS if writing.is_thought else writing.stops
+        if request.chat:  # there a stop might end a thought, so the reply is cut afterwards
+            stops = ()
         return self.endpoint.complete(
             request,
             shots,
@@ -163,9 +165,7 @@ class CompletionsAdapter:
             top_logprobs=1 if writing.wants_logprob else None,
             temperature=writing.sampling_temperature,
             seed=writing.seed if writing.sampling_temperature else None,
-            stop=list(stops[:4])
-            if stops and not request.chat
-            else None,  # in a chat, one might end a thought
+            stop=list(stops[:4]) or None,
         )
 
     def _dropping_shots(self, request: Request, ask: Callable[[int], Any]) -> tuple[Any, int] | Failed:
