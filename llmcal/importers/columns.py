@@ -131,8 +131,8 @@ def _named(table: Table, keys: list[str], options: TableOptions) -> ScoreColumns
     types, names = zip(*(_type_and_name(table, key) for key in keys), strict=True)
     if not options.score_type and None in types:
         raise LlmcalError(
-            f"{table.path}: the names {first_few(table.headers(keys))} do not say what kind of score they "
-            "hold. Pass --score-type logit, logprob or prob"
+            f"{table.path}: nothing says what kind of score is in {first_few(table.headers(keys))}. Pass "
+            "--score-type logit, logprob or prob"
         )
     if not options.score_type and len(set(types)) > 1:
         first = [key for key, kind in zip(keys, types, strict=True) if kind == types[0]]

@@ -44,6 +44,21 @@ def from_confidence(
     return scores
 
 
+def refuse_a_class_score(table: Table, key: str, predicted: str) -> None:
+    """With two classes, a column named confidence may hold the probability of one, whichever is predicted."""
+    answers = np.array(table.texts(predicted))
+    if len(set(answers)) != 2:
+        return
+    high = numbers.with_gaps(table, key) >= 0.5
+    if high.any() and not high.all() and set(answers[high]).isdisjoint(answers[~high]):
+        header = table.quoted([key])
+        raise LlmcalError(
+            f"{table.path}: {header} is under 0.5 just where the prediction is {answers[~high][0]}. If it is "
+            f"the probability of class 1, pass --score-columns {header} --score-type prob. If it is the "
+            f"confidence in the answer that was given, pass --confidence-column {header}"
+        )
+
+
 def outcomes(table: Table, options: TableOptions) -> tuple[np.ndarray, list[str]]:
     """1 where the answer is right and 0 where it is not, and the columns that say so."""
     predicted = find(table, options.prediction_column, PREDICTED, "--prediction-column")

@@ -84,10 +84,12 @@ def _both_classes(
     if caseless(name) in seen and len(seen) == 2 and truth(name) is None:
         return np.column_stack([other, score]), [*(seen.keys() - {caseless(name)}), name]
     if len(seen) > 2 or any(truth(text) is None and text != "-1" for text in seen):
+        # prob_1 could be the class named 1, or the second of the classes 1 and 2.
+        words = [text for text in seen.values() if not text.isdecimal()]
+        naming = f", or name the column after its class, as in {columns.type}_{words[0]}" if words else ""
         raise LlmcalError(
-            f"{table.path} has one score, which is read as that of class 1, but its labels are "
-            f"{first_few(seen.values())}. Write them as 0 and 1, or name the column after its class, as in "
-            f"{columns.type}_{next(iter(seen.values()))}"
+            f"{table.path} has one score, but its labels are {first_few(seen.values())}. Write them as 1 for "
+            f"the class that the score is for and 0 for the other{naming}"
         )
     pair = [score, other] if truth(name) is False else [other, score]
     return np.column_stack(pair), ["-1" if "-1" in seen else "0", "1"]

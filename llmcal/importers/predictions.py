@@ -20,7 +20,8 @@ from llmcal.tabular.table import Table
 
 EXPECTED = "logit_* or prob_* columns and label, or else confidence and correct"
 FLAGS = (
-    "Name other columns with --score-columns and --label-column, or --confidence-column and --correct-column"
+    "A header row must name the columns. For other names, pass --score-columns A,B --score-type "
+    "logit|logprob|prob --label-column NAME, or --confidence-column and --correct-column"
 )
 
 
@@ -96,6 +97,8 @@ def _confidence(
         (*PREDICTED, ("answer",)) if key or not labelled else PREDICTED,
         "--prediction-column",
     )
+    if predicted and not options.confidence_column:
+        confidence_table.refuse_a_class_score(table, keys[0], predicted)
     correct: np.ndarray | None = None
     used: list[str] = []
     if key and key.says_correct:

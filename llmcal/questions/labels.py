@@ -16,6 +16,15 @@ from llmcal.tabular.table import Table
 ModelLabels = Callable[[list[str]], list[str] | None]
 
 
+def name_classes(table: Table, key: str, given: list[str] | None) -> None:
+    """Put a file's own names in place of its classes' numbers, unless --labels gives them other names."""
+    names = table.class_names.get(key)
+    if not names or (given and not set(map(caseless, names)) <= set(map(caseless, given))):
+        return
+    by_number = dict(enumerate(names))
+    table.columns[key] = [by_number.get(cell, cell) for cell in table.cells(key)]
+
+
 def find_labels(
     table: Table, layout: Layout, options: TaskOptions, of_model: ModelLabels | None
 ) -> list[str] | None:
@@ -31,7 +40,9 @@ def find_labels(
             "use `llmcal predict --model`"
         )
     if of_model and (known := of_model(labels)):
-        return known
+        return [spellings.get(caseless(label), label) for label in known]
+    if names := table.class_names.get(layout.answer or ""):
+        return names
     coded = all(len(label) == 1 or re.fullmatch(r"-?[\d.]+", label) for label in labels)
     repeat = 2 * len(labels) <= len(table)
     classifying = layout.question == "text" or options.question_column or options.instruction or repeat

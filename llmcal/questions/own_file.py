@@ -8,7 +8,7 @@ from typing import Any
 from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.questions import choices
 from llmcal.questions.choices import Choices, text_of
-from llmcal.questions.labels import ModelLabels, find_labels
+from llmcal.questions.labels import ModelLabels, find_labels, name_classes
 from llmcal.questions.layout import Layout, find_layout, open_table
 from llmcal.questions.options import TaskOptions
 from llmcal.questions.task import ColumnUse, Question
@@ -42,7 +42,10 @@ class QuestionFile:
             "group": [layout.group],
         }
         used = {role: self.table.headers([key for key in keys if key]) for role, keys in roles.items()}
-        return ColumnUse(used, self.table.headers(self.table.unused(layout.used)))
+        unused = self.table.unused(layout.used)
+        prose = [key for key in unused if _holds_sentences(self.table, key)]
+        flags = f"--context-columns {self.table.quoted([*layout.context, prose[0]])}" if prose else ""
+        return ColumnUse(used, self.table.headers(unused), flags)
 
 
 def read_questions(path: str, options: TaskOptions, model_labels: ModelLabels | None = None) -> QuestionFile:
@@ -51,6 +54,8 @@ def read_questions(path: str, options: TaskOptions, model_labels: ModelLabels | 
 
 def to_questions(table: Table, options: TaskOptions, model_labels: ModelLabels | None = None) -> QuestionFile:
     layout, labels = find_layout(table, options), options.labels
+    if not layout.options and layout.answer:
+        name_classes(table, layout.answer, labels)
     if not layout.options and not labels and options.style != "open":
         labels = find_labels(table, layout, options, model_labels)
     # A choice of sentences may have no stem, but then no row has.
@@ -100,6 +105,11 @@ def _row(
     name = text(layout.id) if layout.id else position
     group = text(layout.group) if layout.group else None
     return Question(name, question, listed.texts, None, group, context), listed
+
+
+def _holds_sentences(table: Table, key: str) -> bool:
+    cells = table.cells(key)
+    return 2 * sum(isinstance(cell, str) and cell.count(" ") >= 2 for cell in cells) > len(cells)
 
 
 def _passage(cell: Any) -> str:

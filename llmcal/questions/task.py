@@ -36,12 +36,14 @@ class Question:
 class ColumnUse:
     used: dict[str, list[str]]  # headers, by their role
     unused: list[str]
+    context_flag: str = ""  # would put a column of sentences, now unused, into the prompt
 
     def __str__(self) -> str:
         roles = "; ".join(
             f"{first_few(names, 8)} as the {role}" for role, names in self.used.items() if names
         )
-        return f"uses {roles}; leaves {first_few(self.unused, 12) or 'no column'} out"
+        hint = f". If the model must see that text, pass {self.context_flag}" if self.context_flag else ""
+        return f"uses {roles}; leaves {first_few(self.unused, 12) or 'no column'} out{hint}"
 
 
 @dataclass(frozen=True)

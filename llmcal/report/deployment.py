@@ -12,7 +12,10 @@ from llmcal.report.text import paragraphs, terminal
 def describe(calibrator: Calibrator) -> str:
     whole = list(calibrator.prompts)[0] if len(calibrator.prompts) == 1 else POOLED
     fits = {whole: calibrator.pooled} if calibrator.pooled else calibrator.tasks
-    rows, lines = [], ["The figures after calibration are out of sample."]
+    rows, judged = [], any(fit.out_of_sample for fit in fits.values())
+    lines = [
+        "The figures after calibration are out of sample." if judged else "Too few questions to judge it."
+    ]
     for name, fit in fits.items():
         row = {"task": words(name), "n": count(fit.n)}
         if any(one.n_fitted < one.n for one in fits.values()):

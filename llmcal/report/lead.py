@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from llmcal.errors import first_few
 from llmcal.report.entries import Entry, leader, runs
 from llmcal.report.schema import Content, Outcome, Run, Share, Verdict
+from llmcal.stats.batch import MIN_QUESTIONS
 
 WORTH_IT = 0.1  # the share answered from which a target is the one to suggest
 
@@ -17,7 +18,7 @@ class Lead:
     trust: str
     cure: str
     automation: str
-    command: str
+    command: str  # empty where more labels must come first
     purpose: str  # of the command
 
 
@@ -30,7 +31,8 @@ def lead(report: Content) -> Lead:
 def _ranking(report: Content) -> str:
     if not (ranks := report.get("ranking")):
         return ""
-    first = f"{ranks[0]['run']} is the most accurate of {len(ranks)} runs ({ranks[0]['accuracy']:.1%})"
+    first = f"{ranks[0]['run']} ({ranks[0]['accuracy']:.1%}) is the most accurate of {len(ranks)} runs"
+    first += f" that finished ({len(report['failures'])} failed)" if report.get("failures") else ""
     close = [rank["run"] for rank in ranks[1:] if rank["within_noise"]]
     if not close:
         return f"{first}, and clearly so."
@@ -53,13 +55,15 @@ def _trust(entry: Entry) -> str:
         Verdict.BOTH: "The model is too sure of some answers and too timid about others",
         Verdict.CALIBRATED: f"As far as {task['n']:,} questions show, the model's confidence can be trusted",
     }
+    if not entry.corrected:
+        openings[Verdict.CALIBRATED] = f"{task['n']:,} questions are too few to judge the model's confidence"
     return f"{openings[Verdict(task['verdict'])]}: {rates}."
 
 
 def _cure(entry: Entry) -> str:
     task, after = entry.figures, entry.corrected
     if not after:
-        return "There are too few distinct questions to correct that: it takes 30."
+        return f"No calibration is fitted on fewer than {MIN_QUESTIONS} distinct questions."
     how = f"A calibrator (--method {entry.method})"
     if "corrected" not in task:
         how = f"A calibration temperature of {task['calibration_temperature']:.2f}"
@@ -113,7 +117,7 @@ def _next_step(entry: Entry, run: Run, normalize: str) -> tuple[str, str]:
             "an error costs you.",
         )
     if not entry.corrected:
-        return command, "It writes a calibrator, but a rough one: label a few hundred questions first."
+        return "", "Label a few hundred questions, and run this again."
     if task["verdict"] == Verdict.CHANCE and "corrected" not in task:
         return (
             command,

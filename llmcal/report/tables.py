@@ -303,7 +303,7 @@ def ranking(report: Content) -> Table:
             "run": words(rank["run"]),
             "rank": count(place),
             "accuracy": number(rank["accuracy"]),
-            "less the first": _change(rank["behind"]),
+            "less the best": _change(rank["behind"]),
             "ECE after": number(rank["ece"]),
             "NLL after": number(rank["nll"]),
             "lead over the next": words(

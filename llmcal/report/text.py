@@ -64,10 +64,19 @@ def markdown(report: Content) -> str:
             rows, list(map(_escaped, table[0])), "pipe", colalign=_alignment(table), disable_numparse=True
         )
 
-    parts = [rendered(tables.summary(report))]
-    parts += [rendered(table) for table in (tables.ranking(report), tables.runs_by_tasks(report)) if table]
+    first = lead(report)
+    answer = [first.ranking, f"{first.entry.title}. {first.trust}", first.cure, first.automation]
+    parts = [_escaped(" ".join(filter(None, answer)))]
+    parts.append(f"Next:\n\n    {printable(first.command)}" if first.command else f"Next: {first.purpose}")
+    parts += [_escaped(f"{name} failed: {cause}") for name, cause in report.get("failures", {}).items()]
+    titled = {
+        "The runs, ranked": tables.ranking(report),
+        "Accuracy by task": tables.runs_by_tasks(report),
+        "Tasks": tables.summary(report),
+    }
+    parts += [f"## {title}\n\n{rendered(table)}" for title, table in titled.items() if table]
     if pairs := tables.paired(report):
-        parts += [_escaped(advice.pairing(report)), rendered(pairs)]
+        parts += ["## Paired differences", _escaped(advice.pairing(report)), rendered(pairs)]
     return "\n\n".join(parts) + "\n"
 
 
@@ -76,7 +85,7 @@ def summary(report: Content) -> str:
     name = f"{first.entry.title}. "
     parts = [
         paragraphs([first.ranking, name + first.trust, first.cure, first.automation]),
-        _command(first.command),
+        _command(first.command) if first.command else f"Next: {first.purpose}",
     ]
     parts += [terminal(ranks, intervals=True)] if (ranks := tables.ranking(report)) else []
     parts.append(terminal(tables.summary(report, brief=True)))

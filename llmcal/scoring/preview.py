@@ -1,5 +1,7 @@
 """What a model will see, without loading it."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llmcal.errors import LlmcalError
@@ -10,6 +12,8 @@ from llmcal.scoring import orders
 from llmcal.scoring.config import RunConfig, run_config
 from llmcal.scoring.run import plan
 from llmcal.tabular.writing import table_suffix, write_table
+
+AsSeen = Callable[[Request], tuple[str, tuple[str, ...]]]  # the prompt, and what is scored for each option
 
 
 class Preview(list[dict[str, Any]]):
@@ -29,20 +33,39 @@ def preview(
 ) -> Preview:
     """Each question's prompt, options and right answer, under the settings of `score`.
 
-    It loads no weights. `model`, or a `tokenizer`, is needed only for a chat template.
+    It loads no weights. `model`, or a `tokenizer`, is needed only for a chat template or a classifier.
     """
     run = run_config(config, {**settings, "task": task, "model": model})
     if out:
         table_suffix(out)
         keep_inputs([out], run.task)
         check_writable(out)
-    works = plan(run, None, {})
-    framer = _framer(run, tokenizer)
-    rows = Preview(_row(work.task, work.task.questions[p], framer) for work in works for p in work.wanted)
+    works = plan(run, run.model, {})
+    as_seen = _by_classifier(run, works[0].task) or partial(_by_language_model, _framer(run, tokenizer), run)
+    rows = Preview(_row(work.task, work.task.questions[p], as_seen) for work in works for p in work.wanted)
     rows.columns = {work.task.name: work.task.columns for work in works if work.task.columns}
     if out:
         write_table(out, rows)
     return rows
+
+
+def _by_classifier(run: RunConfig, task: Task) -> AsSeen | None:
+    """A classification head gets the bare text, and an NLI model a hypothesis for each label."""
+    if not run.model or run.base_url or not task.prompt.labels:
+        return None
+    from llmcal.adapters.hf import classifier
+    from llmcal.adapters.hf.loading import classifier_config
+
+    if not (config := classifier_config(run.model, run.revision, run.trust_remote_code)):
+        return None
+
+    def as_seen(request: Request) -> tuple[str, tuple[str, ...]]:
+        inputs, _ = classifier.plan(request.bare, classifier.head_labels(config), str(run.model))
+        if len(inputs) == 1:
+            return "\n".join(inputs[0]), request.bare.options
+        return inputs[0][0], tuple(texts[-1] for texts in inputs)
+
+    return as_seen
 
 
 def _framer(run: RunConfig, tokenizer: Any) -> Any:
@@ -61,13 +84,13 @@ def _framer(run: RunConfig, tokenizer: Any) -> Any:
     return Framer(tokenizer)
 
 
-def _row(task: Task, question: Question, framer: Any) -> dict[str, Any]:
+def _row(task: Task, question: Question, as_seen: AsSeen) -> dict[str, Any]:
     """With several orders, the prompt has the first."""
     order = orders.rotations(question.options, task.prompt.asking.orders)[0]
     options = [question.options[slot] for slot in order]
     task.request(question)  # its faults name the question
     request = task.prompt.request(question.text, options, question.context)
-    prompt, continuations = _as_seen(request, framer, bool(task.prompt.asking.think))
+    prompt, continuations = as_seen(request)
     return {
         "task": task.group(question),
         "id": question.id,
@@ -79,10 +102,10 @@ def _row(task: Task, question: Question, framer: Any) -> dict[str, Any]:
     }
 
 
-def _as_seen(request: Request, framer: Any, thinks: bool) -> tuple[str, tuple[str, ...]]:
+def _by_language_model(framer: Any, run: RunConfig, request: Request) -> tuple[str, tuple[str, ...]]:
     context, shots = request.contexts[0], len(request.shots)
     if framer:
-        frame = framer.frame(request, is_thought=thinks)
+        frame = framer.frame(request, is_thought=bool(run.think))
         return frame.text(context, shots), frame.continuations
     if request.chat:
         turns = request.messages(context, shots)

@@ -194,7 +194,8 @@ def _under_header(path: PathLike, unit: str, header: list[str], rows: Numbered, 
 
 
 def _fullness(cells: list[str]) -> int:
-    return sum(map(bool, cells))
+    """The first cell always counts: pandas leaves it blank in the header, above its index."""
+    return 1 + sum(map(bool, cells[1:]))
 
 
 def _filled_width(cells: list[str]) -> int:

@@ -1,5 +1,6 @@
 """Read a table as people and programs save it."""
 
+import json
 import zipfile
 from collections import Counter
 from pathlib import Path
@@ -80,7 +81,19 @@ def _from_parquet(path: PathLike) -> Table:
             content = file.read()
     except (OSError, pa.ArrowException) as error:
         raise LlmcalError(f"{path} is truncated, or not a Parquet file: {first_line(error)}") from error
-    return from_columns(path, list(zip(content.column_names, content.columns, strict=True)))
+    table = from_columns(path, list(zip(content.column_names, content.columns, strict=True)))
+    table.class_names = _class_names(content.schema)
+    return table
+
+
+def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
+    """The `datasets` library stores a ClassLabel as numbers, and its names in the schema."""
+    info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
+    return {
+        column_key(name): feature["names"]
+        for name, feature in info.get("features", {}).items()
+        if isinstance(feature, dict) and feature.get("names")
+    }
 
 
 def _from_arrays(path: PathLike) -> Table:

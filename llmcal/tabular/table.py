@@ -39,6 +39,7 @@ class Table:
     problems: list[tuple[int, str]] = field(default_factory=list)
     repeated: set[str] = field(default_factory=set)
     beside: dict[str, Any] = field(default_factory=dict)  # what a JSON file holds beside its records
+    class_names: dict[str, list[str]] = field(default_factory=dict)  # for the numbers in a column
     lost_formats: dict[str, list[str]] = field(default_factory=dict)  # a sheet's cells that show other text
 
     def __len__(self) -> int:

@@ -29,6 +29,7 @@ def test_a_sweep_loads_once_goes_past_a_failure_and_resumes(cli, tiny_folder, tm
     rows = [row for row in read_csv(tmp_path / "out/report.csv") if row["task"] == "starter"]
     assert sorted((row["model"], row["shots"]) for row in rows) == [(tiny_folder, shots) for shots in "0011"]
     assert (tmp_path / "out/plots/runs.pdf").read_bytes().startswith(b"%PDF")
+    assert (tmp_path / "out/report.md").read_text().count(" failed: ") == 4
     (name,) = (name for name in report["runs"] if name.endswith("1-shot_cloze"))
     alone = llmcal.score(tiny_folder, "starter", limit=40, shots=1, style="cloze")
     np.testing.assert_allclose(

@@ -214,3 +214,24 @@ def test_stated_confidence_as_its_authors_saved_it(shared):
     aurocs = {signal["name"]: round(signal["auroc"], 2) for signal in found["signals"]}
     assert aurocs == {"stated_confidence": 0.69, "chosen_token_confidence": 0.84}
     assert found["calibrators"]["auto"]["auroc"] >= 0.835
+
+
+@pytest.mark.parametrize("classes", [[0, 1, 2], ["cat", "dog", "eel"]])
+@pytest.mark.parametrize("save", ["to_csv", "to_excel"])
+def test_predict_proba_as_pandas_saves_it_with_its_index(tmp_path, classes, save):
+    path = tmp_path / ("p.csv" if save == "to_csv" else "p.xlsx")
+    getattr(pd.DataFrame(LOGITS, columns=classes).assign(y=[classes[y] for y in LABELS]), save)(path)
+    with pytest.raises(
+        LlmcalError, match=f"it has {classes[0]}, {classes[1]}, {classes[2]}, y.*--score-type"
+    ):
+        llmcal.load_scores(path)
+    scores = llmcal.load_scores(path, score_columns=list(map(str, classes)), score_type="logit")
+    assert (scores.logprobs.tolist(), scores.labels.tolist()) == (LOGITS, LABELS)
+
+
+def test_the_probability_of_class_1_is_not_taken_for_a_confidence(tmp_path):
+    path = saved(tmp_path, "y_true,y_pred,confidence\n1,1,.9\n0,0,.2\n0,1,.6\n0,0,.1")
+    with pytest.raises(LlmcalError, match="--score-columns confidence --score-type prob"):
+        llmcal.load_scores(path)
+    found = llmcal.evaluate(path, score_columns="confidence", score_type="prob")["pooled"]
+    assert found["before"]["confidence"] == pytest.approx(0.8)

@@ -2,6 +2,7 @@
 
 import json
 
+import datasets
 import openpyxl
 import pytest
 
@@ -237,3 +238,25 @@ def test_the_shared_files(shared):
     assert "Sentence: " in preview("pair.tsv", context_columns="sentence")[0]["prompt"]
     with pytest.raises(LlmcalError, match="line 2"):
         preview("half_emoji.jsonl")
+
+
+@pytest.mark.parametrize("labels", [None, "good,fair,bad", "low,middle,high"])
+def test_a_class_label_keeps_the_names_that_datasets_stored(tmp_path, labels):
+    features = datasets.Features(
+        text=datasets.Value("string"), label=datasets.ClassLabel(names=["bad", "fair", "good"])
+    )
+    datasets.Dataset.from_dict({"text": ["great", "so-so"], "label": [2, 1]}, features).to_parquet(
+        tmp_path / "c.parquet"
+    )
+    renamed = labels == "low,middle,high"
+    rows = llmcal.preview(tmp_path / "c.parquet", labels=labels, answer_format="index0" if renamed else None)
+    assert [row["options"][row["label"]] for row in rows] == (
+        ["high", "middle"] if renamed else ["good", "fair"]
+    )
+
+
+def test_an_unused_column_of_sentences_comes_with_its_flag(tmp_path):
+    (path := tmp_path / "q.csv").write_text(
+        "question,A,B,answer,support,year\nWho won?,Ann,Bo,A,Ann came in first,1999\n"
+    )
+    assert str(llmcal.preview(path).columns["q"]).endswith("pass --context-columns support")

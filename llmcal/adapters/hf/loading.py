@@ -50,17 +50,21 @@ def classifier_labels(
     model: Any, revision: str | None, trust_remote_code: bool, written: list[str]
 ) -> list[str] | None:
     """The labels to use for a file that has these, if the model is a classifier."""
+    config = classifier_config(model, revision, trust_remote_code)
+    return labels_for_file(config, written) if config else None
+
+
+def classifier_config(model: Any, revision: str | None, trust_remote_code: bool) -> Any:
+    """None if the model is no classifier."""
     if not isinstance(model, str | os.PathLike):
-        return labels_for_file(model.config, written) if _has_a_head(model) else None
+        return model.config if _has_a_head(model) else None
     checkpoint = Checkpoint.named(model, revision, trust_remote_code)
     try:
         with checkpoint.explaining_failure():
-            classifies = (
-                is_classifier(checkpoint.config) or (checkpoint.adapter or {}).get("task_type") == "SEQ_CLS"
-            )
+            tuned_as_one = (checkpoint.adapter or {}).get("task_type") == "SEQ_CLS"
+            return checkpoint.config if tuned_as_one or is_classifier(checkpoint.config) else None
     except LlmcalError:  # the file's faults come first; this one comes again when the model is opened
         return None
-    return labels_for_file(checkpoint.config, written) if classifies else None
 
 
 def default_dtype(place: Any) -> str:

@@ -38,6 +38,7 @@ def test_a_head_s_labels_come_from_its_config(kind, tmp_path, cli):
         np.exp(scores.logprobs), [[row[name] for name in COLOURS] for row in by_name], atol=1e-3
     )
     assert scores.labels[:3].tolist() == [0, 1, 2]
+    assert [row["prompt"] for row in llmcal.preview(path, folder)] == texts
     calibrator = llmcal.fit(scores, method="probe")
     stored, asked = calibrator.predict(scores), llmcal.predict(calibrator, path, model=folder)
     np.testing.assert_allclose([row["confidence"] for row in asked], stored.confidence, atol=1e-3)
