@@ -163,7 +163,8 @@ def _notes(fitting: Batch, batch: Batch, recipe: Recipe, steps: list[Step]) -> l
         notes.append(
             f"{repeats:,} row(s) repeat another's question, and a guarantee counts each question once"
         )
-    if isinstance(batch, OptionBatch) and batch.slots is not Slots.NOTHING and len(set(batch.labels)) == 1:
+    one_label = len(batch) > 1 and len(set(batch.labels)) == 1
+    if isinstance(batch, OptionBatch) and batch.slots is not Slots.NOTHING and one_label:
         notes.append(
             "every question has the same label, so these figures say nothing of the others. If the file is "
             "sorted by label, score it with --subset in place of --limit"

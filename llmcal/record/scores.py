@@ -211,8 +211,9 @@ class Scores:
 def warn_of_zeros(count: int) -> None:
     if count:
         warn(
-            f"{count} right answer(s) had probability 0, which would make NLL infinite. Zeros count as "
-            f"{SMALLEST_PROBABILITY:g}, so NLL and T depend on that choice: give unrounded values"
+            f"{count} right answer(s) had probability 0, as when a wrong one has 1, which would make NLL "
+            f"infinite. Zeros count as {SMALLEST_PROBABILITY:g}, so NLL and any T depend on that choice: "
+            "give unrounded values"
         )
 
 

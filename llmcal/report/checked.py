@@ -94,12 +94,26 @@ class Check(dict[str, Any]):
             ),
             Status.NO_DRIFT: f"on {self['n']:,} questions, nothing has clearly moved by more than {size}.",
         }
-        return f"{verdict.capitalize()}: {meanings[verdict]}"
+        aside = f" The traffic has drifted, in its {moved}." if moved and self["labelled"] else ""
+        return f"{verdict.capitalize()}: {meanings[verdict]}{aside}"
 
     def _caveats(self) -> list[str]:
         lines = [f"The tests share one chance of {self['alpha']:.0%} of a false alarm."]
+        if self["drift"]:
+            lines.append(
+                '"Moved at least" is the shift that is left once noise is allowed for. Few rows leave little.'
+            )
         if not self["labelled"]:
-            return [*lines, "No drift is no proof of accuracy: only labels can show that the promises hold."]
+            lines.append(
+                "No labels were found: give them with --answer-key, or name their column with --label-column."
+            )
+            if self["verdict"] == Status.NO_DRIFT:
+                lines.append("No drift is no proof of accuracy: only labels can show that the promises hold.")
+            return lines
+        if any(test["name"] != "error" for test in self["tests"]):
+            lines.append(
+                'For ECE and answer sets, "at most" allows for the noise in the questions of the fit.'
+            )
         if self["labelled"] < self["n"]:
             lines.append(
                 "The labelled rows must have been chosen at random, not from complaints or from hard cases."

@@ -16,6 +16,11 @@ def describe(calibrator: Calibrator) -> str:
     lines = [
         "The figures after calibration are out of sample." if judged else "Too few questions to judge it."
     ]
+    if calibrator.normalize != "none":
+        lines.append(
+            f'"Before" already includes --normalize {calibrator.normalize}, which can lower the accuracy. '
+            "--method auto, without that flag, uses it only where it helps."
+        )
     for name, fit in fits.items():
         row = {"task": words(name), "n": count(fit.n)}
         if any(one.n_fitted < one.n for one in fits.values()):

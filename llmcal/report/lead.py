@@ -56,7 +56,8 @@ def _trust(entry: Entry) -> str:
         Verdict.CALIBRATED: f"As far as {task['n']:,} questions show, the model's confidence can be trusted",
     }
     if not entry.corrected:
-        openings[Verdict.CALIBRATED] = f"{task['n']:,} questions are too few to judge the model's confidence"
+        too_few = f"With {task['n']:,} question(s), there are too few to judge the model"
+        openings |= {Verdict.CALIBRATED: too_few, Verdict.CHANCE: too_few}
     return f"{openings[Verdict(task['verdict'])]}: {rates}."
 
 
@@ -67,13 +68,18 @@ def _cure(entry: Entry) -> str:
     how = f"A calibrator (--method {entry.method})"
     if "corrected" not in task:
         how = f"A calibration temperature of {task['calibration_temperature']:.2f}"
-    gaps = f"from {100 * task['before']['ece']:.1f} to {100 * after['ece']:.1f} points"
+    gain = task["calibrators"][entry.method]["gain"]["intervals"]["nll"]
     accuracy = task["corrected"]["accuracy"] if "corrected" in task else task["accuracy"]
-    lifted = f", and accuracy to {accuracy:.0%}" if abs(accuracy - task["accuracy"]) >= 0.01 else ""
-    return (
-        f"{how} takes the mean gap between confidence and accuracy (ECE) {gaps}{lifted}, on questions that "
-        "the fit never saw."
+    lifts = (
+        f"takes the accuracy to {accuracy:.0%}, and "
+        if abs(accuracy - task["accuracy"]) >= 0.01
+        else "takes "
     )
+    before, now = (f"{100 * stage['ece']:.1f}" for stage in (task["before"], after))
+    gap = "the mean gap between confidence and accuracy (ECE)"
+    if not gain or gain[0] <= 0:
+        return f"{how} brings no clear gain: {gap} is {before} points before it, and {now} after."
+    return f"{how} {lifts}{gap} from {before} to {now} points, on questions that the fit never saw."
 
 
 def _shares(entry: Entry) -> list[Share]:

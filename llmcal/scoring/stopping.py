@@ -38,6 +38,9 @@ def until_known(collector: Collector, works: Sequence[Work], within: float, seed
     if stopped and collector.processes.is_main:
         collector.progress.bar.close()
         tell(f"Stopped after {done:,} of {len(order):,} questions: {stopped['reason']}")
+    elif collector.processes.is_main:
+        collector.progress.bar.close()
+        tell(f"No early stop: scored all {done:,} questions. The first look at T is at {stopping.FIRST_LOOK}")
     return [
         collector.finish(work, positions, stopped)
         for work, positions in zip(works, drawn, strict=True)

@@ -151,8 +151,12 @@ class Service:
         return given
 
     def _asked(self, name: str, question: Any) -> Asked:
-        if not isinstance(question, dict) or question.keys() - QUESTION_KEYS:
+        if not isinstance(question, dict):
             raise LlmcalError("it must be an object with question, and any of options, context and task")
+        if stray := sorted(question.keys() - QUESTION_KEYS):
+            raise LlmcalError(
+                f"it has {first_few(stray)}, but takes only question, options, context and task"
+            )
         options, task = question.get("options"), question.get("task")
         if options is not None and not (
             isinstance(options, list) and all(isinstance(o, str | int | float) for o in options)

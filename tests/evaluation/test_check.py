@@ -74,7 +74,7 @@ def test_drift_needs_no_labels(calibrator, change, moved):
     result = llmcal.check(calibrator, Scores.from_logits(change(planted(1500, 2, 6, spread=4)[0])))
     assert result["verdict"] == "drift"
     assert [shift["name"] for shift in result["drift"] if shift["drifted"]][0] == moved
-    assert "no proof of accuracy" in " ".join(str(result).split())
+    assert ("no proof of accuracy" in " ".join(str(result).split())) != result.alarms
 
 
 def test_a_table_and_its_predictions_get_one_verdict_and_an_exit_status(cli, stored, tmp_path):

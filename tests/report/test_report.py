@@ -143,3 +143,13 @@ def test_the_terminal_leads_with_the_answer_and_fits_100_columns(cli, tmp_path):
     share, error = re.search(r"automate (\d+)% with at most (\d+)%", " ".join(printed.split())).groups()
     rule = llmcal.fit(scores, max_error=int(error) / 100).fits[0].abstention
     assert int(share) == round(100 * rule.answered / rule.n)
+
+
+@pytest.mark.parametrize(
+    ("n", "temperature", "said"),
+    [(8, 1, "too few to judge"), (400, 1, "no clear gain"), (400, 3, "never saw")],
+)
+def test_the_lead_claims_no_more_than_the_questions_show(n, temperature, said):
+    lead = " ".join(str(llmcal.evaluate(planted_scores(n, temperature))).partition("\n\n---")[0].split())
+    assert said in lead
+    assert ("llmcal fit" in lead) == (n >= 30)
