@@ -6,7 +6,7 @@ from scipy.stats import binom
 
 import llmcal
 from llmcal import LlmcalWarning, Scores
-from llmcal.stats.decisions import certify
+from llmcal.stats.decisions import certify, conformal_threshold
 from tests.helpers import ROUGH_FIT, allowing, planted, planted_scores
 
 pytestmark = [ROUGH_FIT, allowing("abstains on everything")]
@@ -77,3 +77,10 @@ def test_one_label_far_above_the_promise_is_named():
     scores = Scores.from_logits(logits, labels).with_features(options=[["ham", "spam"]] * 1000)
     with pytest.warns(LlmcalWarning, match="50 of 50 questions whose label is spam"):
         llmcal.fit(scores, max_error=0.1)
+
+
+@pytest.mark.parametrize("n", [5, 9, 10, 19, 25, 100])
+def test_answer_sets_cover_whichever_question_is_the_new_one(n):
+    right = np.linspace(0.1, 0.9, n + 1)
+    covered = np.mean([right[new] >= conformal_threshold(np.delete(right, new), 0.9) for new in range(n + 1)])
+    assert 0.9 <= covered < 0.9 + 1 / (n + 1) + 1e-9
