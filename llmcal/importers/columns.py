@@ -138,8 +138,7 @@ def _named(table: Table, keys: list[str], options: TableOptions) -> ScoreColumns
         first = [key for key, kind in zip(keys, types, strict=True) if kind == types[0]]
         raise LlmcalError(
             f"{table.path} needs option columns of one kind; it has {first_few(table.headers(keys), 8)}. "
-            "Name "
-            f"them, as in --score-columns {table.quoted(first)}"
+            f"Name them, as in --score-columns {table.quoted(first)}"
         )
     # `class_0` and `class_10` are the classes 0 and 10.
     numbered = [re.fullmatch(r"(class|label)[\s_-]?(\d+)", name, re.IGNORECASE) for name in names]

@@ -163,8 +163,7 @@ def _notices(file: QuestionFile) -> list[str]:
     if lost := [cell for key in file.layout.used if key for cell in table.lost_formats.get(key, [])]:
         notices.append(
             f"the cells {first_few(lost, 12)} are read as their bare values, without the format that the "
-            "sheet "
-            "shows, such as $5.00 or 1/3. Save the sheet as CSV to keep that"
+            "sheet shows, such as $5.00 or 1/3. Save the sheet as CSV to keep that"
         )
     answers = defaultdict(set)
     for question in questions:

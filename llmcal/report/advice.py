@@ -150,8 +150,7 @@ def temperatures(entry: Entry) -> list[str]:
     if votes := task.get("votes"):
         lines.append(
             f"The real votes were drawn at τ = {votes['sampling_temperature']:g}, so their shares follow τ. "
-            "A T "
-            "fitted on them holds for that τ and that number of votes only."
+            "A T fitted on them holds for that τ and that number of votes only."
         )
     if not sampling["whole_vocabulary"]:
         lines.append(

@@ -63,8 +63,7 @@ class Progress(AbstractContextManager["Progress"]):
         if (~chunk.answered).mean() > 0.5 and unread:
             warn(
                 f"most of the first {len(chunk)} replies cannot be read, such as {unread[0][:80]!r}. The "
-                "model "
-                "may need --chat, --shots or --think"
+                "model may need --chat, --shots or --think"
             )
 
 

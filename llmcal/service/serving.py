@@ -91,8 +91,7 @@ def _bound(host: str, port: int, may_be_public: bool) -> socket.socket:
         if not ipaddress.ip_address(address[0]).is_loopback and not may_be_public:
             raise LlmcalError(
                 f"on {host}, other machines could reach the service. Set {KEY_VARIABLE} to a key that "
-                "clients "
-                "must give, or pass --allow-no-key"
+                "clients must give, or pass --allow-no-key"
             )
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
