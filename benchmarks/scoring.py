@@ -1,7 +1,7 @@
 """Time llmcal beside lm-evaluation-harness on the same (context, continuation) pairs.
 
-Each tool has a process of its own, so that its peak memory is its own. They take turns, and only the
-scoring is timed: tokenising and the model, not loading. Needs the `bench` extra.
+Each tool has a process of its own, so that its peak memory is its own. Only the scoring is
+timed: tokenising and the model, not loading. Needs the `bench` extra.
 """
 
 import argparse
@@ -152,18 +152,16 @@ def compare(task: str, arguments: argparse.Namespace) -> list[Any]:
         trials = {size: theirs.submit(time_harness, *job, requests, size).result() for size in sizes}
         size = min(trials, key=lambda size: trials[size][0])
         ours.submit(time_llmcal, *job, first_questions(task, 2), grid).result()
-        mine, peer, bare, rates = [], [trials[size]], [], []
-        for turn in range(arguments.repeats):
-            if turn:
-                peer.append(theirs.submit(time_harness, *job, requests, size).result())
+        mine, bare, rates = [], [], []
+        for _ in range(arguments.repeats):
             mine.append(ours.submit(time_llmcal, *job, asked, grid).result())
             if grid:
                 bare.append(ours.submit(time_llmcal, *job, asked, ()).result()[0])
             rates.append(theirs.submit(best_gflops, arguments.dtype).result())
         gflop = ours.submit(needed_gflop, *job, requests).result()
         print(f"{task}: {gflop:.0f} GFLOP; {ours.submit(profile, *job, asked, grid).result()}")
-    seconds, peer_seconds = (median(timing[0] for timing in timings) for timings in (mine, peer))
-    print(f"{task}: llmcal {[round(t[0], 1) for t in mine]} s, lm-eval {[round(t[0], 1) for t in peer]} s,")
+    seconds, (peer_seconds, peer_logprobs, peer_peak) = median(timing[0] for timing in mine), trials[size]
+    print(f"{task}: llmcal {[round(t[0], 1) for t in mine]} s, GFLOPS {[round(rate) for rate in rates]},")
     print(f"  lm-eval by batch size { {size: round(t[0], 1) for size, t in trials.items()} }", flush=True)
     return [
         f"{task}, {shots}-shot, {len(requests)}",
@@ -171,8 +169,8 @@ def compare(task: str, arguments: argparse.Namespace) -> list[Any]:
         f"{peer_seconds:.1f} ({size})",
         f"{peer_seconds / seconds:.1f}x",
         f"{gflop / seconds / median(rates):.0%} of {median(rates):.0f}" if gflop > 0 else "",
-        f"{np.abs(mine[0][1] - peer[0][1]).max():.1e}",
-        f"{mine[-1][2]:.0f} / {trials[size][2]:.0f}",
+        f"{np.abs(mine[0][1] - peer_logprobs).max():.1e}",
+        f"{mine[-1][2]:.0f} / {peer_peak:.0f}",
         f"{seconds / median(bare) - 1:+.1%}" if bare else "",
     ]
 
@@ -184,7 +182,7 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
     parser.add_argument("--limit", type=int, default=10**6, help="take fewer questions of each workload")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 4, 16], help="lm-eval's")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[4, 16], help="lm-eval's")
     arguments = parser.parse_args()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     rows = [compare(task, arguments) for task in arguments.tasks]

@@ -12,14 +12,15 @@ SIGNALS = ("logits", "votes", "stated", "self-check")
 
 if __name__ == "__main__":
     arguments = start(
-        __doc__, model="HuggingFaceTB/SmolLM2-360M-Instruct", limit=300, timed=24, dtype="float32"
+        __doc__, model="HuggingFaceTB/SmolLM2-360M-Instruct", limit=200, timed=16, dtype="bfloat16"
     )
     adapter = open_local(arguments.model, dtype=arguments.dtype)
     timed = {
-        name: first_questions("triviaqa", arguments.timed, confidence=["logits", name]) for name in SIGNALS
+        name: first_questions("triviaqa", arguments.timed, shots=5, confidence=["logits", name])
+        for name in SIGNALS
     }
     seconds, _ = in_turns({name: partial(score, adapter, task) for name, task in timed.items()}, 1)
-    scores = score(adapter, first_questions("triviaqa", arguments.limit, confidence=list(SIGNALS)))
+    scores = score(adapter, first_questions("triviaqa", arguments.limit, shots=5, confidence=list(SIGNALS)))
     found = llmcal.evaluate(scores)["pooled"]
     rows = [
         [
@@ -38,7 +39,7 @@ if __name__ == "__main__":
             [f"--method {name}", found["n"], f"{method['auroc']:.2f}", "", f"{method['ece']:.3f}", ""]
         )
     show(
-        f"{arguments.model} on triviaqa: accuracy {found['accuracy']:.3f}; {processor()}",
+        f"{arguments.model} on triviaqa, 5-shot: accuracy {found['accuracy']:.3f}; {processor()}",
         ["signal", "n", "AUROC", "ECE before", "ECE after", "seconds a question, with the answer"],
         rows,
     )

@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+
 from llmcal.errors import LlmcalError, first_few, flag, warn
 from llmcal.importers import lm_eval, openai_batch
 from llmcal.importers.answer_key import read_key
@@ -40,7 +42,9 @@ def load_scores(source: PathLike, *, labelled: bool = True, **columns: Any) -> S
 
     `columns` are the column flags of `llmcal report`. With `labelled=False`, a table needs no labels.
     """
-    return load(source, columns, labelled).scores
+    scores = load(source, columns, labelled).scores
+    pa.default_memory_pool().release_unused()  # Arrow would keep the file's room, which NumPy cannot use
+    return scores
 
 
 def as_scores(source: Source, **columns: Any) -> Scores:

@@ -15,6 +15,7 @@ FOLDS = 5
 MIN_QUESTIONS = 30  # below this, a report fits nothing
 SEED = 20240229
 EDGE = 1e-12  # how near a confidence may come to 0 or 1
+BLOCK_ELEMENTS = 2**18  # a larger matrix is worked on in blocks, which spares a copy of it
 QUESTION_KEY = "question_key"  # a feature: equal for repeats of a question, and 0 where that is unknown
 
 
@@ -207,7 +208,9 @@ def log_sum_exp(z: np.ndarray) -> np.ndarray:
 def log_softmax(z: np.ndarray) -> np.ndarray:
     """Over the last axis. Options at -inf stay there."""
     shifted = z - z.max(axis=-1, keepdims=True)
-    shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    blocks = np.array_split(shifted, z.size // BLOCK_ELEMENTS) if z.size > BLOCK_ELEMENTS else [shifted]
+    for rows in blocks:
+        rows -= np.log(np.exp(rows).sum(axis=-1, keepdims=True))
     return shifted
 
 

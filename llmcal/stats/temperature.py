@@ -136,7 +136,8 @@ def _crossing(rising: Callable[[float], float], low: float, high: float, start: 
         if far == near:
             return near
         if (rising(far) < 0) != upward:
-            return float(brentq(rising, near, far, xtol=1e-30, rtol=1e-8))
+            # SciPy keeps its function in a reference cycle. As an argument, ours is freed with its arrays.
+            return float(brentq(lambda x, f: f(x), near, far, args=(rising,), xtol=1e-30, rtol=1e-8))
         near, factor = far, factor**3
 
 

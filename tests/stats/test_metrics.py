@@ -1,5 +1,9 @@
+import gc
+import weakref
+
 import numpy as np
 import pytest
+import scipy.special
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import softmax
@@ -9,8 +13,9 @@ from sklearn.calibration import calibration_curve
 
 import llmcal
 from llmcal import Scores
-from llmcal.stats import metrics
+from llmcal.stats import batch, metrics
 from llmcal.stats.intervals import ece_floor, ece_interval, wilson
+from llmcal.stats.temperature import Likelihood, fit_temperature
 from tests.helpers import batch_of, planted, planted_scores
 
 
@@ -106,3 +111,21 @@ def test_always_giving_the_commonest_label_is_chance():
     figures = llmcal.evaluate(Scores.from_logits([[2, 0]] * 200, np.arange(200) % 5 == 0))["pooled"]
     assert figures["verdict"] == "no better than chance"
     assert "admits to guessing" in figures["verdict_text"]
+
+
+def test_a_fit_of_t_frees_its_arrays_without_the_garbage_collector():
+    logits, labels = planted(200, 2)
+    likelihood = Likelihood(logits, labels)
+    alive = weakref.ref(likelihood)
+    gc.disable()
+    try:
+        assert fit_temperature(likelihood) > 1
+        del likelihood
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+def test_a_large_matrix_is_normalised_block_by_block():
+    z = np.random.default_rng(0).normal(size=(1001, 900))
+    np.testing.assert_allclose(batch.log_softmax(z), scipy.special.log_softmax(z, axis=1))

@@ -16,6 +16,7 @@ Result = TypeVar("Result")
 
 CPU_PASS_TOKENS, ACCELERATOR_PASS_TOKENS = 1024, 8192
 LOGITS_PER_PASS_TOKEN = 18_000  # caps a pass's logits at 70 MB on a CPU and 600 MB on an accelerator
+MOST_PADDING = 1 / 16  # of a full pass; more than that costs more than another pass does
 UNLIMITED_LENGTH = 10**6
 # As CUDA and MPS, Linux, and Windows word it.
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
@@ -50,15 +51,17 @@ class Passes:
     ) -> Iterator[list[Row]]:
         """Group rows of like length, within the budgets for tokens and logits."""
         batch: list[Row] = []
-        reads = 0
+        reads = filled = 0
         for row in sorted(rows, key=lambda row: len(row.context) + len(row.forced)):
             length = len(row.context) + len(row.forced)
             reads += len(row.forced) + 1
             full = (len(batch) + 1) * length > self.tokens or reads > self.reads or len(batch) >= most_rows
-            if batch and (full or length > alone_above):
+            padding = len(batch) * length - filled
+            if batch and (full or length > alone_above or padding > MOST_PADDING * self.tokens):
                 yield batch
-                batch, reads = [], len(row.forced) + 1
+                batch, reads, filled = [], len(row.forced) + 1, 0
             batch.append(row)
+            filled += length
         if batch:
             yield batch
 
