@@ -12,7 +12,7 @@ SIGNALS = ("logits", "votes", "stated", "self-check")
 
 if __name__ == "__main__":
     arguments = start(
-        __doc__, model="HuggingFaceTB/SmolLM2-360M-Instruct", limit=200, timed=16, dtype="bfloat16"
+        __doc__, model="HuggingFaceTB/SmolLM2-360M-Instruct", limit=200, timed=16, dtype="float32"
     )
     adapter = open_local(arguments.model, dtype=arguments.dtype)
     timed = {

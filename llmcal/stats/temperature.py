@@ -31,12 +31,12 @@ class Likelihood:
     def __init__(self, logp: np.ndarray, labels: np.ndarray) -> None:
         self.logp, self.labels = logp, labels
         gaps = logp - logp.max(axis=1, keepdims=True)  # (n, K) below the top option
-        finite = gaps > -np.inf
-        self.present = None if finite.all() else finite
-        self.gaps = gaps if self.present is None else np.where(finite, gaps, 0)
+        lowest = float(gaps.min())
+        self.present = None if lowest > -np.inf else gaps > -np.inf
+        self.gaps = gaps if self.present is None else np.where(self.present, gaps, 0)
         self.truth = gaps[np.arange(len(labels)), labels]
         self.truth_total = float(self.truth.sum())
-        self.widest = float(self.gaps.min())
+        self.widest = lowest if self.present is None else float(self.gaps.min())
         self.highest = max(HIGHEST, -10 * float(self.gaps.mean()))  # logits can be on any scale
 
     @classmethod
@@ -53,7 +53,7 @@ class Likelihood:
 
     def slope(self, sharpness: float) -> float:
         means = sum(
-            (np.einsum("nk,nk->n", weights, gaps) / weights.sum(axis=1)).sum()
+            (np.vecdot(weights, gaps) / weights.sum(axis=1)).sum()
             for weights, gaps in self._chunks(sharpness)
         )
         return float(means - self.truth_total)
