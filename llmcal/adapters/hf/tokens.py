@@ -72,7 +72,7 @@ class Encoder:
         room = self.max_length - (0 if self.seq2seq else reply_tokens)
         for kept in range(shots, -1, -1):
             text = frame.text(frame.request.contexts[0], kept)
-            ids = self._wrap(self._ids(text if frame.template else text.rstrip(" ")))
+            ids = self._wrap(self._ids(text if frame.template else text.rstrip(" "))) or self._stand_in()
             if len(ids) <= room:
                 return Encoded([ids], [], shots_dropped=shots - kept)
         if room <= len(self.opening) + len(self.closing):
@@ -128,7 +128,7 @@ class Encoder:
                 scored = [whole[len(ids) :] for whole in wholes]
             if not all(scored):
                 raise LlmcalError("an option has no tokens under this model's tokenizer")
-            context = self._wrap(ids)
+            context = self._wrap(ids) or self._stand_in()
             for slot, continuation in zip(slots, scored, strict=True):
                 contexts[slot], continuations[slot] = context, continuation
         return contexts, continuations
@@ -136,8 +136,14 @@ class Encoder:
     def _wrap(self, ids: Ids) -> Ids:
         if ids[: len(self.opening)] != self.opening:
             ids = self.opening + ids
-        # The first scored token needs one before it.
-        return ids + self.closing or [self.tokenizer.bos_token_id or self.tokenizer.eos_token_id]
+        return ids + self.closing
+
+    def _stand_in(self) -> Ids:
+        """For an empty prompt: the first token that is scored or written needs one before it."""
+        for token in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id):
+            if token is not None:
+                return [token]
+        raise LlmcalError("the prompt is empty, and the tokenizer has no start or end token to stand for it")
 
     def _extend(self, text: str, ids: Ids, endings: list[str]) -> list[Ids]:
         """The tokens of text + ending for each ending, given that `ids` are those of the text."""

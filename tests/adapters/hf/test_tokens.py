@@ -1,8 +1,10 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
-from llmcal.adapters.hf.tokens import Encoder
+from llmcal.adapters.hf.tokens import Encoded, Encoder
 from llmcal.record.prompts import PromptFormat
 from tests.helpers import CHAT_TEMPLATE, ask, tiny_tokenizer
 
@@ -73,3 +75,13 @@ def test_a_label_that_is_a_prefix_of_another_is_closed(chat, end):
         "card" + end,
         "card lost" + end,
     ]
+
+
+def test_a_tokenizer_without_special_tokens():
+    core = Tokenizer(models.WordLevel({"?": 0, "why": 1, "yes": 2, "no": 3}, unk_token="?"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    bare = PreTrainedTokenizerFast(tokenizer_object=core)
+    assert encode(ask("why", " yes", " no"), bare) == Encoded([[1], [1]], [[2], [3]])
+    assert "no start or end token" in encode(ask("", " yes", " no"), bare).reason
+    bare.bos_token = "?"
+    assert encode(ask("", " yes", " no"), bare).contexts == [[0], [0]]
