@@ -2,7 +2,6 @@
 
 import json
 import threading
-import time
 import zlib
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -43,7 +42,7 @@ class Handler(BaseHTTPRequestHandler):
             server.headers.append(self.headers)
             reply = server.tokenize(body) if self.path == "/tokenize" else server.answer(body)
         if reply == "slow":
-            time.sleep(1)
+            server.hang_up.wait()
         if reply in ("slow", "die"):
             return
         if reply is None:
@@ -61,11 +60,15 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Mock(ThreadingHTTPServer):
-    """`answer(body)` gives a reply, (status, reply), "slow", "die", or None for the true top list."""
+    """`answer(body)` gives a reply, (status, reply), "slow", "die", or None for the true top list.
+
+    A "slow" request hangs until `hang_up` is set, and then gets no reply.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url, self.lock = f"http://127.0.0.1:{self.server_port}/v1", threading.Lock()
+        self.hang_up = threading.Event()
         self.reset()
 
     def reset(self):
@@ -81,6 +84,7 @@ def running():
     with Mock() as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
+        server.hang_up.set()
         server.shutdown()
 
 

@@ -16,12 +16,25 @@ from tests.helpers import ROUGH_FIT, STARTER, allowing, read_csv, write_question
 pytestmark = [ROUGH_FIT, allowing("the sampling temperature")]
 KEY = "key-not-a-real-one"
 FAULTS = {429: (429, "busy"), 500: (500, "broken"), "slow": "slow", "die": "die"}
+INTERRUPTIBLE = """
+import signal, sys, threading
+from llmcal.cli import main
+
+# A shell's background job ignores Ctrl-C, and so would any process that the tests start from one.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+status = main(sys.argv[1:])
+# Live on, as a notebook does, so that the requests under way have the chance to be retried.
+for thread in threading.enumerate():
+    if thread.name.endswith("(run)"):
+        thread.join()
+sys.exit(status)
+"""
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_passing_fault_is_retried(server, fault):
     server.answer = lambda _: FAULTS[fault] if len(server.asked) == 3 else None
-    scores = server.score(timeout=0.5)
+    scores = server.score(timeout=3)
     np.testing.assert_allclose(scores.logprobs, expected(scores))
     assert len(server.asked) > 12
 
@@ -39,7 +52,7 @@ def test_a_passing_fault_is_retried(server, fault):
 def test_a_lasting_fault_is_explained_and_loses_nothing(server, tmp_path, fault, message):
     server.answer = lambda body: FAULTS.get(fault, completion(body)) if len(server.asked) > 7 else None
     with pytest.raises(LlmcalError, match=message):
-        server.score(out=tmp_path, retries=0, timeout=0.5)
+        server.score(out=tmp_path, retries=0, timeout=3)
     server.reset()
     scores = server.score(out=tmp_path)
     assert len(server.asked) == 5
@@ -92,13 +105,15 @@ def test_a_run_stops_when_many_questions_fail(server):
 
 def test_ctrl_c_does_not_wait_for_replies_and_sends_nothing_more(server, tmp_path):
     server.answer = lambda _: "slow" if server.asked else None  # which the client would retry
-    command = [sys.executable, "-m", "llmcal", "score", "--model", "m", "--task", "starter"]
+    command = [sys.executable, "-c", INTERRUPTIBLE, "score", "--model", "m", "--task", "starter"]
     with subprocess.Popen(
-        [*command, "--base-url", server.url, "--out", tmp_path], stderr=subprocess.DEVNULL
+        [*command, "--base-url", server.url, "--out", tmp_path], stderr=subprocess.PIPE, text=True
     ) as run:
         while len(server.asked) < 8 and run.poll() is None:
             time.sleep(0.01)
         run.send_signal(signal.SIGINT)
+        assert any("interrupted" in line for line in run.stderr)  # while every request still hangs
+        server.hang_up.set()
         assert run.wait(60) == 130
     assert len(server.asked) == 8
 
