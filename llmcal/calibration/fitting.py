@@ -122,7 +122,7 @@ def _fit(batch: Batch, scores: Scores, method: Recipe | Auto, targets: Targets, 
     if after:
         before = apply_all(NORMALIZATIONS[method.normalize], judged)
         figures = {"before": headline(before), "after": headline(after)}
-    notes = _notes(fitting, batch, recipe, steps)
+    notes = _notes(fitting, batch, steps)
     result = Fit(
         steps, len(batch), len(fitting), figures, costs=targets.costs, option_names=scores.option_names
     )
@@ -155,7 +155,7 @@ def _fit(batch: Batch, scores: Scores, method: Recipe | Auto, targets: Targets, 
     return replace(result, notes=notes, seen=seen)
 
 
-def _notes(fitting: Batch, batch: Batch, recipe: Recipe, steps: list[Step]) -> list[str]:
+def _notes(fitting: Batch, batch: Batch, steps: list[Step]) -> list[str]:
     notes = []
     if len(fitting) < MIN_QUESTIONS:
         notes.append(f"only {len(fitting)} questions fit the calibrator, so it is rough")
@@ -171,7 +171,7 @@ def _notes(fitting: Batch, batch: Batch, recipe: Recipe, steps: list[Step]) -> l
         )
     if isinstance(steps[-1], Temperature):
         likelihood = Likelihood.of(options_of(normalised(steps, fitting)))
-        notes += temperature_notes(both_fits(likelihood, recipe.guard))
+        notes += temperature_notes(both_fits(likelihood, steps[-1].calibration_temperature))
     return notes
 
 

@@ -137,7 +137,7 @@ def _crossing(rising: Callable[[float], float], low: float, high: float, start: 
             return near
         if (rising(far) < 0) != upward:
             # SciPy keeps its function in a reference cycle. As an argument, ours is freed with its arrays.
-            return float(brentq(lambda x, f: f(x), near, far, args=(rising,), xtol=1e-30, rtol=1e-8))
+            return float(brentq(lambda x, f: f(x), near, far, args=(rising,), xtol=1e-30, rtol=1e-6))
         near, factor = far, factor**3
 
 
@@ -172,10 +172,11 @@ class TemperatureFit:
         return max(self.value / self.plain, self.plain / self.value) > NOTABLE_CHANGE
 
 
-def both_fits(likelihood: Likelihood, guard: bool = True) -> TemperatureFit:
+def both_fits(likelihood: Likelihood, fitted: float | None = None) -> TemperatureFit:
+    """The plain fit, beside the guarded one or beside a T that is `fitted` already."""
     plain = fit_temperature(likelihood, guard=False)
     return TemperatureFit(
-        fit_temperature(likelihood) if guard else plain,
+        fit_temperature(likelihood) if fitted is None else fitted,
         plain,
         all_right=plain <= LOWEST * 1.001 and likelihood.truth_total == 0,
         at_chance=plain >= likelihood.highest / 1.001,
