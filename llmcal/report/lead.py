@@ -115,6 +115,9 @@ def _next_step(entry: Entry, run: Run, normalize: str) -> tuple[str, str]:
         (found for found in reached if found["guaranteed"] >= WORTH_IT), reached[-1] if reached else None
     )
     words += ["--max-error", f"{target['max_error']:g}"] if target else []
+    # The shares that were quoted hold for one fit on all tasks, so a target keeps to that.
+    per_task = not target and method == "temperature" and _tasks_differ(run)
+    words += ["--per-task"] if per_task else []
     command = shlex.join([*words, "--out", "calibrator.json"])
     if target:
         return (
@@ -130,4 +133,10 @@ def _next_step(entry: Entry, run: Run, normalize: str) -> tuple[str, str]:
             "That makes the model admit to guessing. To make it useful, score a stronger one, or add "
             "--shots or --hidden-states.",
         )
+    if per_task:
+        return command, "It writes a calibrator with a T for each task, which does clearly better than one T."
     return command, "It writes a calibrator that corrects the confidence."
+
+
+def _tasks_differ(run: Run) -> bool:
+    return run["transfer"] is not None and run["transfer"]["per_task_gain_interval"][0] > 0
