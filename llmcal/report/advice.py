@@ -83,13 +83,18 @@ def pairing(report: Content) -> str:
     return f"Each run less {first}, on the questions that they share, with paired 95% intervals."
 
 
+def needs_t_per_task(run: Run) -> bool:
+    """Whether a T for each task does clearly better than one for all."""
+    return run["transfer"] is not None and run["transfer"]["per_task_gain_interval"][0] > 0
+
+
 def transfer(run: Run) -> list[str]:
     if not (found := run["transfer"]):
         return []
-    low, high = found["per_task_gain_interval"]
+    _, high = found["per_task_gain_interval"]
     choice = (
         "fit one for each task (`llmcal fit --per-task`)"
-        if low > 0
+        if needs_t_per_task(run)
         else "the pooled T does better"
         if high < 0
         else "these questions cannot tell the two apart"

@@ -4,6 +4,7 @@ import shlex
 from dataclasses import dataclass
 
 from llmcal.errors import first_few
+from llmcal.report.advice import needs_t_per_task
 from llmcal.report.entries import Entry, leader, runs
 from llmcal.report.schema import Content, Outcome, Run, Share, Verdict
 from llmcal.stats.batch import MIN_QUESTIONS
@@ -116,7 +117,7 @@ def _next_step(entry: Entry, run: Run, normalize: str) -> tuple[str, str]:
     )
     words += ["--max-error", f"{target['max_error']:g}"] if target else []
     # The shares that were quoted hold for one fit on all tasks, so a target keeps to that.
-    per_task = not target and method == "temperature" and _tasks_differ(run)
+    per_task = not target and method == "temperature" and needs_t_per_task(run)
     words += ["--per-task"] if per_task else []
     command = shlex.join([*words, "--out", "calibrator.json"])
     if target:
@@ -136,7 +137,3 @@ def _next_step(entry: Entry, run: Run, normalize: str) -> tuple[str, str]:
     if per_task:
         return command, "It writes a calibrator with a T for each task, which does clearly better than one T."
     return command, "It writes a calibrator that corrects the confidence."
-
-
-def _tasks_differ(run: Run) -> bool:
-    return run["transfer"] is not None and run["transfer"]["per_task_gain_interval"][0] > 0
