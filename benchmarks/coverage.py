@@ -6,8 +6,8 @@ import numpy as np
 from common import show, start
 from simulated import MODELS, SIZES, draw
 
-from llmcal.calibration.batches import labelled
 from llmcal.calibration.recipes import Recipe, cross_fit
+from llmcal.calibration.samples import labelled
 from llmcal.evaluation import verdicts
 from llmcal.evaluation.figures import gain, stage
 from llmcal.report.schema import Verdict

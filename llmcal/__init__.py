@@ -8,10 +8,11 @@ from llmcal.errors import LlmcalError, LlmcalWarning
 if TYPE_CHECKING:
     from llmcal.calibration.calibrator import Calibrator
     from llmcal.calibration.fitting import fit
-    from llmcal.calibration.loading import load_calibrator
-    from llmcal.calibration.predicting import predict
-    from llmcal.calibration.predictor import Predictor
-    from llmcal.evaluation.check import check
+    from llmcal.calibration.stored import load_calibrator
+    from llmcal.deploy.check import check
+    from llmcal.deploy.predict import predict
+    from llmcal.deploy.predictor import Predictor
+    from llmcal.deploy.service.serving import serve
     from llmcal.evaluation.compare import compare
     from llmcal.evaluation.evaluate import evaluate
     from llmcal.evaluation.sweep import sweep
@@ -20,25 +21,24 @@ if TYPE_CHECKING:
     from llmcal.report.report import Report, load_report
     from llmcal.scoring.preview import preview
     from llmcal.scoring.run import score
-    from llmcal.service.serving import serve
 
 # Each name is imported from its home on first use, which keeps `llmcal --help` instant.
 _HOMES = {
     "Calibrator": "calibration.calibrator",
-    "Predictor": "calibration.predictor",
+    "Predictor": "deploy.predictor",
     "Report": "report.report",
     "Scores": "record.scores",
-    "check": "evaluation.check",
+    "check": "deploy.check",
     "compare": "evaluation.compare",
     "evaluate": "evaluation.evaluate",
     "fit": "calibration.fitting",
-    "load_calibrator": "calibration.loading",
+    "load_calibrator": "calibration.stored",
     "load_report": "report.report",
     "load_scores": "importers.sources",
-    "predict": "calibration.predicting",
+    "predict": "deploy.predict",
     "preview": "scoring.preview",
     "score": "scoring.run",
-    "serve": "service.serving",
+    "serve": "deploy.service.serving",
     "sweep": "evaluation.sweep",
 }
 __all__ = [

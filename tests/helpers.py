@@ -10,7 +10,7 @@ import pytest
 from scipy.special import softmax
 
 from llmcal import Scores
-from llmcal.calibration.batches import labelled
+from llmcal.calibration.samples import labelled
 from llmcal.record.request import Request
 
 ROOT = Path(__file__).parents[1]

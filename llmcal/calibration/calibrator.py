@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from llmcal.calibration.batches import DOUBTFUL, checked_temperature, doubts, to_batch
 from llmcal.calibration.methods import Temperature
 from llmcal.calibration.rules import Abstention, Conformal, Costs
+from llmcal.calibration.samples import DOUBTFUL, checked_temperature, doubts, to_batch
 from llmcal.calibration.steps import Normalization, apply_all, normalised
 from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.record import arrays, identity, provenance

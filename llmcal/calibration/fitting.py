@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from llmcal.calibration import guarantees
-from llmcal.calibration.batches import labelled
 from llmcal.calibration.calibrator import Calibrator, Fit
 from llmcal.calibration.methods import Temperature, temperature_notes
 from llmcal.calibration.recipes import AUTO, METHODS, Auto, Recipe, can_cross_fit, cross_fit, recipe_for
 from llmcal.calibration.rules import Conformal, Costs
+from llmcal.calibration.samples import labelled
 from llmcal.calibration.steps import NORMALIZATIONS, Step, apply_all, normalised, options_of
 from llmcal.errors import LlmcalError, require_choice, warn
 from llmcal.importers.sources import Source, as_scores, paths_among
@@ -20,7 +20,7 @@ from llmcal.record.files import PathLike, check_writable, keep_inputs, read_text
 from llmcal.record.health import inspect
 from llmcal.record.joining import pool
 from llmcal.record.scores import Kind, Scores
-from llmcal.stats import decisions, drift
+from llmcal.stats import drift, thresholds
 from llmcal.stats.batch import MIN_QUESTIONS, Batch, OptionBatch, Slots
 from llmcal.stats.metrics import headline
 from llmcal.stats.temperature import Likelihood, both_fits
@@ -140,7 +140,7 @@ def _fit(batch: Batch, scores: Scores, method: Recipe | Auto, targets: Targets, 
             notes += guarantees.uneven_labels(rule, evidence, result.option_names)
     if targets.coverage:
         held_out = apply_all(steps, judged.distinct())
-        threshold = decisions.conformal_threshold(np.exp(-held_out.log_losses()), targets.coverage)
+        threshold = thresholds.conformal_threshold(np.exp(-held_out.log_losses()), targets.coverage)
         result = replace(result, conformal=Conformal(targets.coverage, threshold, len(held_out)))
         if not threshold:
             notes.append(

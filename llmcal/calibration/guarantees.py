@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import bdtrc
 
-from llmcal.calibration.batches import DOUBTFUL
 from llmcal.calibration.recipes import Auto, Recipe, can_cross_fit, cross_fit
 from llmcal.calibration.rules import Abstention, Ranking, ranks
+from llmcal.calibration.samples import DOUBTFUL
 from llmcal.calibration.steps import Step, apply_all, normalised
 from llmcal.errors import LlmcalError, first_few
-from llmcal.stats import decisions
+from llmcal.stats import thresholds
 from llmcal.stats.batch import FOLDS, QUESTION_KEY, SEED, Batch, OptionBatch
 
 FITTING_FOLDS = 2  # of five. The rest set the guarantees: T needs few questions, and they need many.
@@ -29,8 +29,8 @@ class Evidence:
     starts: Mapping[float, float]
     n: int  # with those that no rule answers
 
-    def certify(self, max_error: float, delta: float) -> decisions.Certified:
-        return decisions.certify(self.ranks, ~self.calibrated.correct, max_error, delta, self.starts)
+    def certify(self, max_error: float, delta: float) -> thresholds.Certified:
+        return thresholds.certify(self.ranks, ~self.calibrated.correct, max_error, delta, self.starts)
 
 
 def can_split(batch: Batch) -> bool:
@@ -62,7 +62,7 @@ class HeldOut:
         """Most of delta starts where the fitting questions, out of sample, make a pass likeliest."""
         if not self._trial:
             return self._evidence
-        start = decisions.likeliest_start(self._trial.confidence, ~self._trial.correct, max_error)
+        start = thresholds.likeliest_start(self._trial.confidence, ~self._trial.correct, max_error)
         return replace(self._evidence, starts={start / 2: 0.2, start: 0.8})
 
 
@@ -70,7 +70,7 @@ def abstention(evidence: Evidence, max_error: float, delta: float, labelled: int
     threshold, answered, errors = evidence.certify(max_error, delta)
     needed = None
     if threshold is None:
-        growth = decisions.questions_needed(evidence.ranks, ~evidence.calibrated.correct, max_error, delta)
+        growth = thresholds.questions_needed(evidence.ranks, ~evidence.calibrated.correct, max_error, delta)
         needed = int(float(f"{labelled * growth:.2g}")) if growth else None
     elif evidence.ranking == "confidence":
         threshold = max(threshold, 0.0)
@@ -121,7 +121,7 @@ def _evidence(ranking: Ranking, batch: Batch, steps: list[Step]) -> Evidence:
         ranking,
         ranks(ranking, normalised(steps, sound), calibrated),
         calibrated,
-        decisions.STARTS,
+        thresholds.STARTS,
         len(distinct),
     )
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri
 
+from llmcal.calibration.combined import Combined
 from llmcal.calibration.methods import Isotonic, Platt, Temperature, Vector
 from llmcal.calibration.probes import AnswerProbe, LabelProbe
-from llmcal.calibration.signals import Combined
 from llmcal.calibration.steps import NORMALIZATIONS, LessPrior, PerCharacter, Step, apply_all
 from llmcal.stats.batch import FOLDS, MIN_QUESTIONS, Batch, OptionBatch, Slots
 

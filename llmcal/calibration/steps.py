@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from llmcal.calibration.batches import LOG_MASS
+from llmcal.calibration.samples import LOG_MASS
 from llmcal.errors import LlmcalError
 from llmcal.stats.batch import Batch, OptionBatch
 

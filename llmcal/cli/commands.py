@@ -39,7 +39,7 @@ def preview(**flags: Any) -> None:
 def score(config: str | None = None, **flags: Any) -> None:
     from llmcal.adapters.hf.processes import is_main_process
     from llmcal.evaluation.evaluate import evaluate_run
-    from llmcal.evaluation.run import MAX_TASKS
+    from llmcal.evaluation.whole_run import MAX_TASKS
     from llmcal.scoring.config import run_config
     from llmcal.scoring.run import execute
 
@@ -110,7 +110,7 @@ def sweep(**flags: Any) -> int:
 
 def tasks() -> None:
     from llmcal.questions.definition import built_in
-    from llmcal.report.cells import words
+    from llmcal.report.cell_text import words
     from llmcal.report.text import paragraphs, terminal
 
     _say(

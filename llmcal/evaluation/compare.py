@@ -19,7 +19,7 @@ from llmcal.report.schema import Observed, ObservedRow, Rate
 from llmcal.scoring.config import ModelOptions
 from llmcal.scoring.scorer import Scorer, questions_of
 from llmcal.stats.intervals import wilson
-from llmcal.tabular.settings import validated
+from llmcal.tabular.yaml_files import validated
 
 
 def compare(

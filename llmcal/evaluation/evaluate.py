@@ -7,7 +7,7 @@ from typing import Any
 from llmcal.calibration.steps import NORMALIZATIONS
 from llmcal.errors import LlmcalError, flag, require_choice
 from llmcal.evaluation import pairing
-from llmcal.evaluation.run import RunEvaluation
+from llmcal.evaluation.whole_run import RunEvaluation
 from llmcal.importers.sources import as_scores, load_runs
 from llmcal.record.files import PathLike
 from llmcal.record.folder import RunFolder

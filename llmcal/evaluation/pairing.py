@@ -7,9 +7,9 @@ from math import comb
 import numpy as np
 from scipy.special import ndtri
 
-from llmcal.evaluation.run import RunEvaluation
-from llmcal.evaluation.task import TaskEvaluation
+from llmcal.evaluation.one_task import TaskEvaluation
 from llmcal.evaluation.verdicts import ALPHA
+from llmcal.evaluation.whole_run import RunEvaluation
 from llmcal.record.scores import Kind, Scores
 from llmcal.report.schema import Difference, Paired, Rank, Settings
 from llmcal.stats.batch import Batch

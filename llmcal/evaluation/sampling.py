@@ -4,8 +4,8 @@ from typing import cast
 
 import numpy as np
 
-from llmcal.calibration.batches import labelled
 from llmcal.calibration.recipes import Recipe, can_cross_fit, cross_fit
+from llmcal.calibration.samples import labelled
 from llmcal.calibration.steps import options_of
 from llmcal.record.scores import SAMPLING_GRID, Scores
 from llmcal.report.schema import Rate, SampledRow, Sampling, Votes

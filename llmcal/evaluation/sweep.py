@@ -4,7 +4,7 @@ from typing import Any
 
 from llmcal.errors import LlmcalError, require_choice
 from llmcal.evaluation.evaluate import evaluate
-from llmcal.evaluation.run import MAX_TASKS
+from llmcal.evaluation.whole_run import MAX_TASKS
 from llmcal.record.files import PathLike, check_writable
 from llmcal.report.report import FIGURE_FORMATS, Report
 from llmcal.scoring.sweep import combinations, run_all

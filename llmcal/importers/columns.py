@@ -10,8 +10,8 @@ from llmcal.errors import LlmcalError, first_few
 from llmcal.questions.options import AnswerFormat
 from llmcal.record.prompts import are_positions
 from llmcal.tabular.numbers import holds_lists
-from llmcal.tabular.settings import AnyCase, CommaList
 from llmcal.tabular.table import Table, column_key
+from llmcal.tabular.yaml_files import AnyCase, CommaList
 
 ScoreType = Literal["logit", "logprob", "prob"]
 

@@ -3,12 +3,12 @@
 import numpy as np
 
 from llmcal.errors import LlmcalError
-from llmcal.importers.answer_key import AnswerKey
 from llmcal.importers.confidence_table import marks
-from llmcal.questions.grading import is_accepted
+from llmcal.labels.grading import is_accepted
+from llmcal.labels.keys import AnswerKey
+from llmcal.labels.readings import Answer, answer_indexes
 from llmcal.record.prompts import option_name
 from llmcal.record.scores import Kind, Scores
-from llmcal.tabular.answers import Answer, answer_indexes
 
 
 def with_labels(scores: Scores, key: AnswerKey, answer_format: str | None) -> Scores:

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from llmcal.errors import LlmcalError, first_line, refuse_rows
-from llmcal.importers.answer_key import read_key
 from llmcal.importers.columns import TableOptions
 from llmcal.importers.option_table import label_readings
+from llmcal.labels.keys import read_key
+from llmcal.labels.readings import Answer, answer_indexes
 from llmcal.record.prompts import option_name
 from llmcal.record.provenance import Provenance
 from llmcal.record.scores import Scores, from_rows
 from llmcal.record.top_lists import first_token, upper_bound
-from llmcal.tabular.answers import Answer, answer_indexes
 from llmcal.tabular.cells import caseless
 from llmcal.tabular.records import json_records
 

@@ -6,11 +6,11 @@ import numpy as np
 
 from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.importers.columns import CORRECT, PREDICTED, ScoreColumns, TableOptions, find
+from llmcal.labels.readings import READINGS, Answer, Reading, answer_indexes, by_text, by_truth
 from llmcal.record.arrays import PROBABILITY_SUM_SLACK, ROUNDING
 from llmcal.record.scores import Scores
 from llmcal.record.top_lists import ABSENT, upper_bound
 from llmcal.tabular import numbers
-from llmcal.tabular.answers import READINGS, Answer, Reading, answer_indexes, by_text, by_truth
 from llmcal.tabular.cells import caseless, truth, whole
 from llmcal.tabular.numbers import EMPTY
 from llmcal.tabular.table import Table

@@ -9,9 +9,9 @@ import numpy as np
 
 from llmcal.errors import LlmcalError, warn
 from llmcal.importers import columns, confidence_table
-from llmcal.importers.answer_key import read_key
 from llmcal.importers.columns import CALIBRATOR_COLUMN, CONFIDENCE, ID, LABEL, PREDICTED, TableOptions, find
 from llmcal.importers.option_table import from_options
+from llmcal.labels.keys import read_key
 from llmcal.record.prompts import fold_key
 from llmcal.record.provenance import Provenance
 from llmcal.record.scores import Scores

@@ -10,10 +10,10 @@ import pyarrow as pa
 
 from llmcal.errors import LlmcalError, first_few, flag, warn
 from llmcal.importers import lm_eval, openai_batch
-from llmcal.importers.answer_key import read_key
 from llmcal.importers.columns import TableOptions
 from llmcal.importers.labelling import with_labels
 from llmcal.importers.predictions import Imported, read_predictions
+from llmcal.labels.keys import read_key
 from llmcal.record import identity
 from llmcal.record.files import PathLike, visible
 from llmcal.record.folder import RunFolder
@@ -21,7 +21,7 @@ from llmcal.record.joining import pool
 from llmcal.record.parquet import NotScoresError
 from llmcal.record.scores import Scores, read_scores
 from llmcal.tabular.reading import NoHeaderError
-from llmcal.tabular.settings import validated
+from llmcal.tabular.yaml_files import validated
 
 Source = Scores | PathLike
 

@@ -10,11 +10,11 @@ from typing import Any
 from jinja2 import Undefined
 
 from llmcal.errors import LlmcalError, first_few, first_line
+from llmcal.labels.readings import Answer, answer_indexes
 from llmcal.questions.choices import accepted_answers
 from llmcal.questions.definition import TaskDefinition
 from llmcal.questions.task import Question, option_problem
 from llmcal.record.templates import SANDBOX, compiled
-from llmcal.tabular.answers import Answer, answer_indexes
 from llmcal.tabular.cells import cell_text, structured
 from llmcal.tabular.reading import from_columns, read_table
 from llmcal.tabular.table import Table, column_key

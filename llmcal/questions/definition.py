@@ -12,7 +12,7 @@ from llmcal.errors import LlmcalError, suggestion
 from llmcal.questions.options import AnswerFormat, Style
 from llmcal.questions.task import CLOZE_PROMPT, LETTER_PROMPT
 from llmcal.record.templates import compiled
-from llmcal.tabular.settings import CommaList, read_settings, validated
+from llmcal.tabular.yaml_files import CommaList, read_settings, validated
 
 
 class TaskDefinition(BaseModel):

@@ -12,7 +12,7 @@ from llmcal.questions import shots
 from llmcal.questions.choices import shuffled
 from llmcal.questions.defined_rows import fetch_splits, to_questions
 from llmcal.questions.definition import TaskDefinition, expand, find_built_in, read_definition
-from llmcal.questions.labels import ModelLabels
+from llmcal.questions.label_names import ModelLabels
 from llmcal.questions.layout import CONTEXT
 from llmcal.questions.options import TaskOptions
 from llmcal.questions.own_file import read_questions

@@ -16,7 +16,7 @@ from pydantic import (
 
 from llmcal.record.prompts import ALL_ORDERS, MAX_OPTIONS, Asking
 from llmcal.tabular.cells import caseless
-from llmcal.tabular.settings import AnyCase, CommaList, as_list
+from llmcal.tabular.yaml_files import AnyCase, CommaList, as_list
 
 Style = Annotated[Literal["letter", "cloze", "open"], AnyCase]
 AnswerFormat = Annotated[Literal["letter", "text", "index0", "index1"], AnyCase]

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from llmcal.errors import LlmcalError, first_few, warn
+from llmcal.labels.readings import READINGS, Answer, answer_indexes, by_text
 from llmcal.questions import choices
 from llmcal.questions.choices import Choices, text_of
-from llmcal.questions.labels import ModelLabels, find_labels, name_classes
+from llmcal.questions.label_names import ModelLabels, find_labels, name_classes
 from llmcal.questions.layout import Layout, find_layout, open_table
 from llmcal.questions.options import TaskOptions
 from llmcal.questions.task import ColumnUse, Question
 from llmcal.record.prompts import option_name
-from llmcal.tabular.answers import READINGS, Answer, answer_indexes, by_text
 from llmcal.tabular.cells import caseless, cell_text
 from llmcal.tabular.table import Table
 

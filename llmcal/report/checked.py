@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from llmcal.record.files import PathLike, write_json, write_whole
-from llmcal.report.cells import MISSING, Cell, Table, count, number, words
+from llmcal.report.cell_text import MISSING, Cell, Table, count, number, words
 from llmcal.report.templating import render
 from llmcal.report.text import paragraphs, terminal
 

@@ -4,7 +4,7 @@ import unicodedata
 
 from llmcal.errors import printable
 from llmcal.report import advice, tables
-from llmcal.report.cells import Cell, Table
+from llmcal.report.cell_text import Cell, Table
 from llmcal.report.schema import Content
 
 ROWS_PER_TABLE, TASKS_PER_TABLE = 24, 6

@@ -6,7 +6,7 @@ from typing import Any
 
 from llmcal.errors import first_few
 from llmcal.record.prompts import Asking
-from llmcal.report.cells import MISSING, Cell, Table, count, number, share, words
+from llmcal.report.cell_text import MISSING, Cell, Table, count, number, share, words
 from llmcal.report.entries import Entry, entries, runs, task_names
 from llmcal.report.schema import STAGES, Content, Difference, Figures, Run, Verdict
 

@@ -8,7 +8,7 @@ from tabulate import SEPARATING_LINE, tabulate
 
 from llmcal.errors import printable
 from llmcal.report import advice, tables
-from llmcal.report.cells import Table
+from llmcal.report.cell_text import Table
 from llmcal.report.entries import entries, overall, runs
 from llmcal.report.lead import lead
 from llmcal.report.schema import Content

@@ -20,7 +20,7 @@ from pydantic import (
 from llmcal.errors import LlmcalError, first_few
 from llmcal.questions.options import TaskOptions
 from llmcal.record.files import PathLike
-from llmcal.tabular.settings import AnyCase, CommaList, as_list, read_settings, validated
+from llmcal.tabular.yaml_files import AnyCase, CommaList, as_list, read_settings, validated
 
 SamplingTemperature = Annotated[
     float, BeforeValidator(lambda value: 0 if value == "greedy" else value), Field(ge=0, le=100)

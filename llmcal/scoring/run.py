@@ -10,7 +10,7 @@ from llmcal.adapters.hf.processes import Processes
 from llmcal.adapters.opening import open_adapter
 from llmcal.errors import LlmcalError, tell
 from llmcal.questions import selection
-from llmcal.questions.labels import ModelLabels
+from llmcal.questions.label_names import ModelLabels
 from llmcal.questions.load import load_tasks
 from llmcal.questions.task import Task
 from llmcal.record.files import PathLike

@@ -11,7 +11,7 @@ import numpy as np
 
 from llmcal.adapters.contract import Adapter, Templated, Writing
 from llmcal.adapters.hf.processes import Processes
-from llmcal.questions.grading import is_accepted
+from llmcal.labels.grading import is_accepted
 from llmcal.questions.task import Question, Task
 from llmcal.record.features import SIGNAL, UNLABELLED
 from llmcal.record.joining import concat

@@ -16,7 +16,7 @@ from llmcal.record.prompts import PromptFormat
 from llmcal.record.scores import Scores
 from llmcal.scoring.config import RunConfig, config_path, run_config
 from llmcal.scoring.run import execute
-from llmcal.tabular.settings import read_settings, validated
+from llmcal.tabular.yaml_files import read_settings, validated
 
 AXES = ("model", "shots", "style", "chat", "instruction")  # the model comes first, so that it loads once
 MAX_RUNS = 1000

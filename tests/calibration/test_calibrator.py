@@ -7,7 +7,7 @@ from scipy.special import log_softmax, softmax
 
 import llmcal
 from llmcal import LlmcalError, LlmcalWarning, Scores
-from llmcal.calibration.batches import labelled
+from llmcal.calibration.samples import labelled
 from llmcal.record.prompts import PromptFormat
 from llmcal.record.provenance import Provenance
 from tests.helpers import ROUGH_FIT, allowing, planted, planted_scores

@@ -6,7 +6,7 @@ from scipy.stats import binom
 
 import llmcal
 from llmcal import LlmcalWarning, Scores
-from llmcal.stats.decisions import certify, conformal_threshold
+from llmcal.stats.thresholds import certify, conformal_threshold
 from tests.helpers import ROUGH_FIT, allowing, planted, planted_scores
 
 pytestmark = [ROUGH_FIT, allowing("abstains on everything")]

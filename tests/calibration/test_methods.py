@@ -13,9 +13,9 @@ from sklearn.metrics import log_loss
 import llmcal
 from examples.breast_cancer import MODELS, losses
 from llmcal import LlmcalWarning, Scores
-from llmcal.calibration.batches import labelled
 from llmcal.calibration.methods import Temperature
 from llmcal.calibration.recipes import STEPS, Recipe, cross_fit
+from llmcal.calibration.samples import labelled
 from llmcal.record.prompts import fold_key
 from llmcal.stats.metrics import headline
 from tests.helpers import ROUGH_FIT, allowing, batch_of, planted, planted_scores

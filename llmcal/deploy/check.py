@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from llmcal.calibration.calibrator import Calibrator, Fit
-from llmcal.calibration.loading import as_calibrator
+from llmcal.calibration.stored import as_calibrator
+from llmcal.deploy.answer_files import Sheet, read_sheet
+from llmcal.deploy.marking import Marks, answer_slots, mark
 from llmcal.errors import LlmcalError
-from llmcal.evaluation.answer_sheet import Sheet, read_sheet
-from llmcal.evaluation.marking import Marks, answer_slots, mark
 from llmcal.importers.sources import Source, paths_among
 from llmcal.record.files import PathLike, check_writable, keep_inputs
 from llmcal.record.prompts import option_name

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from llmcal.calibration.calibrator import Calibrator
-from llmcal.calibration.loading import as_calibrator
-from llmcal.calibration.predictor import Predictor
+from llmcal.calibration.stored import as_calibrator
+from llmcal.deploy.predictor import Predictor
+from llmcal.deploy.service.log import Log
 from llmcal.errors import LlmcalError, tell
 from llmcal.record.files import PathLike
-from llmcal.service.log import Log
 
 KEY_VARIABLE = "LLMCAL_API_KEY"
 
@@ -54,7 +54,7 @@ def serve(
 
         import uvicorn
 
-        from llmcal.service.app import Service
+        from llmcal.deploy.service.app import Service
 
         app = Service(predictors, key, answers, max_queue).app()
         listener.listen(2048)

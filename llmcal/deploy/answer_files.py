@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from llmcal.calibration.calibrator import Calibrator
-from llmcal.calibration.predicting import apply_to, prediction_columns
+from llmcal.deploy.predict import apply_to, prediction_columns
 from llmcal.errors import LlmcalError, first_few, warn
-from llmcal.importers.answer_key import read_key
 from llmcal.importers.columns import CALIBRATOR_COLUMN, CORRECT, LABEL
 from llmcal.importers.sources import Source
+from llmcal.labels.keys import read_key
 from llmcal.questions.layout import ANSWER
 from llmcal.record.scores import Kind
 from llmcal.tabular import numbers

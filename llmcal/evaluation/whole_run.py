@@ -6,10 +6,10 @@ from dataclasses import asdict
 import numpy as np
 from tqdm import tqdm
 
-from llmcal.calibration.batches import labelled
+from llmcal.calibration.samples import labelled
 from llmcal.errors import LlmcalError, first_few
 from llmcal.evaluation import verdicts
-from llmcal.evaluation.task import TaskEvaluation
+from llmcal.evaluation.one_task import TaskEvaluation
 from llmcal.evaluation.transfer import transfer
 from llmcal.record.scores import Scores
 from llmcal.report.schema import Figures, Run, Settings, Transfer

@@ -12,8 +12,8 @@ import numpy as np
 from llmcal.adapters.contract import Adapter
 from llmcal.adapters.opening import open_adapter
 from llmcal.calibration.calibrator import Calibrator, Predictions
-from llmcal.calibration.loading import as_calibrator
-from llmcal.calibration.new_questions import Asked, as_tasks, new_question, prompt_for
+from llmcal.calibration.stored import as_calibrator
+from llmcal.deploy.new_questions import Asked, as_tasks, new_question, prompt_for
 from llmcal.errors import LlmcalError, warn
 from llmcal.record.files import PathLike
 from llmcal.record.joining import concat
@@ -23,7 +23,7 @@ from llmcal.scoring.journal import Journal
 from llmcal.scoring.progress import Progress
 from llmcal.scoring.scorer import Scorer
 from llmcal.scoring.signals import UNREADABLE
-from llmcal.tabular.settings import validated
+from llmcal.tabular.yaml_files import validated
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmcal.calibration.calibrator import Calibrator
-from llmcal.calibration.new_questions import Asked, new_question
-from llmcal.calibration.predictor import Answer
+from llmcal.deploy.new_questions import Asked, new_question
+from llmcal.deploy.predictor import Answer
 from llmcal.errors import LlmcalError
 from llmcal.record.prompts import PromptFormat
 from llmcal.record.scores import Kind

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from llmcal.calibration.predictor import Answer
+from llmcal.deploy.predictor import Answer
 
 
 class Metrics:

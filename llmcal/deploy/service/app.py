@@ -13,14 +13,14 @@ from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from llmcal.calibration.new_questions import Asked, new_question
-from llmcal.calibration.predictor import Answer, Predictor
+from llmcal.deploy.new_questions import Asked, new_question
+from llmcal.deploy.predictor import Answer, Predictor
+from llmcal.deploy.service import decision_api
+from llmcal.deploy.service.bodies import read_json
+from llmcal.deploy.service.log import Log
+from llmcal.deploy.service.monitoring import Metrics
+from llmcal.deploy.service.queueing import Batcher, Overloaded
 from llmcal.errors import LlmcalError, first_few
-from llmcal.service import systemone
-from llmcal.service.batching import Batcher, Overloaded
-from llmcal.service.bodies import read_json
-from llmcal.service.log import Log
-from llmcal.service.metrics import Metrics
 
 MAX_QUESTIONS = 64  # in one request
 QUESTION_KEYS = {"question", "options", "context", "task"}
@@ -33,7 +33,9 @@ class Service:
         self.predictors, self.api_key, self.log = predictors, api_key, log
         self.metrics = Metrics(lambda: self.batcher.waiting)
         self.batcher: Batcher = Batcher(most_waiting, self.metrics.batch_size.observe)
-        self.offers = systemone.offers({name: predictor.calibrator for name, predictor in predictors.items()})
+        self.offers = decision_api.offers(
+            {name: predictor.calibrator for name, predictor in predictors.items()}
+        )
         self.started = date.today().isoformat()
 
     def app(self) -> FastAPI:
@@ -91,8 +93,8 @@ class Service:
         offers, work = [], []
         for key, question in questions.items():
             try:
-                offers.append(offer := systemone.match(question, body.get("model"), self.offers))
-                work.append((offer.name, [systemone.as_asked(offer, body.get("state"))]))
+                offers.append(offer := decision_api.match(question, body.get("model"), self.offers))
+                work.append((offer.name, [decision_api.as_asked(offer, body.get("state"))]))
             except LlmcalError as error:
                 raise HTTPException(
                     422, [{"loc": ["body", "questions", key], "msg": str(error), "type": "value_error"}]
@@ -105,7 +107,7 @@ class Service:
                 raise HTTPException(
                     422, [{"loc": ["body", "state"], "msg": answer.problem, "type": "value_error"}]
                 )
-            answers[key] = systemone.shaped(question, offer, answer) | {
+            answers[key] = decision_api.shaped(question, offer, answer) | {
                 "id": answer_id,
                 "abstain": answer.abstain,
             }

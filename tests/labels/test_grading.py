@@ -1,6 +1,6 @@
 import pytest
 
-from llmcal.questions.grading import is_accepted
+from llmcal.labels.grading import is_accepted
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,8 @@ from llmcal.questions.task import Question, Task, option_problem
 from llmcal.record.prompts import PromptFormat
 from llmcal.record.templates import variables
 from llmcal.tabular.cells import cell_text
-from llmcal.tabular.settings import validated
 from llmcal.tabular.table import Table, column_key
+from llmcal.tabular.yaml_files import validated
 
 AS_FITTED = "this calibrator was fitted without context, and goes on asking in that way"
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from llmcal.calibration.new_questions import Asked
-from llmcal.calibration.predictor import Answer, Predictor
+from llmcal.deploy.new_questions import Asked
+from llmcal.deploy.predictor import Answer, Predictor
 from llmcal.errors import LlmcalError
 
 MOST_AT_ONCE = 64  # questions in one pass, unless a single request has more

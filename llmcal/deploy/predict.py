@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from llmcal.calibration.calibrator import Calibrator, Predictions
-from llmcal.calibration.loading import as_calibrator
-from llmcal.calibration.new_questions import as_tasks, read_new_questions
-from llmcal.calibration.predictor import Predictor
+from llmcal.calibration.stored import as_calibrator
+from llmcal.deploy.new_questions import as_tasks, read_new_questions
+from llmcal.deploy.predictor import Predictor
 from llmcal.errors import LlmcalError, first_few, flag, tell, warn
 from llmcal.importers.columns import CALIBRATOR_COLUMN, TableOptions
 from llmcal.importers.sources import Source, load, paths_among

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from llmcal.calibration.calibrator import Calibrator
-from llmcal.calibration.new_questions import Asked
-from llmcal.calibration.predictor import Answer
+from llmcal.deploy.new_questions import Asked
+from llmcal.deploy.predictor import Answer
 from llmcal.errors import LlmcalError
 from llmcal.importers.columns import CALIBRATOR_COLUMN
 from llmcal.record.files import PathLike

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from llmcal.calibration.calibrator import Calibrator
+from llmcal.deploy.answer_files import Sheet
 from llmcal.errors import LlmcalError, first_few, warn
-from llmcal.evaluation.answer_sheet import Sheet
 from llmcal.importers.option_table import label_readings
-from llmcal.questions.grading import is_accepted
+from llmcal.labels.grading import is_accepted
+from llmcal.labels.readings import DESCRIPTIONS, READINGS, by_text
 from llmcal.record.prompts import are_positions, option_name
 from llmcal.record.scores import Kind
-from llmcal.tabular.answers import DESCRIPTIONS, READINGS, by_text
 from llmcal.tabular.cells import caseless, cell_text, structured, truth
 
 Options = tuple[str, ...]

@@ -1,0 +1,1 @@
+"""A calibrator at work: answering new questions, serving, and checking its answers."""
