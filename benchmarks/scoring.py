@@ -138,12 +138,12 @@ def worker() -> ProcessPoolExecutor:
 
 
 def compare(task: str, arguments: argparse.Namespace) -> list[Any]:
-    from llmcal.scoring.config import RunConfig
+    from llmcal.scoring.config import run_config
     from llmcal.scoring.run import sampling_grid
 
     shots, limit = WORKLOADS[task]
     asked = first_questions(task, min(limit, arguments.limit), shots=shots)
-    requests, grid = [asked.request(q) for q in asked.questions], sampling_grid(asked, RunConfig())
+    requests, grid = [asked.request(q) for q in asked.questions], sampling_grid(asked, run_config(None, {}))
     job = arguments.model, arguments.dtype
     with worker() as ours, worker() as theirs:
         # Rising sizes in one process: the peak after a size's first run is that size's own.

@@ -12,12 +12,12 @@ from llmcal.questions.load import load_tasks
 from llmcal.questions.task import Task
 from llmcal.record.joining import concat
 from llmcal.record.scores import Scores
-from llmcal.scoring.config import RunConfig
+from llmcal.scoring.config import run_config
 from llmcal.scoring.scorer import Scorer
 
 
 def first_questions(name: str, limit: int, **flags: Any) -> Task:
-    (task,) = load_tasks([name], RunConfig(data_dir=DATA_DIR, **flags))
+    (task,) = load_tasks([name], run_config(None, {"data_dir": DATA_DIR, **flags}))
     return replace(task, questions=task.questions[:limit])
 
 

@@ -27,6 +27,7 @@ STEPS: dict[str, type[Step]] = {
 }
 METHODS = ("temperature", "vector", "platt", "isotonic", "combined", "probe")
 AUTO = "auto"
+method_names = lambda: METHODS  # noqa: E731
 SIMPLEST_FIRST = ("temperature", "platt", "vector", "combined", "isotonic", "probe")
 FALSE_GAIN = 0.05  # the chance that `auto` leaves the simplest method for nothing
 

@@ -44,18 +44,18 @@ def score(config: str | None = None, **flags: Any) -> None:
     from llmcal.scoring.run import execute
 
     run = run_config(config, flags)
-    if not run.out:
+    if not run["out"]:
         raise LlmcalError("give a folder for the results with --out")
     if is_main_process():
-        _check_out(run.out, run.task)
-    scores = execute(run, most_tasks=None if run.unlabelled else MAX_TASKS)
+        _check_out(run["out"], run["task"])
+    scores = execute(run, most_tasks=None if run["unlabelled"] else MAX_TASKS)
     if not is_main_process():
         return
-    if run.unlabelled:
-        _say(f"Stored {len(scores):,} unlabelled questions in {run.out}, for `llmcal predict`.")
+    if run["unlabelled"]:
+        _say(f"Stored {len(scores):,} unlabelled questions in {run['out']}, for `llmcal predict`.")
         return
-    result = evaluate_run(scores, run.out)
-    _show(result, str(result), run.out)
+    result = evaluate_run(scores, run["out"])
+    _show(result, str(result), run["out"])
 
 
 def report(sources: list[str], out: str | None = None, figures: str = "png", **flags: Any) -> None:
@@ -87,8 +87,8 @@ def predict(calibrator: str, source: str, out: str, **flags: Any) -> None:
     _say(f"Wrote {len(rows):,} predictions to {out}{abstained}")
 
 
-def check(calibrator: str, source: str, **flags: Any) -> int:
-    result = llmcal.check(calibrator, source, **flags)
+def check(calibrator: str, sources: list[str], **flags: Any) -> int:
+    result = llmcal.check(calibrator, sources[0], **flags)
     where = (
         f"Wrote {Path(flags['out'], 'check.html')}, and beside it check.json"
         if "out" in flags

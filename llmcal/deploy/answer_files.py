@@ -138,7 +138,9 @@ def _abstentions(table: Table) -> np.ndarray:
 def _with_labels(sheet: Sheet, calibrator: Calibrator, flags: dict[str, Any]) -> Sheet:
     table = sheet.table
     if path := flags.get("answer_key"):
-        key = read_key(path, sheet.texts("id"), sheet.texts("task"), whole=False)
+        key = read_key(
+            path[-1] if isinstance(path, list) else path, sheet.texts("id"), sheet.texts("task"), whole=False
+        )
         return replace(sheet, labels=key.texts, are_marks=key.says_correct, by_key=True)
     for flag in ("correct_column", "label_column", "answer_column"):
         if name := flags.get(flag):

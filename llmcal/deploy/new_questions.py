@@ -10,14 +10,14 @@ from llmcal.calibration.steps import LessPrior
 from llmcal.errors import LlmcalError, first_few, first_line, warn
 from llmcal.questions.defined_rows import field_of, named_rows
 from llmcal.questions.layout import CONTEXT, open_table
-from llmcal.questions.options import TaskOptions
 from llmcal.questions.own_file import QuestionFile, to_questions
 from llmcal.questions.task import Question, Task, option_problem
 from llmcal.record.prompts import PromptFormat
 from llmcal.record.templates import variables
+from llmcal.settings.for_scoring import TaskSettings
+from llmcal.settings.validation import settled
 from llmcal.tabular.cells import cell_text
 from llmcal.tabular.table import Table, column_key
-from llmcal.tabular.yaml_files import validated
 
 AS_FITTED = "this calibrator was fitted without context, and goes on asking in that way"
 
@@ -95,7 +95,7 @@ def read_new_questions(
     default = list(calibrator.prompts)[0]
     prompt, remembered = prompt_for(calibrator, default), calibrator.run.columns
     fixed = {"labels": prompt.labels, "unlabelled": True, "style": "open" if prompt.style == "open" else None}
-    options = validated(TaskOptions, {**flags, **fixed})
+    options = settled(TaskSettings, {**flags, **fixed})
     table = open_table(path, options, also=remembered.get("question_column"))
     found = {
         flag: remembered[flag]
@@ -103,9 +103,8 @@ def read_new_questions(
         if _is_there(table, remembered.get(flag))
     }
     context_columns = _context_columns(table, prompt, options)
-    options = validated(TaskOptions, {**found, **flags, **fixed}).model_copy(
-        update={"context_columns": context_columns}
-    )
+    options = settled(TaskSettings, {**found, **flags, **fixed})
+    options["context_columns"] = context_columns
     file = to_questions(table, options)
     asked = []
     for question, (_, row) in zip(file.questions, named_rows(table), strict=True):
@@ -128,9 +127,9 @@ def _is_there(table: Table, names: str | list[str] | None) -> bool:
     )
 
 
-def _context_columns(table: Table, prompt: PromptFormat, options: TaskOptions) -> list[str]:
+def _context_columns(table: Table, prompt: PromptFormat, options: TaskSettings) -> list[str]:
     """The file's columns that stand for the calibrator's, in their order."""
-    wanted, named = prompt.context_columns, options.context_columns
+    wanted, named = prompt.context_columns, options["context_columns"]
     parts = _parts(prompt)
     if parts and not all(table.column([name]) for name in parts):
         warn(

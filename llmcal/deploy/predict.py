@@ -18,9 +18,10 @@ from llmcal.importers.sources import Source, load, paths_among
 from llmcal.record.files import PathLike, check_writable, keep_inputs
 from llmcal.record.prompts import option_name
 from llmcal.record.scores import Kind, Scores
-from llmcal.scoring.config import ModelOptions
 from llmcal.scoring.journal import Journal
 from llmcal.scoring.progress import Progress, announce_requests
+from llmcal.settings.flag import declared
+from llmcal.settings.for_scoring import ModelSettings
 from llmcal.tabular.table import column_key
 from llmcal.tabular.writing import table_suffix, write_table
 
@@ -162,7 +163,7 @@ def _ask(
 ) -> tuple[Scores, Columns]:
     if isinstance(source, Scores) or Path(source).is_dir():
         raise LlmcalError("stored scores need no --model: give a file of questions, or leave that out")
-    if stray := [name for name in flags if name not in (*QUESTION_FLAGS, *ModelOptions.model_fields)]:
+    if stray := [name for name in flags if name not in (*QUESTION_FLAGS, *declared(ModelSettings))]:
         raise LlmcalError(f"{flag(stray[0])} does not apply to new questions")
     reading = {name: value for name, value in flags.items() if name in QUESTION_FLAGS}
     options = {name: value for name, value in flags.items() if name not in QUESTION_FLAGS}

@@ -18,12 +18,12 @@ from llmcal.errors import LlmcalError, warn
 from llmcal.record.files import PathLike
 from llmcal.record.joining import concat
 from llmcal.record.scores import Kind, Scores
-from llmcal.scoring.config import ModelOptions
 from llmcal.scoring.journal import Journal
 from llmcal.scoring.progress import Progress
 from llmcal.scoring.scorer import Scorer
 from llmcal.scoring.signals import UNREADABLE
-from llmcal.tabular.yaml_files import validated
+from llmcal.settings.for_scoring import ModelSettings
+from llmcal.settings.validation import settled
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Predictor:
             raise LlmcalError(
                 "this calibrator belongs to a served model: give its --base-url, or pass --force"
             )
-        settings = validated(ModelOptions, self._as_fitted(model, options) | options).model_options
+        settings = settled(ModelSettings, self._as_fitted(model, options) | options)
         self.adapter = open_adapter(model, tokenizer, prompts[0], settings, run.settings.get("max_length"))
         self.calibrator.check_source(Scorer(self.adapter).provenance(prompts[0]), {}, force=force)
 

@@ -16,10 +16,10 @@ from llmcal.record import identity
 from llmcal.record.scores import Kind, Scores
 from llmcal.report.report import Report
 from llmcal.report.schema import Observed, ObservedRow, Rate
-from llmcal.scoring.config import ModelOptions
 from llmcal.scoring.scorer import Scorer, questions_of
+from llmcal.settings.for_scoring import ModelSettings
+from llmcal.settings.validation import settled
 from llmcal.stats.intervals import wilson
-from llmcal.tabular.yaml_files import validated
 
 
 def compare(
@@ -79,7 +79,7 @@ def _scorer(scores: Scores, model: Any, tokenizer: Any, options: dict[str, Any])
     run, prompt = scores.run, [prompt for prompt in scores.prompts.values() if prompt][0]
     if model is None or isinstance(model, str):
         options = {"dtype": run.dtype, "revision": None if model else run.revision} | options
-    settings = validated(ModelOptions, options).model_options
+    settings = settled(ModelSettings, options)
     scorer = Scorer(
         open_adapter(
             run.model if model is None else model, tokenizer, prompt, settings, run.settings.get("max_length")

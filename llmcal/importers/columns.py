@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from llmcal.errors import LlmcalError, first_few
-from llmcal.questions.options import AnswerFormat
 from llmcal.record.prompts import are_positions
+from llmcal.settings.for_scoring import AnswerFormat
 from llmcal.tabular.numbers import holds_lists
 from llmcal.tabular.table import Table, column_key
 from llmcal.tabular.yaml_files import AnyCase, CommaList
@@ -89,12 +89,6 @@ def is_header(keys: list[str], named: list[str]) -> bool:
     return any(key in known or _PREFIXED.fullmatch(key) or _SUFFIXED.fullmatch(key) for key in keys)
 
 
-def find(table: Table, given: str | None, ranks: tuple[tuple[str, ...], ...], flag: str) -> str | None:
-    if given:
-        return table.required(given, flag)
-    return next(filter(None, (table.column(names, flag) for names in ranks)), None)
-
-
 def score_columns(table: Table, options: TableOptions) -> ScoreColumns | None:
     """None for a table of confidence alone."""
     if options.score_columns:
@@ -117,7 +111,7 @@ def score_columns(table: Table, options: TableOptions) -> ScoreColumns | None:
         if key in ONE_COLUMN or _PREFIXED.fullmatch(key) or _SUFFIXED.fullmatch(key)
     ]
     lists = [key for key in single if holds_lists(table, key)]
-    if not lists and (not single or find(table, None, CONFIDENCE, "--confidence-column")):
+    if not lists and (not single or table.find(None, CONFIDENCE, "--confidence-column")):
         return None
     if len(found := lists or single) > 1:
         raise LlmcalError(
@@ -188,5 +182,5 @@ def _without_summaries(table: Table, columns: ScoreColumns) -> ScoreColumns:
 
 
 def _is_label(table: Table, name: str) -> bool:
-    label = find(table, None, LABEL, "--label-column")
+    label = table.find(None, LABEL, "--label-column")
     return label is not None and name.casefold() in map(str.casefold, table.texts(label))

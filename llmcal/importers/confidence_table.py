@@ -3,7 +3,7 @@
 import numpy as np
 
 from llmcal.errors import LlmcalError, first_few, warn
-from llmcal.importers.columns import CORRECT, LABEL, PREDICTED, TableOptions, find
+from llmcal.importers.columns import CORRECT, LABEL, PREDICTED, TableOptions
 from llmcal.record.arrays import ROUNDING
 from llmcal.record.features import SIGNAL, UNLABELLED
 from llmcal.record.scores import Scores, warn_of_zeros
@@ -61,11 +61,11 @@ def refuse_a_class_score(table: Table, key: str, predicted: str) -> None:
 
 def outcomes(table: Table, options: TableOptions) -> tuple[np.ndarray, list[str]]:
     """1 where the answer is right and 0 where it is not, and the columns that say so."""
-    predicted = find(table, options.prediction_column, PREDICTED, "--prediction-column")
+    predicted = table.find(options.prediction_column, PREDICTED, "--prediction-column")
     correct = (
-        None if options.label_column else find(table, options.correct_column, CORRECT, "--correct-column")
+        None if options.label_column else table.find(options.correct_column, CORRECT, "--correct-column")
     )
-    label = None if correct else find(table, options.label_column, LABEL, "--label-column")
+    label = None if correct else table.find(options.label_column, LABEL, "--label-column")
     if correct and not options.correct_column and predicted and _holds_the_key(table, correct, predicted):
         correct, label = None, correct
     if correct:
@@ -111,7 +111,7 @@ def _holds_the_key(table: Table, correct: str, predicted: str) -> bool:
         return False
     if any(truth(text) is None for text in written):
         return True
-    if any(truth(text) is None for text in given) or find(table, None, LABEL, ""):
+    if any(truth(text) is None for text in given) or table.find(None, LABEL, ""):
         return False
     doubt = (
         f"{table.path}: {table.names[correct]} may hold the right answer (--label-column "

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from llmcal.errors import LlmcalError, first_few, warn
-from llmcal.importers.columns import CORRECT, PREDICTED, ScoreColumns, TableOptions, find
+from llmcal.importers.columns import CORRECT, PREDICTED, ScoreColumns, TableOptions
 from llmcal.labels.readings import READINGS, Answer, Reading, answer_indexes, by_text, by_truth
 from llmcal.record.arrays import PROBABILITY_SUM_SLACK, ROUNDING
 from llmcal.record.scores import Scores
@@ -97,14 +97,14 @@ def _both_classes(
 
 def _refuse_a_confidence(table: Table, columns: ScoreColumns, score: np.ndarray) -> None:
     """Beside a prediction, one probability may be that of the predicted class, and not of class 1."""
-    predicted = find(table, None, PREDICTED, "--prediction-column")
+    predicted = table.find(None, PREDICTED, "--prediction-column")
     if predicted:
         middle = {"prob": 0.5, "logit": 0.0, "logprob": np.log(0.5)}[columns.type]
         ones = np.array([bool(truth(text)) for text in table.texts(predicted)])
         binary = all(truth(text) is not None or text == "-1" for text in table.texts(predicted))
         doubtful = not binary or (score[~ones] > middle).any()
     else:
-        doubtful = bool(find(table, None, CORRECT, "--correct-column"))
+        doubtful = bool(table.find(None, CORRECT, "--correct-column"))
     if doubtful:
         header = table.quoted(columns.keys)
         raise LlmcalError(

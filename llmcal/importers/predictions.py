@@ -9,7 +9,7 @@ import numpy as np
 
 from llmcal.errors import LlmcalError, warn
 from llmcal.importers import columns, confidence_table
-from llmcal.importers.columns import CALIBRATOR_COLUMN, CONFIDENCE, ID, LABEL, PREDICTED, TableOptions, find
+from llmcal.importers.columns import CALIBRATOR_COLUMN, CONFIDENCE, ID, LABEL, PREDICTED, TableOptions
 from llmcal.importers.option_table import from_options
 from llmcal.labels.keys import read_key
 from llmcal.record.prompts import fold_key
@@ -50,7 +50,7 @@ def read_predictions(
     tasks: Any = [
         " / ".join(parts) for parts in zip(*(_filled(table, key) for key in task_keys), strict=True)
     ]
-    id_key, question_key = find(table, options.id_column, ID, "--id-column"), table.column(["question"])
+    id_key, question_key = table.find(options.id_column, ID, "--id-column"), table.column(["question"])
     ids = _filled(table, id_key) if id_key else [str(row) for row in range(len(table))]
     key = None
     if options.answer_key and labelled:
@@ -76,7 +76,7 @@ def read_predictions(
 
 
 def _label_column(table: Table, options: TableOptions) -> str:
-    if label := find(table, options.label_column, LABEL, "--label-column"):
+    if label := table.find(options.label_column, LABEL, "--label-column"):
         return label
     raise LlmcalError(
         f"{table.path} has no column named label; it has {table.listing}. Name the right answers' column "
@@ -88,11 +88,10 @@ def _confidence(
     table: Table, options: TableOptions, labelled: bool, key: Any, tasks: Any
 ) -> tuple[Scores, list[str | None]]:
     keys = [table.required(name, "--confidence-column") for name in options.confidence_column or ()]
-    keys = keys or [str(find(table, None, CONFIDENCE, "--confidence-column"))]
+    keys = keys or [str(table.find(None, CONFIDENCE, "--confidence-column"))]
     if keys[0] not in table.names:
         raise LlmcalError(f"{table.path} needs {EXPECTED}; it has {table.listing}. {FLAGS}")
-    predicted = find(
-        table,
+    predicted = table.find(
         options.prediction_column,
         (*PREDICTED, ("answer",)) if key or not labelled else PREDICTED,
         "--prediction-column",

@@ -70,6 +70,8 @@ def load(
 ) -> Imported:
     """`remembered` are a calibrator's column flags, and `known_options` the names of its options."""
     given = {name: os.fspath(v) if isinstance(v, Path) else v for name, v in columns.items() if v is not None}
+    if isinstance(given.get("answer_key"), list):
+        given["answer_key"] = given["answer_key"][-1]
     options, path = validated(TableOptions, given), Path(source).expanduser()
     if not path.exists():
         raise LlmcalError(f"{source}: no such file or folder")

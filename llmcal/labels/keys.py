@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llmcal.errors import LlmcalError, first_few, warn
-from llmcal.importers.columns import ID, LABEL, find
+from llmcal.importers.columns import ID, LABEL
 from llmcal.record.files import PathLike
 from llmcal.tabular.reading import read_table
 from llmcal.tabular.table import Table
@@ -35,7 +35,7 @@ def read_key(path: PathLike, ids: Sequence[object], tasks: Sequence[str], whole:
     table = read_table(
         path, lambda keys: any(name in keys for rank in ID for name in rank), "the columns id and label"
     )
-    id_column, column = find(table, None, ID, ""), find(table, None, KEY_LABEL, "")
+    id_column, column = table.find(None, ID, ""), table.find(None, KEY_LABEL, "")
     if not id_column or not column:
         raise LlmcalError(f"{path} needs the columns id and label; it has {table.listing}")
     task_column = table.column(["task"])

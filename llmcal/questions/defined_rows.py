@@ -14,6 +14,7 @@ from llmcal.labels.readings import Answer, answer_indexes
 from llmcal.questions.choices import accepted_answers
 from llmcal.questions.definition import TaskDefinition
 from llmcal.questions.task import Question, option_problem
+from llmcal.record.files import PathLike
 from llmcal.record.templates import SANDBOX, compiled
 from llmcal.tabular.cells import cell_text, structured
 from llmcal.tabular.reading import from_columns, read_table
@@ -23,7 +24,7 @@ Row = dict[str, Any]
 
 
 def fetch_splits(
-    name: str, definition: TaskDefinition, data_dir: str | None
+    name: str, definition: TaskDefinition, data_dir: PathLike | None
 ) -> dict[str, Callable[[], Table]]:
     """A reader for each split. Local copies are laid out as the Hub serves them."""
     if definition.file:

@@ -3,16 +3,16 @@
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from jinja2 import TemplateSyntaxError
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from llmcal.errors import LlmcalError, suggestion
-from llmcal.questions.options import AnswerFormat, Style
 from llmcal.questions.task import CLOZE_PROMPT, LETTER_PROMPT
 from llmcal.record.templates import compiled
-from llmcal.tabular.yaml_files import CommaList, read_settings, validated
+from llmcal.settings.for_scoring import AnswerFormat, Style
+from llmcal.tabular.yaml_files import AnyCase, CommaList, read_settings, validated
 
 
 class TaskDefinition(BaseModel):
@@ -31,11 +31,11 @@ class TaskDefinition(BaseModel):
     labels: CommaList = []  # in place of `options`, where every question has the same
     answer: str = "answer"
     context: CommaList = []  # columns that go before the question
-    answer_format: AnswerFormat | None = None
+    answer_format: Annotated[AnswerFormat, AnyCase] | None = None
     cleaner: Literal["hellaswag"] | None = None
     shuffle: bool = False  # before lettering, where the right answer always comes first
     blank: str | None = None
-    style: Style = "letter"
+    style: Annotated[Style, AnyCase] = "letter"
     instruction: str = ""
     description: str = ""
     letter_prompt: str = LETTER_PROMPT

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.questions.layout import Layout
-from llmcal.questions.options import TaskOptions
 from llmcal.record.prompts import MAX_OPTIONS
+from llmcal.settings.for_scoring import TaskSettings
 from llmcal.tabular.cells import caseless
 from llmcal.tabular.table import Table
 
@@ -26,7 +26,7 @@ def name_classes(table: Table, key: str, given: list[str] | None) -> None:
 
 
 def find_labels(
-    table: Table, layout: Layout, options: TaskOptions, of_model: ModelLabels | None
+    table: Table, layout: Layout, options: TaskSettings, of_model: ModelLabels | None
 ) -> list[str] | None:
     """None if the questions are open."""
     written = Counter(table.texts(layout.answer) if layout.answer else [])
@@ -45,7 +45,7 @@ def find_labels(
         return names
     coded = all(len(label) == 1 or re.fullmatch(r"-?[\d.]+", label) for label in labels)
     repeat = 2 * len(labels) <= len(table)
-    classifying = layout.question == "text" or options.question_column or options.instruction or repeat
+    classifying = layout.question == "text" or options["question_column"] or options["instruction"] or repeat
     if classifying and not coded and 2 <= len(labels) <= MAX_OPTIONS:
         _refuse_look_alikes(table, labels)
         warn(
@@ -55,7 +55,7 @@ def find_labels(
         return labels
     unused = table.unused(layout.used)
     letters = all(len(label) == 1 for label in labels)
-    if layout.question == "question" and not (unused or repeat or letters or options.style):
+    if layout.question == "question" and not (unused or repeat or letters or options["style"]):
         warn(f"{table.path} has no options, so the model writes its own answers (--style open)")
         return None
     raise LlmcalError(_no_options(table, labels, unused))

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from llmcal.errors import LlmcalError, first_few
-from llmcal.questions.options import TaskOptions
+from llmcal.settings.for_scoring import TaskSettings
 from llmcal.tabular.reading import NoHeaderError, read_table
 from llmcal.tabular.table import Table, column_key
 
@@ -45,12 +45,12 @@ class Layout:
         return [self.question, *self.options, self.answer, *self.context, self.id, self.group]
 
 
-def open_table(path: str, options: TaskOptions, also: str | None = None) -> Table:
+def open_table(path: str, options: TaskSettings, also: str | None = None) -> Table:
     """`also` is one more name that the question's column may have."""
-    if options.no_header:
+    if options["no_header"]:
         return read_table(path, None)
-    if options.question_column:
-        return _read(path, [options.question_column])
+    if options["question_column"]:
+        return _read(path, [options["question_column"]])
     first_rank = [*QUESTION[0], *filter(None, [also])]
     try:
         return _read(path, first_rank)
@@ -73,15 +73,15 @@ def _read(path: str, names: list[str]) -> Table:
         ) from None
 
 
-def find_layout(table: Table, options: TaskOptions) -> Layout:
-    layout = _by_position(table, options) if options.no_header else _by_name(table, options)
-    if options.context_columns is not None:
-        layout.context = [table.required(name, "--context-columns") for name in options.context_columns]
+def find_layout(table: Table, options: TaskSettings) -> Layout:
+    layout = _by_position(table, options) if options["no_header"] else _by_name(table, options)
+    if options["context_columns"] is not None:
+        layout.context = [table.required(name, "--context-columns") for name in options["context_columns"]]
     else:
         layout.context = [key for key in table.names if key in CONTEXT and key not in layout.used]
-    if options.no_header and not options.option_columns:
+    if options["no_header"] and not options["option_columns"]:
         layout.options = [key for key in layout.options if key not in layout.context]
-    if not options.unlabelled and layout.answer in [layout.question, *layout.context]:
+    if not options["unlabelled"] and layout.answer in [layout.question, *layout.context]:
         raise LlmcalError(
             f"{table.path}: {table.names[str(layout.answer)]} holds the answers, so it cannot go into the "
             "prompt"
@@ -89,23 +89,23 @@ def find_layout(table: Table, options: TaskOptions) -> Layout:
     return layout
 
 
-def _by_name(table: Table, options: TaskOptions) -> Layout:
-    question = _named(table, options.question_column, QUESTION, "--question-column")
+def _by_name(table: Table, options: TaskSettings) -> Layout:
+    question = table.find(options["question_column"], QUESTION, "--question-column")
     assert question  # the header was found by it
     layout = Layout(table.column([f"{question}.stem"]) or question)
     layout.id, layout.group = table.column(["id"]), table.column(["task"])
-    has_options = not options.labels and options.style != "open"
-    if has_options and options.option_columns:
-        layout.options = [table.required(name, "--option-columns") for name in options.option_columns]
+    has_options = not options["labels"] and options["style"] != "open"
+    if has_options and options["option_columns"]:
+        layout.options = [table.required(name, "--option-columns") for name in options["option_columns"]]
     elif has_options and (right_and_wrong := _right_and_wrong(table)):
         layout.options, layout.answer = right_and_wrong, right_and_wrong[0]
         return layout
     elif has_options:
-        layout.options = _option_columns(table, {layout.question, column_key(options.answer_column or "")})
-    if options.unlabelled or (layout.options == ["target_scores"] and not options.answer_column):
+        layout.options = _option_columns(table, {layout.question, column_key(options["answer_column"] or "")})
+    if options["unlabelled"] or (layout.options == ["target_scores"] and not options["answer_column"]):
         return layout
-    names = (ANSWER[0], (*ANSWER[1], "answers")) if options.style == "open" else ANSWER
-    layout.answer = _named(table, options.answer_column, names, "--answer-column")
+    names = (ANSWER[0], (*ANSWER[1], "answers")) if options["style"] == "open" else ANSWER
+    layout.answer = table.find(options["answer_column"], names, "--answer-column")
     if not layout.answer:
         raise LlmcalError(
             f"{table.path} has no column named answer or label; it has {table.listing}. Name it with "
@@ -116,25 +116,19 @@ def _by_name(table: Table, options: TaskOptions) -> Layout:
     return layout
 
 
-def _by_position(table: Table, options: TaskOptions) -> Layout:
+def _by_position(table: Table, options: TaskSettings) -> Layout:
     """The question, the options, then the answer. Flags name other columns by their number."""
     keys = list(table.names)
-    layout = Layout(table.required(options.question_column or "1", "--question-column"))
+    layout = Layout(table.required(options["question_column"] or "1", "--question-column"))
     ends_in_letters = all(re.fullmatch("[A-Za-z]", text) for text in table.texts(keys[-1]))
-    last = table.required(options.answer_column or keys[-1], "--answer-column")
-    layout.answer = None if options.unlabelled else last
-    if options.option_columns:
-        layout.options = [table.required(name, "--option-columns") for name in options.option_columns]
-    elif not options.labels and options.style != "open":
-        answer = last if ends_in_letters or not options.unlabelled else None
+    last = table.required(options["answer_column"] or keys[-1], "--answer-column")
+    layout.answer = None if options["unlabelled"] else last
+    if options["option_columns"]:
+        layout.options = [table.required(name, "--option-columns") for name in options["option_columns"]]
+    elif not options["labels"] and options["style"] != "open":
+        answer = last if ends_in_letters or not options["unlabelled"] else None
         layout.options = [key for key in keys if key not in (layout.question, answer)]
     return layout
-
-
-def _named(table: Table, given: str | None, ranks: tuple[tuple[str, ...], ...], flag: str) -> str | None:
-    if given:
-        return table.required(given, flag)
-    return next(filter(None, (table.column(names, flag) for names in ranks)), None)
 
 
 def _right_and_wrong(table: Table) -> list[str]:

@@ -14,12 +14,12 @@ from llmcal.questions.defined_rows import fetch_splits, to_questions
 from llmcal.questions.definition import TaskDefinition, expand, find_built_in, read_definition
 from llmcal.questions.label_names import ModelLabels
 from llmcal.questions.layout import CONTEXT
-from llmcal.questions.options import TaskOptions
 from llmcal.questions.own_file import read_questions
 from llmcal.questions.task import CLOZE_PROMPT, LETTER_PROMPT, ColumnUse, Question, Task
 from llmcal.record.files import file_stem
-from llmcal.record.prompts import OWN_VARIABLES, PromptFormat
+from llmcal.record.prompts import ALL_ORDERS, OWN_VARIABLES, Asking, PromptFormat
 from llmcal.record.templates import variables
+from llmcal.settings.for_scoring import TaskSettings
 from llmcal.tabular.table import Table, column_key
 
 INSTRUCTION = "{% if instruction %}{{ instruction }}\n\n{% endif %}"
@@ -47,7 +47,7 @@ class _Source:
 
 def load_tasks(
     names: Sequence[str],
-    options: TaskOptions,
+    options: TaskSettings,
     *,
     letters_only: bool = False,
     model_labels: ModelLabels | None = None,
@@ -59,8 +59,10 @@ def load_tasks(
     sources = [source for i, source in enumerate(sources) if source not in sources[:i]]
     if not sources:
         raise LlmcalError("give at least one task with --task; `llmcal tasks` lists them")
-    is_written = bool(options.think) or "votes" in options.confidence or "logits" not in options.confidence
-    by_letter = letters_only or options.orders > 1 or is_written
+    is_written = (
+        bool(options["think"]) or "votes" in options["confidence"] or "logits" not in options["confidence"]
+    )
+    by_letter = letters_only or options["orders"] != 1 or is_written
     tasks = []
     for source in sources:
         if isinstance(source.content, str):
@@ -84,15 +86,15 @@ def _resolve(name: str) -> list[_Source]:
 
 
 def _from_file(
-    name: str, path: str, options: TaskOptions, by_letter: bool, model_labels: ModelLabels | None
+    name: str, path: str, options: TaskSettings, by_letter: bool, model_labels: ModelLabels | None
 ) -> Task:
     file = read_questions(path, options, model_labels)
     stemless = not any(question.text for question in file.questions)
-    instruction = options.instruction or file.instruction
+    instruction = options["instruction"] or file.instruction
     if not file.labels and not file.layout.options:
         style, instruction = "open", instruction or OPEN_INSTRUCTION
     else:
-        style = options.style or ("cloze" if (file.labels or stemless) and not by_letter else "letter")
+        style = options["style"] or ("cloze" if (file.labels or stemless) and not by_letter else "letter")
     if style == "open" and file.labels:
         raise LlmcalError("--labels are options to choose from: leave out --style open")
     description, template = (CLASSIFYING if file.labels else ASKING)[style]
@@ -111,21 +113,21 @@ def _from_file(
 
 
 def _from_definition(
-    source: _Source, definition: TaskDefinition, options: TaskOptions, by_letter: bool
+    source: _Source, definition: TaskDefinition, options: TaskSettings, by_letter: bool
 ) -> tuple[Task, list[Question] | None]:
     """The task, and the questions of its split for shots if it has one."""
     name, is_open = source.name, definition.style == "open"
-    style = options.style or ("letter" if by_letter and not is_open else definition.style)
+    style = options["style"] or ("letter" if by_letter and not is_open else definition.style)
     if is_open != (style == "open"):
         has = "has no options" if is_open else "has options, which its answers refer to"
         raise LlmcalError(f"{name} {has}: leave out --style {style}")
     template = definition.letter_prompt if style == "letter" else definition.cloze_prompt
-    added = [column_key(column) for column in options.context_columns or definition.context]
+    added = [column_key(column) for column in options["context_columns"] or definition.context]
     context = list(dict.fromkeys([*sorted(variables(template) - OWN_VARIABLES), *added]))
     is_folder = not source.is_built_in and Path(str(definition.dataset)).is_dir()
-    splits = fetch_splits(name, definition, None if is_folder else options.data_dir)
+    splits = fetch_splits(name, definition, None if is_folder else options["data_dir"])
     settled = {
-        "answer_format": definition.answer_format or options.answer_format,
+        "answer_format": definition.answer_format or options["answer_format"],
         "options": definition.labels or definition.options,
     }
     definition = definition.model_copy(update=settled)
@@ -139,11 +141,11 @@ def _from_definition(
         )
 
     has_pool = (
-        options.shots and definition.shots_split in splits and definition.shots_split != definition.split
+        options["shots"] and definition.shots_split in splits and definition.shots_split != definition.split
     )
     pool = read(splits[str(definition.shots_split)](), True) if has_pool else None
-    instruction = options.instruction or definition.instruction
-    if is_open and options.chat and not instruction:
+    instruction = options["instruction"] or definition.instruction
+    if is_open and options["chat"] and not instruction:
         instruction = OPEN_INSTRUCTION
     prompt = PromptFormat(
         style,
@@ -163,7 +165,7 @@ def _from_definition(
     )
     table = splits[definition.split]()
     columns = None if source.is_built_in else _column_use(table, definition, context)
-    return Task(name, prompt, read(table, not options.unlabelled), columns), pool
+    return Task(name, prompt, read(table, not options["unlabelled"]), columns), pool
 
 
 def _column_use(table: Table, definition: TaskDefinition, context: list[str]) -> ColumnUse:
@@ -189,20 +191,38 @@ def _column_use(table: Table, definition: TaskDefinition, context: list[str]) ->
 
 
 def _with_shots(
-    task: Task, pool: list[Question] | None, options: TaskOptions, recorded: list[shots.Shot]
+    task: Task, pool: list[Question] | None, options: TaskSettings, recorded: list[shots.Shot]
 ) -> Task:
-    questions, count = task.questions, options.shots
+    questions, count = task.questions, options["shots"]
     if not questions:
         raise LlmcalError(f"{task.name} has no questions")
     if count and pool is None:
         questions, pool = shots.set_aside(task.name, questions, options, bool(task.prompt.labels), recorded)
     if count > len(pool or ()):
         raise LlmcalError(f"{task.name} has {len(pool or ())} examples for shots, not {count}")
-    examples = [shots.stored_form(question, options.orders > 1) for question in (pool or [])[:count]]
+    examples = [shots.stored_form(question, options["orders"] != 1) for question in (pool or [])[:count]]
     prompt = replace(
-        task.prompt, chat=options.chat, chat_args=options.chat_args, shots=examples, asking=options.asking
+        task.prompt,
+        chat=options["chat"],
+        chat_args=options["chat_args"],
+        shots=examples,
+        asking=_asking(options),
     )
     return replace(task, prompt=prompt, questions=questions)
+
+
+def _asking(options: TaskSettings) -> Asking:
+    orders = options["orders"]
+    return Asking(
+        orders=ALL_ORDERS if orders == "all" else min(orders, ALL_ORDERS),
+        pmi=options["pmi"],
+        hidden_states=options["hidden_states"],
+        think=options["think"],
+        confidence=list(dict.fromkeys(options["confidence"])),
+        votes=options["votes"] or Asking.votes,
+        sampling_temperature=options["sampling_temperature"] or Asking.sampling_temperature,
+        seed=options["seed"] if "votes" in options["confidence"] else 0,
+    )
 
 
 def _check_asking(task: Task) -> None:

@@ -11,9 +11,9 @@ from llmcal.questions import choices
 from llmcal.questions.choices import Choices, text_of
 from llmcal.questions.label_names import ModelLabels, find_labels, name_classes
 from llmcal.questions.layout import Layout, find_layout, open_table
-from llmcal.questions.options import TaskOptions
 from llmcal.questions.task import ColumnUse, Question
 from llmcal.record.prompts import option_name
+from llmcal.settings.for_scoring import TaskSettings
 from llmcal.tabular.cells import caseless, cell_text
 from llmcal.tabular.table import Table
 
@@ -48,15 +48,17 @@ class QuestionFile:
         return ColumnUse(used, self.table.headers(unused), flags)
 
 
-def read_questions(path: str, options: TaskOptions, model_labels: ModelLabels | None = None) -> QuestionFile:
+def read_questions(path: str, options: TaskSettings, model_labels: ModelLabels | None = None) -> QuestionFile:
     return to_questions(open_table(path, options), options, model_labels)
 
 
-def to_questions(table: Table, options: TaskOptions, model_labels: ModelLabels | None = None) -> QuestionFile:
-    layout, labels = find_layout(table, options), options.labels
+def to_questions(
+    table: Table, options: TaskSettings, model_labels: ModelLabels | None = None
+) -> QuestionFile:
+    layout, labels = find_layout(table, options), options["labels"]
     if not layout.options and layout.answer:
         name_classes(table, layout.answer, labels)
-    if not layout.options and not labels and options.style != "open":
+    if not layout.options and not labels and options["style"] != "open":
         labels = find_labels(table, layout, options, model_labels)
     # A choice of sentences may have no stem, but then no row has.
     stemless = bool(layout.options) and not any(table.texts(layout.question))
@@ -73,7 +75,7 @@ def to_questions(table: Table, options: TaskOptions, model_labels: ModelLabels |
         rows.append((number, question, listed, cells.get(layout.answer or "")))
     questions = (
         [question for _, question, _, _ in rows]
-        if options.unlabelled
+        if options["unlabelled"]
         else _with_answers(table, rows, labels, options)
     )
     table.refuse_problems()
@@ -123,7 +125,7 @@ def _with_answers(
     table: Table,
     rows: list[tuple[int, Question, Choices, Any]],
     labels: list[str] | None,
-    options: TaskOptions,
+    options: TaskSettings,
 ) -> list[Question]:
     if rows and not rows[0][1].options:
         return [
@@ -133,7 +135,9 @@ def _with_answers(
     indexes = [
         listed.index(cell_text(cell)) if listed.right is None else listed.right for _, _, listed, cell in rows
     ]
-    if None in indexes or (options.answer_format and any(listed.right is None for _, _, listed, _ in rows)):
+    if None in indexes or (
+        options["answer_format"] and any(listed.right is None for _, _, listed, _ in rows)
+    ):
         shared = tuple(labels or ())
         answers = [
             Answer(number, cell_text(cell), shared or tuple(question.options))
@@ -142,7 +146,7 @@ def _with_answers(
         # Where the labels' own names fit every row, they are what was meant, even if they are 1 to 5.
         named = labels and {caseless(answer.text) for answer in answers} <= set(map(caseless, labels))
         indexes = list(
-            answer_indexes(table, answers, options.answer_format, {"text": by_text} if named else READINGS)
+            answer_indexes(table, answers, options["answer_format"], {"text": by_text} if named else READINGS)
         )
     return [replace(row[1], label=index) for row, index in zip(rows, indexes, strict=True)]
 

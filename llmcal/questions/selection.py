@@ -1,19 +1,19 @@
 """Which of a task's questions a run takes."""
 
 from llmcal.errors import first_few, warn
-from llmcal.questions.options import TaskOptions
 from llmcal.questions.task import Task
+from llmcal.settings.for_scoring import TaskSettings
 
 
-def chosen(task: Task, options: TaskOptions) -> list[int]:
+def chosen(task: Task, options: TaskSettings) -> list[int]:
     """Their positions, in the task's order. A larger subset holds the smaller."""
     positions = list(range(len(task.questions)))
-    if options.subset:
-        drawn = sorted(positions, key=lambda position: task.lot(position, options.seed, "subset"))
-        return sorted(drawn[: options.subset])
-    if options.limit and options.limit < len(positions):
-        _warn_of_gaps(task, options.limit)
-    return positions[: options.limit]
+    if options["subset"]:
+        drawn = sorted(positions, key=lambda position: task.lot(position, options["seed"], "subset"))
+        return sorted(drawn[: options["subset"]])
+    if options["limit"] and options["limit"] < len(positions):
+        _warn_of_gaps(task, options["limit"])
+    return positions[: options["limit"]]
 
 
 def _warn_of_gaps(task: Task, limit: int) -> None:

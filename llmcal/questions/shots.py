@@ -7,21 +7,21 @@ from itertools import zip_longest
 from typing import Any
 
 from llmcal.errors import LlmcalError, warn
-from llmcal.questions.options import TaskOptions
 from llmcal.questions.task import Question
+from llmcal.settings.for_scoring import TaskSettings
 
 Shot = dict[str, Any]
 
 
 def set_aside(
-    name: str, questions: list[Question], options: TaskOptions, classifying: bool, recorded: Sequence[Shot]
+    name: str, questions: list[Question], options: TaskSettings, classifying: bool, recorded: Sequence[Shot]
 ) -> tuple[list[Question], list[Question]]:
     """The questions that are left, and the shots, for a task that has no split for them.
 
     `recorded` are those that a stored run used.
     """
-    count = options.shots
-    if count >= len(questions) or options.unlabelled:
+    count = options["shots"]
+    if count >= len(questions) or options["unlabelled"]:
         raise LlmcalError(f"{name} has too few labelled questions to set {count} aside as shots")
     places = {(question.id, question.text): place for place, question in enumerate(questions)}
     chosen = [places[key] for shot in recorded if (key := (shot["id"], shot["question"])) in places]
@@ -30,7 +30,7 @@ def set_aside(
         chosen, which = list(range(len(questions) - count, len(questions))), f"its last {count} questions"
         possible = min(count, len({question.label for question in questions}))
         if classifying and len({questions[place].label for place in chosen}) < possible:
-            chosen = _of_each_label(questions, count, options.seed)
+            chosen = _of_each_label(questions, count, options["seed"])
             which = f"{count} questions of {possible} labels, chosen by seed as the last {count} have fewer,"
     warn(f"{name} has no split for shots, so {which} are set aside as shots")
     left = [question for place, question in enumerate(questions) if place not in chosen]

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 from llmcal.errors import LlmcalError
 from llmcal.questions.task import ColumnUse, Question, Task
 from llmcal.record.files import PathLike, check_writable, keep_inputs
 from llmcal.record.request import Request
 from llmcal.scoring import orders
-from llmcal.scoring.config import RunConfig, run_config
+from llmcal.scoring.config import run_config
 from llmcal.scoring.run import plan
+from llmcal.settings.for_scoring import RunConfig, ScoreSettings
 from llmcal.tabular.writing import table_suffix, write_table
 
 AsSeen = Callable[[Request], tuple[str, tuple[str, ...]]]  # the prompt, and what is scored for each option
@@ -29,7 +30,7 @@ def preview(
     tokenizer: Any = None,
     config: PathLike | None = None,
     out: PathLike | None = None,
-    **settings: Any,
+    **settings: Unpack[ScoreSettings],
 ) -> Preview:
     """Each question's prompt, options and right answer, under the settings of `score`.
 
@@ -38,9 +39,9 @@ def preview(
     run = run_config(config, {**settings, "task": task, "model": model})
     if out:
         table_suffix(out)
-        keep_inputs([out], run.task)
+        keep_inputs([out], run["task"])
         check_writable(out)
-    works = plan(run, run.model, {})
+    works = plan(run, run["model"], {})
     as_seen = _by_classifier(run, works[0].task) or partial(_by_language_model, _framer(run, tokenizer), run)
     rows = Preview(_row(work.task, work.task.questions[p], as_seen) for work in works for p in work.wanted)
     rows.columns = {work.task.name: work.task.columns for work in works if work.task.columns}
@@ -51,16 +52,16 @@ def preview(
 
 def _by_classifier(run: RunConfig, task: Task) -> AsSeen | None:
     """A classification head gets the bare text, and an NLI model a hypothesis for each label."""
-    if not run.model or run.base_url or not task.prompt.labels:
+    if not run["model"] or run["base_url"] or not task.prompt.labels:
         return None
     from llmcal.adapters.hf import classifier
     from llmcal.adapters.hf.loading import classifier_config
 
-    if not (config := classifier_config(run.model, run.revision, run.trust_remote_code)):
+    if not (config := classifier_config(run["model"], run["revision"], run["trust_remote_code"])):
         return None
 
     def as_seen(request: Request) -> tuple[str, tuple[str, ...]]:
-        inputs, _ = classifier.plan(request.bare, classifier.head_labels(config), str(run.model))
+        inputs, _ = classifier.plan(request.bare, classifier.head_labels(config), str(run["model"]))
         if len(inputs) == 1:
             return "\n".join(inputs[0]), request.bare.options
         return inputs[0][0], tuple(texts[-1] for texts in inputs)
@@ -70,15 +71,15 @@ def _by_classifier(run: RunConfig, task: Task) -> AsSeen | None:
 
 def _framer(run: RunConfig, tokenizer: Any) -> Any:
     """None where the prompt is plain text, or where a server applies the template."""
-    if run.base_url or not (run.chat or (run.think and (run.model or tokenizer))):
+    if run["base_url"] or not (run["chat"] or (run["think"] and (run["model"] or tokenizer))):
         return None
-    if tokenizer is None and not run.model:
+    if tokenizer is None and not run["model"]:
         raise LlmcalError("--chat shows a model's own template: name the model with --model")
     from llmcal.adapters.hf.checkpoints import Checkpoint
     from llmcal.adapters.hf.prompting import Framer
 
     if tokenizer is None:
-        checkpoint = Checkpoint.named(run.model, run.revision, run.trust_remote_code)
+        checkpoint = Checkpoint.named(run["model"], run["revision"], run["trust_remote_code"])
         with checkpoint.explaining_failure():
             tokenizer = checkpoint.tokenizer()
     return Framer(tokenizer)
@@ -105,7 +106,7 @@ def _row(task: Task, question: Question, as_seen: AsSeen) -> dict[str, Any]:
 def _by_language_model(framer: Any, run: RunConfig, request: Request) -> tuple[str, tuple[str, ...]]:
     context, shots = request.contexts[0], len(request.shots)
     if framer:
-        frame = framer.frame(request, is_thought=bool(run.think))
+        frame = framer.frame(request, is_thought=bool(run["think"]))
         return frame.text(context, shots), frame.continuations
     if request.chat:
         turns = request.messages(context, shots)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from llmcal.adapters.contract import Adapter
 from llmcal.adapters.hf.processes import Processes
@@ -19,12 +19,13 @@ from llmcal.record.joining import concat
 from llmcal.record.prompts import PromptFormat
 from llmcal.record.scores import SAMPLING_GRID, Kind, Scores
 from llmcal.scoring.collecting import Collector, Work
-from llmcal.scoring.config import RunConfig, run_config
+from llmcal.scoring.config import column_flags, run_config
 from llmcal.scoring.journal import Journal
 from llmcal.scoring.progress import Progress, announce_requests
 from llmcal.scoring.resuming import Stored, recorded_shots
 from llmcal.scoring.scorer import Scorer, kind_of
 from llmcal.scoring.stopping import until_known
+from llmcal.settings.for_scoring import RunConfig, ScoreSettings
 
 Opener = Callable[[PromptFormat], Adapter]
 
@@ -35,7 +36,7 @@ def score(
     *,
     tokenizer: Any = None,
     config: PathLike | None = None,
-    **settings: Any,
+    **settings: Unpack[ScoreSettings],
 ) -> Scores:
     """Score a model on one or more tasks.
 
@@ -59,11 +60,11 @@ def execute(
     most_tasks: int | None = None,
 ) -> Scores:
     """`opener` gives the adapter in place of loading one. `most_tasks` is what the report after it takes."""
-    model = run.model if loaded is None else loaded
+    model = run["model"] if loaded is None else loaded
     if model is None:
         raise LlmcalError("give a model with --model")
-    processes = Processes(run.device)
-    folder = RunFolder(run.out) if run.out and processes.is_main else None
+    processes = Processes(run["device"])
+    folder = RunFolder(run["out"]) if run["out"] and processes.is_main else None
     works = plan(run, model, processes.from_main(_recorded_shots(folder, run)))
     tasks = [work.task for work in works]
     with folder.locked() if folder else nullcontext():
@@ -72,15 +73,15 @@ def execute(
         if processes.is_main:
             _announce(works, run)
         prompt = tasks[0].prompt
-        adapter = opener(prompt) if opener else open_adapter(model, tokenizer, prompt, run.model_options)
+        adapter = opener(prompt) if opener else open_adapter(model, tokenizer, prompt, run)
         if stored:
-            stored.check_model(Scorer(adapter).provenance(prompt), prompt.chat or bool(run.think))
-        if folder and run.overwrite:
+            stored.check_model(Scorer(adapter).provenance(prompt), prompt.chat or bool(run["think"]))
+        if folder and run["overwrite"]:
             folder.clear([task.name for task in tasks])
         journal = Journal(folder.journal) if folder else None
         with Progress(sum(len(work.wanted) for work in works), shown=processes.is_main) as progress:
             collector = Collector(
-                Scorer(adapter, journal, processes), processes, folder, progress, run.column_flags
+                Scorer(adapter, journal, processes), processes, folder, progress, column_flags(run)
             )
             scores = concat(_collect(collector, works, run))
         if journal:
@@ -91,9 +92,9 @@ def execute(
 def plan(run: RunConfig, model: Any, recorded: dict[str, Any]) -> list[Work]:
     """Each task with the questions that the run takes. A bad prompt is found here, before any model loads."""
     tasks = load_tasks(
-        run.task,
+        run["task"],
         run,
-        letters_only=bool(run.base_url) and run.api != "systemone",
+        letters_only=bool(run["base_url"]) and run["api"] != "systemone",
         model_labels=_model_labels(model, run),
         recorded_shots=recorded,
     )
@@ -101,7 +102,7 @@ def plan(run: RunConfig, model: Any, recorded: dict[str, Any]) -> list[Work]:
     for work in works:
         for position in work.wanted:
             work.task.request(work.task.questions[position])
-    if run.stop_within and (run.unlabelled or kind_of(tasks[0].prompt) is not Kind.OPTIONS):
+    if run["stop_within"] and (run["unlabelled"] or kind_of(tasks[0].prompt) is not Kind.OPTIONS):
         raise LlmcalError("--stop-within waits for T, which takes labels and a score for each option")
     return works
 
@@ -109,38 +110,38 @@ def plan(run: RunConfig, model: Any, recorded: dict[str, Any]) -> list[Work]:
 def sampling_grid(task: Task, run: RunConfig) -> tuple[float, ...]:
     prompt, asking = task.prompt, task.prompt.asking
     wanted = (
-        prompt.style == "letter" or bool(run.sampling_temperatures)
-        if run.store_grid is None
-        else run.store_grid
+        prompt.style == "letter" or bool(run["sampling_temperatures"])
+        if run["store_grid"] is None
+        else run["store_grid"]
     )
     # One sample chooses among the options only if they follow one prompt, directly.
     one_prompt = not (prompt.blank or prompt.style == "open" or asking.orders > 1 or asking.think)
-    if run.base_url or not wanted or not one_prompt or "logits" not in asking.confidence:
+    if run["base_url"] or not wanted or not one_prompt or "logits" not in asking.confidence:
         return ()
     of_votes = [asking.sampling_temperature] if "votes" in asking.confidence else []
-    return tuple(sorted({*SAMPLING_GRID, *run.sampling_temperatures, *of_votes}))
+    return tuple(sorted({*SAMPLING_GRID, *run["sampling_temperatures"], *of_votes}))
 
 
 def _recorded_shots(folder: RunFolder | None, run: RunConfig) -> dict[str, Any]:
-    return recorded_shots(folder) if folder and run.shots and not run.overwrite else {}
+    return recorded_shots(folder) if folder and run["shots"] and not run["overwrite"] else {}
 
 
 def _model_labels(model: Any, run: RunConfig) -> ModelLabels | None:
-    if model is None or run.base_url or isinstance(model, Adapter):
+    if model is None or run["base_url"] or isinstance(model, Adapter):
         return None
 
     def labels(written: list[str]) -> list[str] | None:
         from llmcal.adapters.hf.loading import classifier_labels
 
-        return classifier_labels(model, run.revision, run.trust_remote_code, written)
+        return classifier_labels(model, run["revision"], run["trust_remote_code"], written)
 
     return labels
 
 
 def _stored(folder: RunFolder, works: Sequence[Work], run: RunConfig) -> Stored:
     """The folder's scores, after every check on them that needs no model. Each work gets its own."""
-    stored = Stored(folder, [work.task for work in works], run.overwrite)
-    stored.check_names(run.model, run.dtype)
+    stored = Stored(folder, [work.task for work in works], run["overwrite"])
+    stored.check_names(run["model"], run["dtype"])
     for work in works:
         stored.check_task(work.task, work.grid)
         if part := stored.of(work.task):
@@ -161,15 +162,15 @@ def _announce(works: Sequence[Work], run: RunConfig) -> None:
     for work in works:
         if work.task.columns:
             tell(f"{work.task.name} {work.task.columns}")
-    if run.base_url:
+    if run["base_url"]:
         asked = [(work.task, [work.task.questions[p] for p in work.missing(work.wanted)]) for work in works]
-        announce_requests(asked, run.base_url)
+        announce_requests(asked, run["base_url"])
 
 
 def _collect(collector: Collector, works: Sequence[Work], run: RunConfig) -> list[Scores]:
     unfinished = collector.processes.from_main(any(work.missing(work.wanted) for work in works))
-    if run.stop_within and unfinished:
-        return until_known(collector, works, run.stop_within, run.seed)
+    if run["stop_within"] and unfinished:
+        return until_known(collector, works, run["stop_within"], run["seed"])
     finished = []
     for work in works:
         collector.collect(work, work.wanted)

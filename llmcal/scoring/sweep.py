@@ -14,9 +14,11 @@ from llmcal.errors import LlmcalError, first_line, tell, warn
 from llmcal.record.files import PathLike, digest, file_stem
 from llmcal.record.prompts import PromptFormat
 from llmcal.record.scores import Scores
-from llmcal.scoring.config import RunConfig, config_path, run_config
+from llmcal.scoring.config import config_path, run_config
 from llmcal.scoring.run import execute
-from llmcal.tabular.yaml_files import read_settings, validated
+from llmcal.settings.for_scoring import RunConfig
+from llmcal.settings.validation import checked
+from llmcal.tabular.yaml_files import read_settings
 
 AXES = ("model", "shots", "style", "chat", "instruction")  # the model comes first, so that it loads once
 MAX_RUNS = 1000
@@ -49,10 +51,11 @@ def combinations(
             for name, value in zip(axes, values, strict=True)
             if value not in ("", "null", "~", None)
         }
-        validated(RunConfig, chosen, path)
+        checked(RunConfig, chosen, path)
         run = run_config(None, chosen)
         name = _name(run, axes["model"])
-        runs[name] = run.model_copy(update={"out": str(Path(out).expanduser() / name)})
+        run["out"] = str(Path(out).expanduser() / name)
+        runs[name] = run
     return Path(out).expanduser(), runs
 
 
@@ -84,12 +87,12 @@ class _Loader:
         self.adapter: Adapter | None = None
 
     def open(self, run: RunConfig, prompt: PromptFormat) -> Adapter:
-        if run.base_url:  # a server is probed in the way that it will be asked
-            return open_adapter(run.model, None, prompt, run.model_options)
-        if self.model != run.model or self.adapter is None:
-            self.model, self.adapter = run.model, None
+        if run["base_url"]:  # a server is probed in the way that it will be asked
+            return open_adapter(run["model"], None, prompt, run)
+        if self.model != run["model"] or self.adapter is None:
+            self.model, self.adapter = run["model"], None
             gc.collect()
-            self.adapter = open_adapter(run.model, None, PromptFormat("letter", ""), run.model_options)
+            self.adapter = open_adapter(run["model"], None, PromptFormat("letter", ""), run)
         return self.adapter
 
 
@@ -99,10 +102,10 @@ def _values(value: Any) -> list[Any]:
 
 def _name(run: RunConfig, models: list[Any]) -> str:
     """It depends on the run's own settings, so that a list can grow and the finished runs still resume."""
-    short = Path(str(run.model)).name
+    short = Path(str(run["model"])).name
     namesakes = {str(model) for model in models if Path(str(model)).name == short}
-    parts = [short if len(namesakes) == 1 else f"{short}-{digest(run.model)[:4]}", f"{run.shots}-shot"]
-    parts += [run.style] if run.style else []
-    parts += ["chat"] if run.chat else []
-    parts += [f"instruction-{digest(run.instruction)[:4]}"] if run.instruction else []
+    parts = [short if len(namesakes) == 1 else f"{short}-{digest(run['model'])[:4]}", f"{run['shots']}-shot"]
+    parts += [run["style"]] if run["style"] else []
+    parts += ["chat"] if run["chat"] else []
+    parts += [f"instruction-{digest(run['instruction'])[:4]}"] if run["instruction"] else []
     return "_".join(map(file_stem, parts))

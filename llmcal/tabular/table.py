@@ -62,6 +62,12 @@ class Table:
             return key
         raise LlmcalError(f"{self.path} has no column {name} for {flag}; it has {self.listing}")
 
+    def find(self, given: str | None, ranks: Sequence[Sequence[str]], flag: str = "") -> str | None:
+        """The column that a flag names. Else one of the first rank of well-known names that the table has."""
+        if given:
+            return self.required(given, flag)
+        return next(filter(None, (self.column(names, flag) for names in ranks)), None)
+
     def cells(self, key: str) -> list[Any]:
         column = self.columns[key]
         if isinstance(column, list):

@@ -8,20 +8,12 @@ from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from llmcal.errors import LlmcalError, first_line, suggestion
 from llmcal.record.files import PathLike, check_version, read_text
+from llmcal.settings.validation import as_list
 from llmcal.tabular.table import column_key
 
 FORMAT_VERSION = 1
 MAX_MEGABYTES = 1
 Model = TypeVar("Model", bound=BaseModel)
-
-
-def as_list(value: Any) -> Any:
-    items = (
-        value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
-    )
-    return [
-        item if isinstance(item, list | dict) else str(item).strip() for item in items if str(item).strip()
-    ]
 
 
 def _folded(value: Any) -> Any:

@@ -9,7 +9,7 @@ import pytest
 import llmcal
 from llmcal import LlmcalError, LlmcalWarning
 from llmcal.questions.load import load_tasks
-from llmcal.questions.options import TaskOptions
+from llmcal.scoring.config import run_config
 from tests.helpers import RANDOM_MODEL, STARTER, write_csv, write_questions
 
 pytestmark = RANDOM_MODEL
@@ -19,7 +19,7 @@ ROWS |= {"piqa": 1838, "winogrande": 1267, "boolq": 3270, "truthfulqa_mc1": 817}
 
 
 def load(name, **options):
-    return load_tasks([str(name)], TaskOptions(**options))[0]
+    return load_tasks([str(name)], run_config(None, options))[0]
 
 
 def hub_copy(folder, dataset, **splits):
@@ -39,7 +39,7 @@ def test_each_benchmark_loads_whole_and_scores_in_both_styles(shared, tiny_folde
 
 
 def test_mmlu_is_its_57_subjects(shared, tiny_folder):
-    tasks = load_tasks(["mmlu"], TaskOptions(data_dir=str(shared / "benchmarks"), shots=5))
+    tasks = load_tasks(["mmlu"], run_config(None, {"data_dir": shared / "benchmarks", "shots": 5}))
     assert (len(tasks), sum(len(task.questions) for task in tasks)) == (57, 14_042)
     assert any("None" in question.options for task in tasks for question in task.questions)
 

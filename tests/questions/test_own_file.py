@@ -7,8 +7,8 @@ import pytest
 
 import llmcal
 from llmcal import LlmcalError, LlmcalWarning
-from llmcal.questions.options import TaskOptions
 from llmcal.questions.own_file import read_questions
+from llmcal.scoring.config import run_config
 from llmcal.tabular import reading as tables
 from tests.helpers import RANDOM_MODEL, write_csv
 
@@ -25,7 +25,9 @@ RECORDS = [{"question": q, "choices": options, "answer": label} for q, options, 
 
 
 def read(path, **options):
-    return [(q.text, q.options, q.label) for q in read_questions(str(path), TaskOptions(**options)).questions]
+    return [
+        (q.text, q.options, q.label) for q in read_questions(str(path), run_config(None, options)).questions
+    ]
 
 
 def joined(separator, end="\n", grid=GRID):

@@ -13,18 +13,19 @@ def read(tmp_path, text, **flags):
 
 def test_flags_win_over_the_file_and_the_file_over_the_environment(tmp_path, monkeypatch):
     monkeypatch.setenv("LLMCAL_DATA_DIR", "from-environment")
-    assert read(tmp_path, "limit: 5").data_dir == "from-environment"
+    assert read(tmp_path, "limit: 5")["data_dir"] == "from-environment"
     run = read(tmp_path, "limit: 5\nshots: 2\nchat: true\ndata_dir: here", limit=9, chat=False)
-    assert (run.limit, run.shots, run.chat, run.data_dir) == (9, 2, False, "here")
+    assert (run["limit"], run["shots"], run["chat"], run["data_dir"]) == (9, 2, False, "here")
 
 
 def test_a_config_as_people_type_it(tmp_path):
     run = read(
         tmp_path,
-        "\ufeffTask: a, b\r\nData-Dir: x\r\nstyle: Letter\r\nlabels: [no, 007]\r\nchat_args: {think: false}",
+        "\ufeffTask: a, b\r\nData-Dir: x\r\nstyle: Letter\r\nlabels: [no, 007]\r\nchat: yes\r\n"
+        "chat_args: {think: false}",
     )
-    assert (run.task, run.data_dir, run.style) == (["a", "b"], "x", "letter")
-    assert (run.labels, run.chat_args) == (["no", "007"], {"think": False})
+    assert (run["task"], run["data_dir"], run["style"]) == (["a", "b"], "x", "letter")
+    assert (run["labels"], run["chat_args"]) == (["no", "007"], {"think": False})
 
 
 @pytest.mark.parametrize(
@@ -45,5 +46,5 @@ def test_a_bad_config_names_its_cause(tmp_path, text, message):
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "configs").glob("*.yaml")))
 def test_shipped_configs_open_by_name(name):
     run = run_config(name, {})
-    assert run.model and run.out and run.task
-    assert all(find_built_in(task) for task in run.task)
+    assert run["model"] and run["out"] and run["task"]
+    assert all(find_built_in(task) for task in run["task"])
