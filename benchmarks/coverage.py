@@ -6,7 +6,7 @@ import numpy as np
 from common import show, start
 from simulated import MODELS, SIZES, draw
 
-from llmcal.calibration.recipes import Recipe, cross_fit
+from llmcal.calibration.recipes import Fitter, Recipe
 from llmcal.calibration.samples import labelled
 from llmcal.evaluation import verdicts
 from llmcal.evaluation.figures import gain, stage
@@ -35,7 +35,7 @@ def intervals(model: str, n: int, trials: int) -> list[str]:
     for _ in range(trials):
         own = sample(model, n)
         likelihood, point = Likelihood.of(own), stage(own, 10, "width")
-        paired = gain(own, cross_fit(Recipe("temperature"), own))
+        paired = gain(own, Fitter(own).out_of_fold(Recipe("temperature")))
         plain, fitted = fit_temperature(likelihood, guard=False), fit_temperature(likelihood)
         truth["gain"] = np.interp(fitted, grid, gains)  # of the T that would be deployed
         stated = {

@@ -6,7 +6,7 @@ from scipy.special import softmax
 from simulated import MODELS, SIZES, draw, rng
 
 import llmcal
-from llmcal.calibration.recipes import AUTO, METHODS
+from llmcal.calibration.recipes import AUTO, method_names
 
 TARGET = 0.1
 JUST_ABOVE = 0.102
@@ -62,7 +62,10 @@ if __name__ == "__main__":
     show(
         f"Fits that answer anything, where the error is {JUST_ABOVE} at every threshold",
         ["method", "n = 300", "n = 1,000"],
-        [[method, *(false_promises(method, n, trials) for n in (300, 1000))] for method in (*METHODS, AUTO)],
+        [
+            [method, *(false_promises(method, n, trials) for n in (300, 1000))]
+            for method in (*method_names(), AUTO)
+        ],
     )
     tables = {path.stem: llmcal.load_scores(path) for path in sorted(SHARED.glob("predictions/confidence/*"))}
     found = {name: [real_shares(table, n, arguments.draws) for n in LABELS] for name, table in tables.items()}

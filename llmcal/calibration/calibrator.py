@@ -2,10 +2,11 @@
 
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from pydantic import NonNegativeInt, PositiveInt
 
 from llmcal.calibration.methods import Temperature
 from llmcal.calibration.rules import Abstention, Conformal, Costs
@@ -13,6 +14,7 @@ from llmcal.calibration.samples import DOUBTFUL, checked_temperature, doubts, to
 from llmcal.calibration.steps import Normalization, apply_all, normalised
 from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.record import arrays, identity, provenance
+from llmcal.record.answers import NO_ANSWER, Answers
 from llmcal.record.files import PathLike, digest, write_json
 from llmcal.record.prompts import PromptFormat, are_positions
 from llmcal.record.provenance import Prompts, Provenance, TaskProvenance
@@ -21,13 +23,13 @@ from llmcal.stats.batch import Batch, ConfidenceBatch, OptionBatch, log_softmax
 from llmcal.stats.drift import Traffic
 
 FORMAT_VERSION = 2
-NO_ANSWER = -1
-
-
-class Decided(NamedTuple):
-    calibrated: Batch
-    abstain: np.ndarray | None
-    answer_sets: np.ndarray | None
+# A digest covers these fields of each rule. The lists never change, so that a stored log stays its
+# calibrator's.
+DIGESTED: dict[type, tuple[str, ...]] = {
+    Abstention: ("max_error", "delta", "threshold", "n", "answered", "errors", "questions_needed", "ranking"),
+    Costs: ("wrong", "abstain"),
+    Conformal: ("coverage", "threshold", "n"),
+}
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,8 @@ class Fit:
     """The calibration of one task, or of all of them pooled."""
 
     steps: list[Any]  # each a Step
-    n: int
-    n_fitted: int  # fewer than n where the rest set a guarantee
+    n: PositiveInt
+    n_fitted: NonNegativeInt  # fewer than n where the rest set a guarantee
     out_of_sample: dict[str, dict[str, float]] | None
     notes: list[str] = field(default_factory=list)
     costs: Costs | None = None
@@ -54,23 +56,10 @@ class Fit:
     def rule(self) -> Abstention | Costs | None:
         return self.abstention or self.costs
 
-    def decide(self, batch: Batch) -> Decided:
-        calibrated = apply_all(self.steps, batch)
-        abstain = None
-        if self.rule:
-            abstain = self.rule.abstains(normalised(self.steps, batch), calibrated)
-            abstain |= batch.features.get(DOUBTFUL, False)
-        return Decided(calibrated, abstain, self.conformal.sets(calibrated) if self.conformal else None)
-
-
-@dataclass(frozen=True)
-class Predictions:
-    probabilities: np.ndarray  # (n, K); 0 where a question lacks the option
-    answers: np.ndarray  # (n,) index; -1 where the question was set aside
-    confidence: np.ndarray  # (n,); NaN there
-    abstain: np.ndarray | None  # (n,) if the calibrator has a threshold
-    answer_sets: np.ndarray | None  # (n, K) bool, if it has a coverage
-    problems: np.ndarray  # (n,) why a question's answer is missing or not to be trusted, or None
+    def abstains(self, raw: Batch, calibrated: Batch) -> np.ndarray | None:
+        if not self.rule:
+            return None
+        return self.rule.abstains(normalised(self.steps, raw), calibrated) | raw.features.get(DOUBTFUL, False)
 
 
 @dataclass(frozen=True)
@@ -95,8 +84,10 @@ class Calibrator:
     @cached_property
     def digest(self) -> str:
         """Marks its predictions, so that they are never calibrated twice or judged as another's."""
-        fits = [([asdict(step) for step in fit.steps], fit.rule, fit.conformal) for fit in self.fits]
-        return "c" + digest([(steps, repr(rule), repr(sets)) for steps, rule, sets in fits])[:11]
+        parts = [
+            ([*map(asdict, fit.steps)], _rule_text(fit.rule), _rule_text(fit.conformal)) for fit in self.fits
+        ]
+        return "c" + digest(parts)[:11]
 
     @property
     def fits(self) -> list[Fit]:
@@ -139,9 +130,7 @@ class Calibrator:
         probabilities = apply_all(fit.steps, batch).probabilities()
         return probabilities[0] if given.ndim == 1 else probabilities
 
-    def predict(
-        self, scores: Scores, *, sampling_temperature: float = 1.0, force: bool = False
-    ) -> Predictions:
+    def predict(self, scores: Scores, *, sampling_temperature: float = 1.0, force: bool = False) -> Answers:
         """Calibrate scores and decide. `force` accepts another model or prompt format."""
         if scores.kind is not self.kind:
             raise LlmcalError(
@@ -150,24 +139,56 @@ class Calibrator:
         self.check_source(scores.run, scores.prompts, force=force)
         return self.apply(scores, sampling_temperature, force)
 
-    def apply(self, scores: Scores, sampling_temperature: float = 1.0, force: bool = False) -> Predictions:
+    def apply(self, scores: Scores, sampling_temperature: float = 1.0, force: bool = False) -> Answers:
         """For scores whose source has been checked."""
         n, width = scores.logprobs.shape
-        result = Predictions(
-            np.zeros((n, width)),
-            np.full(n, NO_ANSWER),
-            np.full(n, np.nan),
-            np.ones(n, bool) if self.fits[0].rule else None,
-            np.zeros((n, width), bool) if self.fits[0].conformal else None,
-            doubts(scores),
+        result = Answers(
+            calibrator=self.digest,
+            kind=self.kind,
+            tasks=scores.tasks,
+            ids=scores.ids,
+            answers=np.full(n, NO_ANSWER),
+            confidence=np.full(n, np.nan),
+            probabilities=np.zeros((n, width)),
+            problems=doubts(scores),
+            abstain=np.ones(n, bool) if self.fits[0].rule else None,
+            answer_sets=np.zeros((n, width), bool) if self.fits[0].conformal else None,
+            options=scores.options,
+            texts=scores.features.get("answer") if self.kind is Kind.CONFIDENCE else None,
+            questions=scores.questions,
+            question_keys=scores.question_keys(),
+            labels=scores.labels,
         )
         answered = scores.answered
         for task, rows in scores.task_rows().items():
-            if len(rows := rows[answered[rows]]):
-                self._predict_task(
-                    scores.take(rows), self.fit_for(task), rows, result, sampling_temperature, force
-                )
+            fit = self.fit_for(task)
+            for alike, columns in self._by_columns(scores, rows[answered[rows]], fit, force):
+                part = scores if len(alike) == n else scores.take(alike)
+                columns = np.arange(part.logprobs.shape[1]) if columns is None else columns
+                batch = to_batch(part.with_options_at(columns), sampling_temperature)
+                _fill(result, alike, columns, fit, batch)
         return result
+
+    def columns_for(self, fit: Fit, names: list[str], force: bool) -> np.ndarray | None:
+        """For each of the calibrator's slots, which of these options it is. None takes them as given."""
+        if not any(step.by_slot for step in fit.steps):
+            return None
+        if fit.option_names is None:
+            if not self.prompts_for(None) and not are_positions(names):
+                warn(
+                    "this calibrator does not record its options' names, so it takes them in the order "
+                    "given. Fit it again to have them matched by name"
+                )
+            return None
+        for spelling in (str, str.casefold):
+            known, given = ([spelling(name) for name in listed] for listed in (fit.option_names, names))
+            if sorted(known) == sorted(given) and len(set(known)) == len(known):
+                return np.array([given.index(name) for name in known])
+        if given != known[: len(given)] and not (are_positions(known) and are_positions(given)):
+            self._refuse(
+                f"it belongs to the options {first_few(fit.option_names)}, not {first_few(names)}", force
+            )
+        return None
 
     def check_source(self, run: Provenance, prompts: Prompts, *, force: bool = False) -> None:
         """Refuse another model or prompt format. What is unknown cannot be checked."""
@@ -201,47 +222,22 @@ class Calibrator:
             "tasks": {task: stored(fit) for task, fit in self.tasks.items()},
         }
 
-    def _predict_task(
-        self,
-        scores: Scores,
-        fit: Fit,
-        rows: np.ndarray,
-        result: Predictions,
-        sampling_temperature: float,
-        force: bool,
-    ) -> None:
-        """Fills these rows of the result."""
-        columns = self._columns_by_name(scores, fit, force)
-        decided = fit.decide(to_batch(scores.with_options_at(columns), sampling_temperature))
-        probabilities, answers = decided.calibrated.probabilities(), decided.calibrated.answers
-        result.probabilities[np.ix_(rows, columns)] = probabilities
-        result.answers[rows] = columns[answers]
-        result.confidence[rows] = probabilities[np.arange(len(rows)), answers]
-        if result.abstain is not None:
-            result.abstain[rows] = decided.abstain
-        if result.answer_sets is not None:
-            result.answer_sets[np.ix_(rows, columns)] = decided.answer_sets
-
-    def _columns_by_name(self, scores: Scores, fit: Fit, force: bool) -> np.ndarray:
-        """For each of the calibrator's slots, the column of the scores that holds it."""
-        as_given, names = np.arange(scores.logprobs.shape[1]), scores.option_names
-        if not any(step.by_slot for step in fit.steps) or not names:
-            return as_given
-        if fit.option_names is None:
-            if not self.prompts_for(None) and not are_positions(names):
-                warn(
-                    "this calibrator does not record its options' names, so it takes these in the order "
-                    f"given: {first_few(names)}. Fit it again to have them matched by name"
-                )
-            return as_given
-        known, given = ([name.casefold() for name in listed] for listed in (fit.option_names, names))
-        if sorted(known) == sorted(given) and len(set(known)) == len(known):
-            return np.array([given.index(name) for name in known])
-        if given != known[: len(given)] and not (are_positions(known) and are_positions(given)):
-            self._refuse(
-                f"it belongs to the options {first_few(fit.option_names)}, not {first_few(names)}", force
-            )
-        return as_given
+    def _by_columns(
+        self, scores: Scores, rows: np.ndarray, fit: Fit, force: bool
+    ) -> list[tuple[np.ndarray, np.ndarray | None]]:
+        """These rows in groups that list their options alike. Each row is matched by its own names."""
+        if scores.options is None or not any(step.by_slot for step in fit.steps):
+            return [(rows, None)] if len(rows) else []
+        groups: dict[tuple[str, ...], list[int]] = {}
+        for row in rows.tolist():
+            groups.setdefault(tuple(scores.options[row] or ()), []).append(row)
+        matched = [
+            (alike, self.columns_for(fit, list(names), force) if names else None)
+            for names, alike in groups.items()
+        ]
+        as_given = [row for alike, columns in matched if columns is None for row in alike]
+        found = [(np.array(alike), columns) for alike, columns in matched if columns is not None]
+        return [*found, (np.array(as_given), None)] if as_given else [*found]
 
     def _prompt_problems(self, task: str, prompt: PromptFormat) -> list[str]:
         """The scores must be asked like one of the calibrator's tasks."""
@@ -272,3 +268,23 @@ class Calibrator:
                 f"the calibrator does not fit: {problem}. Fit a new one, or pass --force (force=True)"
             )
         warn(f"the calibrator is applied by force: {problem}")
+
+
+def _fill(result: Answers, rows: np.ndarray, columns: np.ndarray, fit: Fit, batch: Batch) -> None:
+    """The batch has these rows of the result, and its slots are these columns."""
+    calibrated = apply_all(fit.steps, batch)
+    probabilities, answers = calibrated.probabilities(), calibrated.answers
+    result.probabilities[np.ix_(rows, columns)] = probabilities
+    result.answers[rows] = columns[answers]
+    result.confidence[rows] = probabilities[np.arange(len(rows)), answers]
+    if result.abstain is not None:
+        result.abstain[rows] = fit.abstains(batch, calibrated)
+    if result.answer_sets is not None and fit.conformal:
+        result.answer_sets[np.ix_(rows, columns)] = fit.conformal.sets(calibrated)
+
+
+def _rule_text(rule: Abstention | Costs | Conformal | None) -> str:
+    if rule is None:
+        return "None"
+    values = ", ".join(f"{name}={getattr(rule, name)!r}" for name in DIGESTED[type(rule)])
+    return f"{type(rule).__name__}({values})"

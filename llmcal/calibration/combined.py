@@ -25,8 +25,9 @@ class Term:
 
 @dataclass(frozen=True)
 class Combined(Step):
-    name = "combined"
-    learns_ranking = True
+    name = method = "combined"
+    about = "weighs several measures of confidence"
+    learns_ranking = follows_temperature = has_more_to_go_by = True
     terms: dict[str, Term]
     intercept: float
 

@@ -5,12 +5,12 @@ from typing import Annotated, Self
 
 import numpy as np
 from pydantic import Field
-from scipy.special import chdtrc, expit
+from scipy.special import expit
 
 from llmcal.calibration.steps import Step, options_of
 from llmcal.errors import LlmcalError
 from llmcal.stats.batch import Batch, OptionBatch, Slots, log_odds, log_softmax
-from llmcal.stats.optimising import minimise
+from llmcal.stats.regression import minimise
 from llmcal.stats.temperature import Likelihood, TemperatureFit, fit_temperature
 
 VECTOR_SIGMA = 0.25  # of the prior on each slot's bias, and on its scale relative to 1 / T
@@ -22,7 +22,8 @@ Probability = Annotated[float, Field(gt=0, lt=1)]
 
 @dataclass(frozen=True)
 class Temperature(Step):
-    name = "temperature"
+    name = method = "temperature"
+    about = "is one T"
     calibration_temperature: Annotated[float, Field(gt=0)]
 
     @classmethod
@@ -55,7 +56,8 @@ def temperature_notes(fit: TemperatureFit) -> list[str]:
 class Vector(Step):
     """A scale and a bias for each option slot. The guard pulls them toward temperature scaling."""
 
-    name = "vector"
+    name = method = "vector"
+    about = "adds a bias for each option"
     changes_answer = by_slot = learns_ranking = True
     scales: list[float]
     biases: list[float]
@@ -106,10 +108,11 @@ def layout_obstacle(batch: OptionBatch) -> str | None:
         )
     if batch.slots is not Slots.NOTHING:
         return None
+    from scipy.stats import chisquare
+
     expected = (batch.present / batch.present.sum(axis=1, keepdims=True)).sum(axis=0)
     used = expected > 0
-    chi_square = ((counts - expected)[used] ** 2 / expected[used]).sum()
-    if chdtrc(used.sum() - 1, chi_square) < UNEVEN_LAYOUT:
+    if chisquare(counts[used], expected[used]).pvalue < UNEVEN_LAYOUT:
         return (
             "the right answers favour some places in the list of options, which the model does not see. "
             "This method would learn that layout: use --method temperature"
@@ -121,7 +124,8 @@ def layout_obstacle(batch: OptionBatch) -> str | None:
 class Platt(Step):
     """A logistic curve on the log-odds of the answer's confidence."""
 
-    name = "platt"
+    name = method = "platt"
+    about = "bends the top answer's confidence along a logistic curve"
     slope: float
     intercept: float
 
@@ -147,13 +151,19 @@ class Platt(Step):
 class Isotonic(Step):
     """A rising, piecewise linear curve on the answer's confidence."""
 
-    name = "isotonic"
+    name = method = "isotonic"
+    about = "bends that confidence along any rising curve"
     confidences: Annotated[list[float], Field(min_length=1)]
     accuracies: list[Probability]
 
     def __post_init__(self) -> None:
         if len(self.confidences) != len(self.accuracies):
             raise ValueError("there must be as many confidences as accuracies")
+        if (
+            sorted(self.confidences) != self.confidences
+            or not 0 <= self.confidences[0] <= self.confidences[-1] <= 1
+        ):
+            raise ValueError("the confidences must rise, from 0 to 1")
 
     @classmethod
     def fit(cls, batch: Batch, guard: bool = True) -> Self:

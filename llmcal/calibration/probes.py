@@ -14,7 +14,7 @@ from scipy.special import expit
 from llmcal.calibration.methods import layout_obstacle
 from llmcal.calibration.steps import Step, options_of
 from llmcal.errors import LlmcalError
-from llmcal.stats.batch import Batch, log_odds
+from llmcal.stats.batch import Batch, OptionBatch, Slots, log_odds
 from llmcal.stats.regression import Ridge, blend, logistic
 
 BIAS_SIGMA = 0.5
@@ -27,7 +27,8 @@ class LabelProbe(Step):
     """Where every question has the same labels: a logit for each."""
 
     name = "label_probe"
-    changes_answer = by_slot = learns_ranking = True
+    method, about = "probe", "reads the model's hidden states"
+    changes_answer = by_slot = learns_ranking = reads_states = has_more_to_go_by = True
     weights: list[list[float]]  # (K, d)
     biases: list[float]
     sharpness: float  # the weight of the options' own log-probabilities
@@ -35,6 +36,10 @@ class LabelProbe(Step):
     def __post_init__(self) -> None:
         if len(self.weights) != len(self.biases) or len(set(map(len, self.weights))) != 1:
             raise ValueError("there must be one bias, and equally many weights, for each label")
+
+    @classmethod
+    def suits(cls, batch: Batch) -> bool:
+        return isinstance(batch, OptionBatch) and batch.slots is Slots.LABELS
 
     @classmethod
     def obstacle(cls, batch: Batch) -> str | None:
@@ -75,8 +80,8 @@ class LabelProbe(Step):
 class AnswerProbe(Step):
     """Where the options differ by question: the log-odds that the top answer is right."""
 
-    name = "answer_probe"
-    learns_ranking = True
+    name, method = "answer_probe", "probe"
+    learns_ranking = follows_temperature = reads_states = has_more_to_go_by = True
     weights: list[float]  # (d,)
     slope: float  # on the log-odds of the answer's own confidence
     intercept: float
@@ -94,7 +99,8 @@ class AnswerProbe(Step):
             penalty: logistic(np.column_stack([predicted, own]), batch.correct)
             for penalty, predicted in ridge.left_out()
         }
-        # On noise, a row's absence pushes the fit away from its label. That is no signal to turn round.
+        # Leave-one-out predictions are negatively correlated with the label when the states carry no signal,
+        # so a negative weight would fit that artefact.
         useful = [penalty for penalty, (found, _, _) in fits.items() if found[0] > 0]
         if not useful:
             (slope,), intercept, _ = logistic(own[:, None], batch.correct)

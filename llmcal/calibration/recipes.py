@@ -1,4 +1,4 @@
-"""Which steps a method stands for, fitting them in turn, and choosing among methods."""
+"""Which steps a method stands for, fitting them on some of the folds, and choosing among methods."""
 
 from dataclasses import dataclass
 
@@ -8,28 +8,18 @@ from scipy.special import ndtri
 from llmcal.calibration.combined import Combined
 from llmcal.calibration.methods import Isotonic, Platt, Temperature, Vector
 from llmcal.calibration.probes import AnswerProbe, LabelProbe
-from llmcal.calibration.steps import NORMALIZATIONS, LessPrior, PerCharacter, Step, apply_all
+from llmcal.calibration.steps import NORMALIZATIONS, Step, apply_all
 from llmcal.stats.batch import FOLDS, MIN_QUESTIONS, Batch, OptionBatch, Slots
 
-STEPS: dict[str, type[Step]] = {
-    step.name: step
-    for step in (
-        PerCharacter,
-        LessPrior,
-        Temperature,
-        Vector,
-        Platt,
-        Isotonic,
-        Combined,
-        LabelProbe,
-        AnswerProbe,
-    )
-}
-METHODS = ("temperature", "vector", "platt", "isotonic", "combined", "probe")
+# The one list of methods, the simplest first. Each step declares the rest itself.
+STEPS: list[type[Step]] = [Temperature, Platt, Vector, Combined, Isotonic, LabelProbe, AnswerProbe]
 AUTO = "auto"
-method_names = lambda: METHODS  # noqa: E731
-SIMPLEST_FIRST = ("temperature", "platt", "vector", "combined", "isotonic", "probe")
 FALSE_GAIN = 0.05  # the chance that `auto` leaves the simplest method for nothing
+ALL_FOLDS = frozenset(range(FOLDS))
+
+
+def method_names() -> list[str]:
+    return list(dict.fromkeys(step.method for step in STEPS))
 
 
 @dataclass(frozen=True)
@@ -38,22 +28,28 @@ class Recipe:
     normalize: str = "none"
     guard: bool = True
 
+    def main_step(self, batch: Batch) -> type[Step]:
+        return next(step for step in STEPS if step.method == self.method and step.suits(batch))
+
     def step_types(self, batch: Batch) -> list[type[Step]]:
-        has_options = isinstance(batch, OptionBatch)
-        if self.method == "probe" and isinstance(batch, OptionBatch) and batch.slots is Slots.LABELS:
-            return [LabelProbe]
-        if self.method in ("probe", "combined"):
-            last = AnswerProbe if self.method == "probe" else Combined
-            # These change only the answer's confidence, so T first sets the other options' shares.
-            return [Temperature, last] if has_options else [last]
-        return [STEPS[self.method]]
+        main = self.main_step(batch)
+        return [Temperature, main] if main.follows_temperature and isinstance(batch, OptionBatch) else [main]
 
     def obstacle(self, batch: Batch) -> str | None:
         steps: list[Step | type[Step]] = [*NORMALIZATIONS[self.normalize], *self.step_types(batch)]
         return next(filter(None, (step.obstacle(batch) for step in steps)), None)
 
     def learns_ranking(self, batch: Batch) -> bool:
-        return any(step.learns_ranking for step in self.step_types(batch))
+        return self.main_step(batch).learns_ranking
+
+    def changes_answer(self, batch: Batch) -> bool:
+        return self.main_step(batch).changes_answer
+
+    def could_learn_layout(self, batch: Batch) -> bool:
+        """It has a bias for each place among the options, and the model does not see their order."""
+        return (
+            self.main_step(batch).by_slot and isinstance(batch, OptionBatch) and batch.slots is Slots.NOTHING
+        )
 
     def fit(self, batch: Batch) -> list[Step]:
         steps = list(NORMALIZATIONS[self.normalize])
@@ -74,16 +70,13 @@ class Auto:
         normalizations = list(NORMALIZATIONS) if self.normalize == "none" else [self.normalize]
         if self.normalize == "none" and batch.features.get("lengths", np.ones(1)).max() <= 1:
             normalizations.remove("chars")  # letters: it would change nothing
-        unseen_slots = isinstance(batch, OptionBatch) and batch.slots is Slots.NOTHING
-        recipes = [
-            Recipe(method, normalize, self.guard)
-            for method in SIMPLEST_FIRST
-            for normalize in normalizations
-            if not (method == "vector" and unseen_slots)
+        sees_slots = not isinstance(batch, OptionBatch) or batch.slots is not Slots.NOTHING
+        recipes = []
+        for method in method_names():
             # A probe is slow to fit, and learns for itself what a normalisation would mend.
-            and not (method == "probe" and normalize != normalizations[0] and not unseen_slots)
-        ]
-        return [recipe for recipe in recipes if not recipe.obstacle(batch)]
+            only_one = Recipe(method).main_step(batch).reads_states and sees_slots
+            recipes += [Recipe(method, one, self.guard) for one in normalizations[: 1 if only_one else None]]
+        return [one for one in recipes if not one.could_learn_layout(batch) and not one.obstacle(batch)]
 
     def obstacle(self, batch: Batch) -> str | None:
         return Recipe("platt", self.normalize).obstacle(batch)
@@ -94,39 +87,68 @@ class Auto:
         several = len({recipe.normalize for recipe in candidates}) > 1
         return several or any(recipe.learns_ranking(batch) for recipe in candidates)
 
-    def choose(self, batch: Batch) -> Recipe:
-        simplest, *others = candidates = self.candidates(batch)
-        if not others or not can_cross_fit(batch):
-            return simplest
-        losses = {recipe: cross_fit(recipe, batch).log_losses()[batch.once] for recipe in candidates}
-        clear = ndtri(1 - FALSE_GAIN / len(others))
-        better = [recipe for recipe in others if _lead(losses[recipe], losses[simplest]) > clear]
-        if not better:
-            return simplest
-        best = min(better, key=lambda recipe: losses[recipe].mean())
-        return next(recipe for recipe in better if _lead(losses[best], losses[recipe]) < 1)
-
-    def fit(self, batch: Batch) -> list[Step]:
-        return self.choose(batch).fit(batch)
+    def changes_answer(self, batch: Batch) -> bool:
+        return isinstance(batch, OptionBatch)
 
 
-def recipe_for(method: str, normalize: str = "none", guard: bool = True) -> Recipe | Auto:
-    return Auto(normalize, guard) if method == AUTO else Recipe(method, normalize, guard)
+Method = Recipe | Auto
+
+
+def method_for(name: str, normalize: str = "none", guard: bool = True) -> Method:
+    return Auto(normalize, guard) if name == AUTO else Recipe(name, normalize, guard)
 
 
 def can_cross_fit(batch: Batch) -> bool:
     return batch.once.sum() >= MIN_QUESTIONS and len(np.unique(batch.folds)) > 1
 
 
-def cross_fit(recipe: Recipe | Auto, batch: Batch) -> Batch:
-    """The batch with each question calibrated by a fit on the other folds."""
-    values = np.empty_like(batch.values)
-    for fold in range(FOLDS):
-        held_out = batch.folds == fold
-        if held_out.any():
-            steps = recipe.fit(batch.take(~held_out))
-            values[held_out] = apply_all(steps, batch.take(held_out)).values
-    return batch.with_values(values)
+class Fitter:
+    """Fits methods on some of one batch's folds. Nested choices need the same fits, so each is made once."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self._steps: dict[tuple[Recipe, frozenset[int]], list[Step]] = {}
+        self._choices: dict[tuple[Auto, frozenset[int]], Recipe] = {}
+
+    def recipe(self, method: Method, folds: frozenset[int] = ALL_FOLDS) -> Recipe:
+        """`auto` sees the labels of these folds only."""
+        if isinstance(method, Recipe):
+            return method
+        if (method, folds) not in self._choices:
+            self._choices[method, folds] = self._choose(method, folds)
+        return self._choices[method, folds]
+
+    def steps(self, method: Method, folds: frozenset[int] = ALL_FOLDS) -> list[Step]:
+        recipe = self.recipe(method, folds)
+        if (recipe, folds) not in self._steps:
+            self._steps[recipe, folds] = recipe.fit(self._within(folds))
+        return self._steps[recipe, folds]
+
+    def out_of_fold(self, method: Method, folds: frozenset[int] = ALL_FOLDS) -> Batch:
+        """The questions of these folds, each calibrated by a fit on the others among them."""
+        batch = self._within(folds)
+        values = np.empty_like(batch.values)
+        for fold in np.unique(batch.folds).tolist():
+            held_out = batch.folds == fold
+            values[held_out] = apply_all(self.steps(method, folds - {fold}), batch.take(held_out)).values
+        return batch.with_values(values)
+
+    def _within(self, folds: frozenset[int]) -> Batch:
+        return self.batch if folds == ALL_FOLDS else self.batch.take(np.isin(self.batch.folds, list(folds)))
+
+    def _choose(self, auto: Auto, folds: frozenset[int]) -> Recipe:
+        """The simplest, unless another is clearly better; then the simplest that is as good as the best."""
+        batch = self._within(folds)
+        simplest, *others = candidates = auto.candidates(batch)
+        if not others or not can_cross_fit(batch):
+            return simplest
+        losses = {recipe: self.out_of_fold(recipe, folds).log_losses()[batch.once] for recipe in candidates}
+        clear = ndtri(1 - FALSE_GAIN / len(others))
+        better = [recipe for recipe in others if _lead(losses[recipe], losses[simplest]) > clear]
+        if not better:
+            return simplest
+        best = min(better, key=lambda recipe: losses[recipe].mean())
+        return next(recipe for recipe in better if _lead(losses[best], losses[recipe]) < 1)
 
 
 def _lead(losses: np.ndarray, rival: np.ndarray) -> float:

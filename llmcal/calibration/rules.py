@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
 from llmcal.stats.batch import Batch
 
@@ -17,24 +17,22 @@ class Abstention:
     max_error: Share
     delta: Share
     threshold: float | None  # answer at this rank or above; None: never answer
-    n: int  # questions that set the guarantee
-    answered: int
-    errors: int
+    n: NonNegativeInt  # questions that set the guarantee
+    answered: NonNegativeInt
+    errors: NonNegativeInt
     questions_needed: int | None = None  # about how many, in all, would reach the target
     ranking: Ranking = "confidence"
 
     def __post_init__(self) -> None:
         if self.ranking == "confidence" and not 0 <= (self.threshold or 0) <= 1:
             raise ValueError("a threshold on confidence must lie from 0 to 1")
+        if not self.errors <= self.answered <= self.n:
+            raise ValueError("there can be no more errors than answers, nor more answers than questions")
 
     def abstains(self, raw: Batch, calibrated: Batch) -> np.ndarray:
         if self.threshold is None:
             return np.ones(len(raw), bool)
-        return ranks(self.ranking, raw, calibrated) < self.threshold
-
-
-def ranks(ranking: Ranking, raw: Batch, calibrated: Batch) -> np.ndarray:
-    return calibrated.confidence if ranking == "confidence" else raw.log_odds()
+        return (calibrated.confidence if self.ranking == "confidence" else raw.log_odds()) < self.threshold
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ class Costs:
 class Conformal:
     coverage: Share
     threshold: Annotated[float, Field(ge=0, le=1)]
-    n: int
+    n: NonNegativeInt
 
     def sets(self, calibrated: Batch) -> np.ndarray:
         """(n, K): the top answer, and every option with the threshold's probability or more."""

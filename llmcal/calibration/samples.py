@@ -36,8 +36,8 @@ def labelled(scores: Scores, sampling_temperature: float = 1.0) -> Labelled:
         raise LlmcalError(f"every question was set aside: {first_few(set(scores.features['set_aside']), 2)}")
     usable = scores if answered.all() else scores.take(answered)
     whole = replace(to_batch(usable, sampling_temperature), rows=np.flatnonzero(answered))
-    if "fold_key" in usable.features:
-        keys = np.array([int(key or "0", 16) for key in usable.features["fold_key"]], np.uint64)
+    if (found := usable.question_keys()) is not None:
+        keys = np.array([int(key or "0", 16) for key in found], np.uint64)
         whole = replace(whole, features=whole.features | {QUESTION_KEY: keys})
     ordered = _in_folds(whole, usable)
     pooled = whole.take(np.concatenate([rows for rows, _ in ordered.values()]))

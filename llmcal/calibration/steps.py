@@ -12,11 +12,23 @@ from llmcal.stats.batch import Batch, OptionBatch
 
 
 class Step:
-    name: ClassVar[str]
+    name: ClassVar[str]  # in a stored calibrator
+    method: ClassVar[str] = ""  # the --method that it serves
+    about: ClassVar[str] = ""  # what that method does, for the report
+    follows_temperature: ClassVar[bool] = (
+        False  # it sets only the answer's confidence, and T the others' shares
+    )
+    reads_states: ClassVar[bool] = False  # the model's hidden states, which makes it slow to fit
+    has_more_to_go_by: ClassVar[bool] = False  # it reads something beside the options' scores
     changes_answer: ClassVar[bool] = False
     by_slot: ClassVar[bool] = False  # it learns something for each label, so their order matters
     # A fit of it can change which of two questions is the surer, beyond what the raw scores say.
     learns_ranking: ClassVar[bool] = False
+
+    @classmethod
+    def suits(cls, batch: Batch) -> bool:
+        """Of the steps that serve one method, the first that suits the questions is taken."""
+        return True
 
     @classmethod
     def obstacle(cls, batch: Batch) -> str | None:

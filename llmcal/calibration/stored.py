@@ -1,15 +1,18 @@
 """Read a calibrator from its file, of any version, and refuse one that was edited into nonsense."""
 
+import sys
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from pydantic import ConfigDict, ValidationError, create_model
 
 from llmcal.calibration.calibrator import FORMAT_VERSION, Calibrator, Fit
-from llmcal.calibration.recipes import AUTO, METHODS, STEPS
-from llmcal.calibration.steps import NORMALIZATIONS, Step
+from llmcal.calibration.recipes import AUTO, STEPS, method_names
+from llmcal.calibration.steps import NORMALIZATIONS, LessPrior, PerCharacter, Step
 from llmcal.errors import LlmcalError, first_line, require_choice
 from llmcal.record import provenance
+from llmcal.record.arrays import check_prompt
 from llmcal.record.files import PathLike, read_versioned_json
 from llmcal.record.scores import Kind
 
@@ -22,13 +25,15 @@ def load_calibrator(path: PathLike) -> Calibrator:
         raise LlmcalError(f"{path} is not a calibrator: `llmcal fit` makes one")
     stated_temperature = content.pop("calibration_temperature", None)
     try:
-        require_choice("method", content["method"], [*METHODS, AUTO])
+        require_choice("method", content["method"], [*method_names(), AUTO])
         require_choice("normalize", content["normalize"], NORMALIZATIONS)
         if content.pop("format_version") == 1:
             content = _from_version_1(content)
         calibrator = _parsed(Calibrator, content)
         pooled = _with_steps(calibrator.pooled) if calibrator.pooled else None
         tasks = {task: _with_steps(fit) for task, fit in calibrator.tasks.items()}
+        for prompt in calibrator.prompts_for(None):
+            check_prompt(prompt)
     except ValidationError as error:
         fault = error.errors()[0]
         place = ".".join(map(str, fault["loc"][1:]))
@@ -50,6 +55,14 @@ def load_calibrator(path: PathLike) -> Calibrator:
     return calibrator
 
 
+def is_calibrator(path: PathLike) -> bool:
+    """Of any version, sound or not."""
+    try:
+        return {"method", "pooled"} <= read_versioned_json(path, sys.maxsize).keys()
+    except LlmcalError:
+        return False
+
+
 def as_calibrator(calibrator: Calibrator | PathLike) -> Calibrator:
     return calibrator if isinstance(calibrator, Calibrator) else load_calibrator(calibrator)
 
@@ -61,14 +74,31 @@ def _parsed(kind: type, content: Any) -> Any:
 
 
 def _with_steps(fit: Fit) -> Fit:
+    kinds: list[type[Step]] = [PerCharacter, LessPrior, *STEPS]
+    known = {kind.name: kind for kind in kinds}
     steps: list[Step] = []
     for stored in fit.steps:
         fields = dict(stored)
-        require_choice("a step", name := fields.pop("step"), STEPS)
-        steps.append(_parsed(STEPS[name], fields))
+        require_choice("a step", name := fields.pop("step"), known)
+        steps.append(_parsed(known[name], fields))
     if not steps:
         raise LlmcalError("a fit has no steps")
+    _check_figures(fit)
+    biases = getattr(steps[-1], "biases", None)
+    if biases and fit.option_names and len(biases) != len(fit.option_names):
+        raise LlmcalError(f"it has {len(fit.option_names)} option names for {len(biases)} options")
     return replace(fit, steps=steps)
+
+
+def _check_figures(fit: Fit) -> None:
+    if fit.n_fitted > fit.n:
+        raise LlmcalError("n_fitted is more than n")
+    for stage in ("before", "after") if fit.out_of_sample is not None else ():
+        for name, most in {"accuracy": 1, "confidence": 1, "ece": 1, "brier": 2, "nll": np.inf}.items():
+            if not 0 <= (value := (fit.out_of_sample or {})[stage][name]) <= most:
+                raise LlmcalError(f"out_of_sample.{stage}.{name} cannot be {value}")
+    if fit.seen and fit.seen.answers and fit.option_names and len(fit.seen.answers) != len(fit.option_names):
+        raise LlmcalError("seen.answers must have one share for each option")
 
 
 def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:

@@ -123,7 +123,8 @@ def parser() -> ArgumentParser:
             f"--model {MODEL} --task starter --out runs/smol",
         ),
     ):
-        add = command(name, about, example, for_scoring.RunConfig)
+        command(name, about, example, for_scoring.RunConfig)
+        add = commands.choices[name].add_argument_group("a config").add_argument
         add("--config", metavar="FILE", help="these settings as YAML, or a shipped config's name; flags win")
 
     add = command(

@@ -88,7 +88,7 @@ def predict(calibrator: str, source: str, out: str, **flags: Any) -> None:
 
 
 def check(calibrator: str, sources: list[str], **flags: Any) -> int:
-    result = llmcal.check(calibrator, sources[0], **flags)
+    result = llmcal.check(calibrator, sources, **flags)
     where = (
         f"Wrote {Path(flags['out'], 'check.html')}, and beside it check.json"
         if "out" in flags

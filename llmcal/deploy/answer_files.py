@@ -1,167 +1,221 @@
-"""What a calibrator answered on new data, with any labels, whatever kind of source that came from."""
+"""Answers on disk: the service's log as it is written, and any file of answers as it is read back."""
 
-from dataclasses import dataclass, replace
+import gzip
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import cache
+from itertools import islice
 from pathlib import Path
+from string import ascii_uppercase as LETTERS
 from typing import Any
 
 import numpy as np
 
 from llmcal.calibration.calibrator import Calibrator
-from llmcal.deploy.predict import apply_to, prediction_columns
-from llmcal.errors import LlmcalError, first_few, warn
-from llmcal.importers.columns import CALIBRATOR_COLUMN, CORRECT, LABEL
-from llmcal.importers.sources import Source
-from llmcal.labels.keys import read_key
-from llmcal.questions.layout import ANSWER
-from llmcal.record.scores import Kind
+from llmcal.errors import LlmcalError, first_few, first_line, warn
+from llmcal.labels.readings import READINGS, by_text
+from llmcal.record.answers import CALIBRATOR_COLUMN, NO_ANSWER, Answers
+from llmcal.record.files import PathLike, check_version, digest
+from llmcal.record.scores import Kind, repeat_keys
 from llmcal.tabular import numbers
-from llmcal.tabular.cells import truth
-from llmcal.tabular.reading import SUFFIXES, NoHeaderError, from_columns, read_table
+from llmcal.tabular.cells import cell_text, structured, truth
+from llmcal.tabular.reading import SUFFIXES, from_columns, read_table
 from llmcal.tabular.table import Table
+from llmcal.tabular.writing import written_texts
 
-LABEL_FLAGS = ("answer_key", "answer_format", "label_column", "answer_column", "correct_column")
-CUT_LINE = "not valid JSON"
-
-
-@dataclass(frozen=True)
-class Sheet:
-    table: Table  # with the columns that `predict` writes
-    confidence: np.ndarray  # (n,); NaN where there is no answer
-    abstain: np.ndarray  # (n,)
-    labels: list[str]  # as written; empty where there is none
-    are_marks: bool  # they say right or wrong, and do not give the right answer
-    by_key: bool
-    keys: list[str] | None  # equal for repeats of a question
-
-    def texts(self, name: str) -> list[str]:
-        return self.table.texts(name) if name in self.table.names else [""] * len(self.table)
+LOG_VERSION = 1
+LINES_AT_ONCE = 50_000
+ALWAYS_LOGGED = ("task", "id", "answer", "confidence", "abstain", "answer_set", CALIBRATOR_COLUMN)
+USERS_TEXT = ("question", "problem", "answer_text", "options")
 
 
-def read_sheet(calibrator: Calibrator, source: Source, flags: dict[str, Any]) -> Sheet:
-    labelling = {name: flags.pop(name) for name in LABEL_FLAGS if name in flags}
-    table = (
-        None
-        if flags.get("model") or flags.get("base_url")
-        else _predictions(calibrator, source, bool(flags.get("force")))
+class Log:
+    """A JSON line for each answer."""
+
+    def __init__(self, path: PathLike, with_text: bool) -> None:
+        self.path, self.with_text = Path(path), with_text
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.append([])
+        except OSError as error:
+            raise LlmcalError(f"cannot write {self.path}: {error.strerror}") from error
+
+    def entries(self, name: str, calibrator: Calibrator, answers: Answers) -> list[dict[str, Any]]:
+        """The answers' `others` are logged as they are."""
+        time = datetime.now(UTC).isoformat(timespec="milliseconds")
+        entries = []
+        for row in range(len(answers)):
+            # A calibrator's own labels are no user's text. Other options go by their letters.
+            has_labels = any(prompt.labels for prompt in calibrator.prompts_for(answers.tasks[row]))
+            one = answers.take(np.array([row]))
+            cells = {key: column[0] for key, column in one.columns(by_letter=not has_labels).items()}
+            kept = {*ALWAYS_LOGGED, *answers.others, *(USERS_TEXT if self.with_text else ())}
+            if not self.with_text and (one.options is None or not one.options[0]):
+                kept.remove("answer")  # an open answer is free text
+            entry = {"format_version": LOG_VERSION, "time": time, "name": name, "abstain": one.row(0).abstain}
+            entries.append(entry | {key: cell for key, cell in cells.items() if key in kept})
+        return entries
+
+    def append(self, entries: list[dict[str, Any]]) -> None:
+        """The file is opened anew each time, so that it can be moved away while the service runs."""
+        lines = "".join(json.dumps(entry) + "\n" for entry in entries)
+        with self.path.open("a+b") as file:
+            if file.seek(0, os.SEEK_END):
+                file.seek(-1, os.SEEK_END)
+                lines = lines if file.read(1) == b"\n" else "\n" + lines  # a kill cut the last line short
+            file.write(lines.encode())
+
+
+def is_log(source: object) -> bool:
+    """Also under the names that rotation gives, such as answers.jsonl.2.gz. A new log is empty."""
+    if not isinstance(source, str | os.PathLike) or ".jsonl" not in Path(source).name.lower():
+        return False
+    if not Path(source).is_file():
+        return False
+    first = [entry for _, entry in islice(_entries(source), 3)]
+    return not first or any(
+        entry and {"format_version", "time", CALIBRATOR_COLUMN} <= entry.keys() for entry in first
     )
-    keys = None
-    if table is None:
-        predicted = apply_to(calibrator, source, **flags)
-        columns = prediction_columns(calibrator, predicted, with_probabilities=False)
-        table = from_columns(
-            source if isinstance(source, str | Path) else "the scores", list(columns.items())
-        )
-        stored = predicted.scores.features.get("fold_key")
-        keys = None if stored is None or not all(stored) else list(stored)
-    elif "question" in table.names:
-        parts = [
-            table.texts(key)
-            for key in table.names
-            if key in ("question", "options", "context", *_context(calibrator))
-        ]
-        keys = list(map(str, zip(*parts, strict=True)))
-    confidence = numbers.with_gaps(table, "confidence")
-    table.flag((confidence < 0) | (confidence > 1), "its confidence lies outside 0 to 1")
-    abstain = _abstentions(table) | np.isnan(confidence)
-    table.refuse_problems()
-    sheet = Sheet(table, confidence, abstain, [""] * len(table), False, False, keys)
-    return _with_labels(sheet, calibrator, labelling)
 
 
-def _context(calibrator: Calibrator) -> list[str]:
-    return [column for prompt in calibrator.prompts_for(None) for column in prompt.context_columns]
+def log_tables(path: PathLike) -> Iterator[Table]:
+    """In parts, so that a log of any length takes little memory."""
+    entries, cut = _entries(path), []
+    while part := list(islice(entries, LINES_AT_ONCE)):
+        cut += [number for number, entry in part if entry is None]
+        if whole := [(number, entry) for number, entry in part if entry is not None]:
+            for version in {entry.get("format_version", LOG_VERSION) for _, entry in whole}:
+                check_version(path, version, LOG_VERSION)
+            keys = dict.fromkeys(key for _, entry in whole for key in entry)
+            table = from_columns(path, [(key, [entry.get(key) for _, entry in whole]) for key in keys])
+            yield replace(table, unit="line", numbers=[number for number, _ in whole])
+    if cut:  # a service that is killed may leave half a line, of an answer that it never sent
+        warn(f"{path}: line {first_few(cut)} was cut short, as when the service is killed, and is left out")
 
 
-def _predictions(calibrator: Calibrator, source: Source, force: bool) -> Table | None:
-    """The output of `predict` or the service's log, which must not be calibrated again. Else None."""
-    if (
-        not isinstance(source, str | Path)
-        or Path(source).suffix.lower() not in SUFFIXES
-        or not Path(source).is_file()
-    ):
+def answers_table(source: object) -> Table | None:
+    """The source as a table, if `predict` wrote it."""
+    if not isinstance(source, str | os.PathLike) or Path(source).suffix.lower() not in SUFFIXES:
         return None
     try:
-        table = read_table(source, _is_predictions)
-    except (NoHeaderError, LlmcalError):  # another kind of source, whose own reader names its faults
+        return read_table(source, holds_answers)
+    except LlmcalError:  # another kind of source, whose own reader names its faults
         return None
-    _forgive_cut_lines(table)
-    if CALIBRATOR_COLUMN not in table.names:
-        warn(f"{source} is taken for the output of `predict` with this calibrator, which it does not name")
-        return table
-    ours = [place for place, name in enumerate(table.texts(CALIBRATOR_COLUMN)) if name == calibrator.digest]
-    if not ours and not force:
-        raise LlmcalError(
-            f"{source} holds the answers of another calibrator than this one. Pass --force to judge them by "
-            "its promises"
-        )
-    if ours and len(ours) < len(table):
-        warn(
-            f"{len(table) - len(ours):,} of the {len(table):,} rows in {source} are another calibrator's, "
-            "and are left out"
-        )
-        columns = {
-            key: [cells[place] for place in ours] for key in table.columns for cells in [table.cells(key)]
-        }
-        return replace(table, numbers=[table.numbers[place] for place in ours], columns=dict(columns))
-    return table
 
 
-def _is_predictions(keys: list[str]) -> bool:
+def holds_answers(keys: list[str]) -> bool:
+    """By a table's columns."""
+    return "confidence" in keys and (CALIBRATOR_COLUMN in keys or _is_of_version_1(keys))
+
+
+def _is_of_version_1(keys: list[str]) -> bool:
+    """`predict` did not name the calibrator then, so only its layout shows what such a file is."""
     has_probabilities = "answer" in keys and any(key.startswith("prob_") for key in keys)
-    written_by_predict = keys[:2] == ["task", "id"] and ("abstain" in keys or has_probabilities)
-    return "confidence" in keys and (CALIBRATOR_COLUMN in keys or written_by_predict)
+    return keys[:2] == ["task", "id"] and ("abstain" in keys or has_probabilities)
 
 
-def _forgive_cut_lines(table: Table) -> None:
-    """A service that is killed may leave half a line, of an answer that it never sent."""
-    cut = [number for number, cause in table.problems if cause.startswith(CUT_LINE)]
-    if cut and "time" in table.names:
-        table.problems = [problem for problem in table.problems if problem[0] not in cut]
-        warn(
-            f"{table.path}: line {first_few(cut)} was cut short, as when the service is killed, and is left "
-            "out"
-        )
+def read_answers(table: Table, calibrator: Calibrator, is_traffic: bool = False) -> Answers:
+    """The reverse of `Answers.columns`, less the probabilities. In traffic, a repeat is one more question."""
+
+    def texts(key: str) -> np.ndarray | None:
+        return np.array(written_texts(table, key), object) if key in table.names else None
+
+    n = len(table)
+    confidence = numbers.with_gaps(table, "confidence")
+    table.flag((confidence < 0) | (confidence > 1), "its confidence lies outside 0 to 1")
+    abstain = _abstentions(table)
+    table.refuse_problems()
+    tasks, ids, written = texts("task"), texts("id"), texts("answer")
+    tasks = np.full(n, next(iter(calibrator.prompts)), object) if tasks is None else tasks
+    ids = np.arange(n) if ids is None else ids
+    options = _options(table, calibrator, tasks)
+    slot = cache(_letter_slot if "answer_text" in table.names else _named_slot)
+    if calibrator.kind is Kind.CONFIDENCE and "answer_text" in table.names:
+        written = texts("answer_text")
+    answers, sets = np.where(np.isnan(confidence), NO_ANSWER, 0), None
+    if calibrator.kind is Kind.OPTIONS and options is not None and written is not None:
+        answers = np.array([slot(text, listed) for text, listed in zip(written, options, strict=True)])
+    if options is not None and "answer_set" in table.names:
+        sets = np.zeros((n, max(map(len, options)) + 1), bool)  # the last column takes NO_ANSWER
+        for row, cell in enumerate(table.cells("answer_set")):
+            sets[row, [slot(cell_text(name), options[row]) for name in structured(cell) or ()]] = True
+    return Answers(
+        calibrator=calibrator.digest,
+        kind=calibrator.kind,
+        tasks=tasks,
+        ids=ids,
+        answers=answers,
+        confidence=confidence,
+        probabilities=np.zeros((n, 0)),
+        problems=np.full(n, None, object),
+        abstain=abstain | np.isnan(confidence),
+        answer_sets=None if sets is None else sets[:, :-1],
+        options=options,
+        texts=written if calibrator.kind is Kind.CONFIDENCE else None,
+        questions=texts("question"),
+        question_keys=None if is_traffic else repeat_keys(tasks, ids, _text_keys(table, calibrator)),
+    )
+
+
+def _entries(path: PathLike) -> Iterator[tuple[int, dict[str, Any] | None]]:
+    """Each line's number, and its content or None."""
+    try:
+        with gzip.open(path) if str(path).endswith(".gz") else open(path, "rb") as file:
+            for number, line in enumerate(file, 1):
+                if line.strip():
+                    yield number, _entry(line)
+    except (OSError, EOFError) as error:
+        raise LlmcalError(f"cannot read {path}: {first_line(error)}") from error
+
+
+def _entry(line: bytes) -> dict[str, Any] | None:
+    try:
+        entry = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return entry if isinstance(entry, dict) else None
 
 
 def _abstentions(table: Table) -> np.ndarray:
     if "abstain" not in table.names:
         return np.zeros(len(table), bool)
-    values = [truth(text) for text in table.texts("abstain")]
-    table.problems += [
-        (n, "abstain is neither true nor false")
-        for n, value in zip(table.numbers, values, strict=True)
-        if value is None
-    ]
+    values = list(map(cache(truth), table.texts("abstain")))
+    table.flag(np.array([value is None for value in values]), "abstain is neither true nor false")
     return np.array(values, bool)
 
 
-def _with_labels(sheet: Sheet, calibrator: Calibrator, flags: dict[str, Any]) -> Sheet:
-    table = sheet.table
-    if path := flags.get("answer_key"):
-        key = read_key(
-            path[-1] if isinstance(path, list) else path, sheet.texts("id"), sheet.texts("task"), whole=False
-        )
-        return replace(sheet, labels=key.texts, are_marks=key.says_correct, by_key=True)
-    for flag in ("correct_column", "label_column", "answer_column"):
-        if name := flags.get(flag):
-            column = table.column([f"input_{name}"]) or table.required(name, "--" + flag.replace("_", "-"))
-            return replace(sheet, labels=table.texts(column), are_marks=flag == "correct_column")
-    remembered = calibrator.run.columns
-    marks = [(name, True) for name in (remembered.get("correct_column"), *CORRECT[0], *CORRECT[1]) if name]
-    names = [
-        remembered.get("label_column"),
-        remembered.get("answer_column"),
-        *LABEL[0],
-        *ANSWER[0],
-        *LABEL[1],
-        *ANSWER[1],
-    ]
-    labels = [(name, False) for name in names if name]
-    for name, are_marks in marks + labels if calibrator.kind is Kind.CONFIDENCE else labels + marks:
-        # The column `answer` is the model's own.
-        found = table.column([f"input_{name}"])
-        if not found and name.casefold() != "answer":
-            found = table.column([name])
-        if found and any(table.texts(found)):
-            return replace(sheet, labels=table.texts(found), are_marks=are_marks)
-    return sheet
+def _options(table: Table, calibrator: Calibrator, tasks: np.ndarray) -> np.ndarray | None:
+    """(n,) tuples: from the file if it lists them, and else the calibrator's labels, or letters."""
+    named = tuple(table.names[key][len("prob_") :] for key in table.names if key.startswith("prob_"))
+    shared = {task: tuple(calibrator.fit_for(task).option_names or named or LETTERS) for task in set(tasks)}
+    if named and calibrator.kind is Kind.OPTIONS and "answer_text" not in table.names:
+        shared = dict.fromkeys(shared, named)
+    if "options" in table.names:
+        own = [tuple(map(cell_text, structured(cell) or ())) for cell in table.cells("options")]
+        return np.fromiter((listed or shared[task] for listed, task in zip(own, tasks, strict=True)), object)
+    if calibrator.kind is Kind.CONFIDENCE and not any(
+        prompt.labels for prompt in calibrator.prompts_for(None)
+    ):
+        return None
+    return np.fromiter((shared[task] for task in tasks), object)
+
+
+def _letter_slot(written: str, options: tuple[str, ...]) -> int:
+    slot = READINGS["letter"](written, options)
+    return NO_ANSWER if slot is None else slot
+
+
+def _named_slot(written: str, options: tuple[str, ...]) -> int:
+    slot = by_text(written, options)
+    return _letter_slot(written, options) if slot is None else slot
+
+
+def _text_keys(table: Table, calibrator: Calibrator) -> np.ndarray | None:
+    if "question" not in table.names:
+        return None
+    context = [column for prompt in calibrator.prompts_for(None) for column in prompt.context_columns]
+    parts = [table.texts(key) for key in table.names if key in ("question", "options", "context", *context)]
+    return np.array([digest(row) for row in zip(*parts, strict=True)], object)

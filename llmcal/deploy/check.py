@@ -1,77 +1,86 @@
 """Judge a stored calibrator, unchanged, on new data."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
-from llmcal.calibration.calibrator import Calibrator, Fit
+from llmcal.calibration.calibrator import Calibrator
 from llmcal.calibration.stored import as_calibrator
-from llmcal.deploy.answer_files import Sheet, read_sheet
-from llmcal.deploy.marking import Marks, answer_slots, mark
-from llmcal.errors import LlmcalError
+from llmcal.deploy.answer_files import answers_table, is_log, log_tables, read_answers
+from llmcal.deploy.judging import ALPHA, NewTraffic, promises_of
+from llmcal.deploy.predict import answers_to, asks_a_model
+from llmcal.errors import LlmcalError, flag, warn
 from llmcal.importers.sources import Source, paths_among
+from llmcal.labels.keys import CORRECT, LABEL, Key, Labels, read_keys
+from llmcal.labels.marking import Marker, option_texts
+from llmcal.questions.layout import ANSWER
+from llmcal.record.answers import CALIBRATOR_COLUMN, Answers, joined
+from llmcal.record.features import OTHER, UNLABELLED
 from llmcal.record.files import PathLike, check_writable, keep_inputs
-from llmcal.record.prompts import option_name
+from llmcal.record.scores import Kind
 from llmcal.report.checked import FORMAT_VERSION, Check, Drift, Promise, Status
-from llmcal.stats import drift, promises
-from llmcal.stats.batch import SEED
-from llmcal.stats.metrics import binned
+from llmcal.settings.flag import changed, without_effect
+from llmcal.settings.for_results import CheckSettings, IncludedTemperature, TableColumns
+from llmcal.settings.for_scoring import ModelSettings, QuestionColumns
+from llmcal.settings.validation import settled
+from llmcal.tabular.reading import from_columns
+from llmcal.tabular.table import Table
 
-ALPHA = 0.05  # all the tests share it
-WIDEST_MARGIN = 0.05
-DRIFT_SIZE = 0.05
-FEWEST_FOR_ECE = 30
+LABEL_FLAGS = ("correct_column", "label_column", "answer_column")
 
 
 def check(
     calibrator: Calibrator | PathLike,
-    source: Source,
+    source: Source | Sequence[PathLike],
     *,
+    model: Any = None,
+    tokenizer: Any = None,
     out: PathLike | None = None,
-    margin: float | None = None,
-    drift_size: float = DRIFT_SIZE,
-    **settings: Any,
+    **settings: Unpack[CheckSettings],
 ) -> Check:
     """With labels: whether its promises hold. Without: whether the traffic has drifted from what it saw.
 
-    `source` is what `predict` takes, its output, or the service's log.
+    `source` is what `predict` takes, its output, or one or more of the service's logs.
     """
-    for name, value in (("margin", margin), ("drift_size", drift_size)):
-        if value is not None and not 0 <= value < 1:
-            raise LlmcalError(f"{name} must lie from 0 to 1, not {value}")
+    settings = settled(CheckSettings, settings)
+    sources: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
     if out:
-        keep_inputs([Path(out, "check.json")], paths_among([calibrator, source]))
+        keep_inputs([Path(out, "check.json")], paths_among([calibrator, *sources]))
         check_writable(Path(out, "check.json"))
-    fitted = as_calibrator(calibrator)
-    sheet = read_sheet(fitted, source, dict(settings))
-    marks = mark(sheet, fitted, settings.get("answer_format"))
-    groups = _groups(fitted, sheet, marks)
-    tested = _promises(groups, sheet, marks, margin) if marks.labelled.any() else []
-    shifts = _drift(groups, sheet, fitted, drift_size)
-    if not marks.labelled.any() and not shifts:
-        raise LlmcalError(
-            "this calibrator is from an older llmcal, and does not record the traffic that it saw, so drift "
-            "cannot be told. Give labels with --answer-key, or fit it again"
-        )
-    if marks.labelled.any():
-        statuses = {test["verdict"] for test in tested}
-        verdict = Status.HOLDS if statuses == {Status.HOLDS} else Status.TOO_FEW
-        verdict = Status.BROKEN if Status.BROKEN in statuses else verdict
-    else:
-        verdict = Status.DRIFT if any(shift["drifted"] for shift in shifts) else Status.NO_DRIFT
-    needed = [test["more_labels"] for test in tested if test["more_labels"]]
+    fitted, keys = as_calibrator(calibrator), read_keys(settings)
+    if keys:
+        without_effect([name for name in LABEL_FLAGS if settings.get(name)], "with --answer-key")
+    prompt = next(iter(fitted.prompts_for(None)), None)
+    marker = Marker(settings, prompt, fitted.run.columns.get("answer_format"), takes_unknown=True)
+    traffic, in_keys, marked = NewTraffic(fitted), [], []
+    for answers, table in _parts(fitted, sources, model, tokenizer, settings):
+        traffic.add(answers)
+        if keys:
+            in_keys.append(answers.take(_in_keys(answers, keys)))
+        else:
+            marked.append(_marked(answers, _label_column(table, fitted, settings), marker))
+    if not traffic.n:
+        raise LlmcalError(f"{sources[0]} holds no answers yet")
+    marked = marked or _by_keys(joined(in_keys), keys, marker)
+    labelled = joined(marked)
+    tests = promises_of(fitted, labelled, settings["margin"]) if len(labelled) else []
+    shifts = traffic.shifts(settings["drift_size"])
+    verdict = _verdict(tests, shifts)
+    needed = [test["more_labels"] for test in tests if test["more_labels"]]
     result = Check(
         format_version=FORMAT_VERSION,
         verdict=verdict.value,
         calibrator=fitted.digest,
-        n=len(sheet.confidence),
-        labelled=int(marks.labelled.sum()),
-        unknown_labels=marks.unknown,
+        n=traffic.n,
+        labelled=len(labelled),
+        unknown_labels=int(np.sum(labelled.labels == OTHER)),
         more_labels=max(needed) if needed and verdict is Status.TOO_FEW else None,
         alpha=ALPHA,
-        tests=tested,
-        drift_size=drift_size,
+        tests=tests,
+        drift_size=settings["drift_size"],
         drift=shifts,
     )
     if out:
@@ -79,133 +88,115 @@ def check(
     return result
 
 
-def _groups(calibrator: Calibrator, sheet: Sheet, marks: Marks) -> list[tuple[str | None, Fit, np.ndarray]]:
-    """Each fit, with its rows. Of repeats of a question one counts: a labelled one, if there is any."""
-    rows = np.random.default_rng(SEED).permutation(len(sheet.confidence))
-    rows = rows[np.argsort(~marks.labelled[rows], kind="stable")]
-    if sheet.keys is not None:
-        rows = rows[np.unique(np.array(sheet.keys, object)[rows], return_index=True)[1]]
-    if calibrator.pooled:
-        return [(None, calibrator.pooled, rows)]
-    tasks = np.array(sheet.texts("task"), object)[rows]
-    return [(task, calibrator.fit_for(task), rows[tasks == task]) for task in sorted(set(tasks))]
-
-
-def _promises(
-    groups: list[tuple[str | None, Fit, np.ndarray]], sheet: Sheet, marks: Marks, margin: float | None
-) -> list[Promise]:
-    plans = [
-        (task, fit, rows[marks.labelled[rows]], name)
-        for task, fit, rows in groups
-        for name, is_made in (
-            ("error", fit.abstention and fit.abstention.threshold is not None),
-            ("coverage", fit.conformal and marks.covered is not None),
-            ("calibration", fit.out_of_sample),
-        )
-        if is_made and marks.labelled[rows].any()
-    ]
-    if not plans:
+def _verdict(tests: list[Promise], shifts: list[Drift]) -> Status:
+    statuses = {test["verdict"] for test in tests}
+    if Status.BROKEN in statuses:
+        return Status.BROKEN
+    if statuses:
+        return Status.HOLDS if statuses == {Status.HOLDS} else Status.TOO_FEW
+    if not shifts:
         raise LlmcalError(
-            "this calibrator was fitted on too few questions to make any promise: fit it on 30 or more"
+            "this calibrator is from an older llmcal, and does not record the traffic that it saw, so drift "
+            "cannot be told. Give labels with --answer-key, or fit it again"
         )
-    tail, found = ALPHA / len(plans), []
-    for task, fit, rows, name in plans:
-        promise, allowed, tested = _test(name, fit, rows, sheet, marks, margin, tail)
-        status = Status.BROKEN if tested.broken else Status.HOLDS if tested.holds else Status.TOO_FEW
-        # With nothing to go by, three times as many is a guess at the least that could tell.
-        more = len(rows) * ((tested.growth or 4) - 1) if status is Status.TOO_FEW else 0
-        found.append(
-            Promise(
-                name=name,
-                task=task,
-                n=tested.n,
-                value=tested.value,
-                interval=tested.interval,
-                promise=promise,
-                margin=allowed,
-                verdict=status.value,
-                more_labels=int(float(f"{max(more, 10):.2g}")) if more else None,
+    return Status.DRIFT if any(shift["drifted"] for shift in shifts) else Status.NO_DRIFT
+
+
+def _parts(
+    calibrator: Calibrator, sources: list[Any], model: Any, tokenizer: Any, settings: CheckSettings
+) -> Iterator[tuple[Answers, Table]]:
+    """The answers, a part at a time, each beside the columns in which it may have labels."""
+    source, are_logs = sources[0], all(map(is_log, sources))
+    if len(sources) > 1 and not (
+        are_logs and len({Path(path).resolve() for path in sources}) == len(sources)
+    ):
+        raise LlmcalError("only the service's logs can be checked together, and each of them once")
+    asks = asks_a_model(model, settings)
+    table = None if asks or are_logs else answers_table(source)
+    if asks or not (are_logs or table):
+        unlabelled: Any = {**settings, **dict.fromkeys(LABEL_FLAGS)}
+        answers = answers_to(calibrator, source, model, tokenizer, unlabelled)
+        yield (
+            answers,
+            from_columns(str(source), [(name, list(cells)) for name, cells in answers.others.items()]),
+        )
+        return
+    idle = changed(settings, ModelSettings, QuestionColumns, TableColumns, IncludedTemperature)
+    without_effect([name for name in idle if name not in LABEL_FLAGS], "on answers that were given already")
+    tables = [table] if table else (part for path in sources for part in log_tables(path))
+    for part in _own_rows(calibrator, tables, settings["force"]):
+        answers = read_answers(part, calibrator, is_traffic=are_logs)
+        part.names.pop("answer", None)  # that one is the model's own
+        yield answers, part
+
+
+def _own_rows(calibrator: Calibrator, tables: Iterator[Table] | list[Table], force: bool) -> Iterator[Table]:
+    """Less the answers of other calibrators. By force, a file that has only those is judged whole."""
+    own = others = 0
+    for table in tables:
+        if CALIBRATOR_COLUMN not in table.names:
+            warn(
+                f"{table.path} is taken for the output of `predict` with this calibrator, which it does not "
+                "name"
             )
-        )
-    return found
-
-
-def _test(
-    name: str, fit: Fit, rows: np.ndarray, sheet: Sheet, marks: Marks, margin: float | None, tail: float
-) -> tuple[float, float, promises.Tested]:
-    """The promise, as the most that may go wrong; its margin; and the test of it."""
-
-    def margin_for(promise: float) -> float:
-        return min(WIDEST_MARGIN, promise / 2) if margin is None else margin
-
-    if name == "error" and fit.abstention:
-        answered, promise = rows[~sheet.abstain[rows]], fit.abstention.max_error
-        errors = int((~marks.correct[answered]).sum())
-        return (
-            promise,
-            margin_for(promise),
-            promises.rate_within(errors, len(answered), promise, margin_for(promise), tail),
-        )
-    rows = rows[~np.isnan(sheet.confidence[rows])]
-    if name == "coverage" and fit.conformal and marks.covered is not None:
-        promise = promises.conformal_miss_rate(fit.conformal.coverage, fit.conformal.n, tail)
-        allowed, misses = margin_for(1 - fit.conformal.coverage), int((~marks.covered[rows]).sum())
-        return promise, allowed, promises.rate_within(misses, len(rows), promise, allowed, tail)
-    assert fit.out_of_sample
-    # The ECE at the fit was itself measured with noise, of at most this standard error.
-    promise = fit.out_of_sample["after"]["ece"] + 0.5 / np.sqrt(fit.n - fit.n_fitted or fit.n)
-    allowed = WIDEST_MARGIN if margin is None else margin
-    if len(rows) < FEWEST_FOR_ECE:
-        return (
-            float(promise),
-            allowed,
-            promises.Tested(len(rows), None, [0.0, 1.0], False, False, 200 / max(len(rows), 1)),
-        )
-    bins = binned(sheet.confidence[rows].round(12), marks.correct[rows])
-    return float(promise), allowed, promises.ece_within(bins, promise, allowed, tail)
-
-
-def _drift(
-    groups: list[tuple[str | None, Fit, np.ndarray]], sheet: Sheet, calibrator: Calibrator, size: float
-) -> list[Drift]:
-    compared = []  # task, what, the name of each share, before, now, sizes, how many unrelated shares
-    slots = (
-        np.array([-1 if slot is None else slot for slot in answer_slots(sheet, calibrator)])
-        if "answer" in sheet.table.names
-        else None
-    )
-    for task, fit, rows in groups:
-        if not (seen := fit.seen):
+            yield table
             continue
-        answered = rows[~np.isnan(sheet.confidence[rows])]
-        sizes = seen.n, len(answered)
-        if len(answered):
-            now = drift.shares_below(sheet.confidence[answered], np.array(seen.cuts))
-            compared.append(
-                (task, "confidence", [f"under {cut:.3f}" for cut in seen.cuts], seen.below, now, sizes, 1)
-            )
-        if seen.answers and slots is not None and len(answered):
-            count = len(seen.answers)
-            now = np.array([np.mean(slots[answered] == slot) for slot in range(count)])
-            names = fit.option_names or [option_name(slot) for slot in range(count)]
-            compared.append((task, "answers", names, seen.answers, now, sizes, count))
-        if seen.abstained is not None:
-            now = np.array([sheet.abstain[rows].mean()])
-            compared.append(
-                (task, "abstention", ["abstained"], [seen.abstained], now, (seen.n, len(rows)), 1)
-            )
-    found = []
-    for task, name, parts, before, now, sizes, unrelated in compared:
-        place, shift = drift.largest_shift(np.array(before), now, sizes, ALPHA / len(compared) / unrelated)
-        found.append(
-            Drift(
-                name=name,
-                task=task,
-                part=parts[place],
-                before=shift.before,
-                now=shift.now,
-                at_least=shift.at_least,
-                drifted=shift.at_least > size,
-            )
+        is_own = np.array(table.texts(CALIBRATOR_COLUMN), object) == calibrator.digest
+        is_own |= force and not own and not is_own.any()
+        own, others = own + int(is_own.sum()), others + int((~is_own).sum())
+        if is_own.any():
+            yield table.take(np.flatnonzero(is_own).tolist())
+    if others and not own:
+        raise LlmcalError(
+            f"{table.path} holds the answers of another calibrator than this one. Pass --force to judge them "
+            "by its promises"
         )
-    return found
+    if others:
+        warn(f"{others:,} of the {own + others:,} rows are another calibrator's, and are left out")
+
+
+def _in_keys(answers: Answers, keys: list[Key]) -> np.ndarray:
+    places = zip(*(key.places(answers.tasks, answers.ids) for key in keys), strict=True)
+    return np.array([any(place is not None for place in row) for row in places], bool)
+
+
+def _by_keys(answers: Answers, keys: list[Key], marker: Marker) -> list[Answers]:
+    """An answer that stands in two keys, or in two logs, has one id and so counts as one question."""
+    labels = [key.for_rows(list(answers.tasks), key.places(answers.tasks, answers.ids)) for key in keys]
+    answers = replace(
+        answers, question_keys=answers.ids if answers.question_keys is None else answers.question_keys
+    )
+    return [_marked(answers, one, marker) for one in labels]
+
+
+def _label_column(table: Table, calibrator: Calibrator, settings: CheckSettings) -> Labels | None:
+    for name in LABEL_FLAGS:
+        if given := str(settings.get(name) or ""):
+            column = table.column([f"input_{given}"]) or table.required(given, flag(name))
+            return Labels.beside(table, column, are_marks=name == "correct_column")
+    remembered = calibrator.run.columns
+    marks = [(name, True) for name in (remembered.get("correct_column"), *CORRECT[0], *CORRECT[1])]
+    names = [remembered.get("label_column"), remembered.get("answer_column"), *LABEL[0], *ANSWER[0]]
+    labels = [(name, False) for name in (*names, *LABEL[1], *ANSWER[1])]
+    for known, are_marks in marks + labels if calibrator.kind is Kind.CONFIDENCE else labels + marks:
+        found = known and (table.column([f"input_{known}"]) or table.column([known]))
+        if found and any(table.texts(found)):
+            return Labels.beside(table, found, are_marks)
+    return None
+
+
+def _marked(answers: Answers, labels: Labels | None, marker: Marker) -> Answers:
+    """The rows that have a label, with it. An answer is right where it equals its label."""
+    options = None if answers.options is None else option_texts(answers.options, answers.probabilities.shape)
+    if labels is None:
+        slots = np.full(len(answers), UNLABELLED) if answers.labels is None else answers.labels
+    elif answers.kind is Kind.OPTIONS and not labels.are_marks:
+        slots = marker.right_options(labels, options or option_texts(None, answers.probabilities.shape))
+    else:
+        correct, _ = marker.outcomes(
+            labels, answers.texts, options if answers.kind is Kind.CONFIDENCE else None
+        )
+        # Right or wrong does not say which option is right, so it cannot show whether a set holds that.
+        answers = replace(answers, answers=np.zeros(len(answers), int), answer_sets=None)
+        slots = np.where(correct == UNLABELLED, UNLABELLED, 1 - correct)
+    return replace(answers, labels=slots).take(slots != UNLABELLED)

@@ -1,11 +1,11 @@
 """New questions, from Python or from a file, in the form in which a calibrator's own were put."""
 
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from llmcal.calibration.calibrator import Calibrator
-from llmcal.calibration.probes import AnswerProbe, LabelProbe
 from llmcal.calibration.steps import LessPrior
 from llmcal.errors import LlmcalError, first_few, first_line, warn
 from llmcal.questions.defined_rows import field_of, named_rows
@@ -46,7 +46,7 @@ def as_tasks(calibrator: Calibrator, asked: Sequence[Asked]) -> list[tuple[Task,
     steps = tuple(step for fit in calibrator.fits for step in fit.steps)
     needs = {
         "pmi": any(isinstance(step, LessPrior) for step in steps),
-        "hidden_states": any(isinstance(step, LabelProbe | AnswerProbe) for step in steps),
+        "hidden_states": any(step.reads_states for step in steps),
     }
     places: dict[str, list[int]] = {}
     for place, one in enumerate(asked):
@@ -79,13 +79,19 @@ def new_question(
         raise LlmcalError(
             f"this calibrator belongs to the labels {first_few(prompt.labels)}: give no options"
         )
+    if choices and not force:  # so that it is refused alone, and not with those that share its pass
+        calibrator.columns_for(
+            calibrator.fit_for(task if task in calibrator.prompts else None), choices, force
+        )
     text, cells = _with_context(prompt, text.strip(), context)
     try:
         "".join([text, *choices, *map(str, cells.values())]).encode()
     except UnicodeEncodeError:
         raise LlmcalError("it holds half of a character, such as a cut emoji") from None
     prompt.request(text, choices, cells)  # so that a bad prompt is found before the model runs
-    return Asked(task or list(calibrator.prompts)[0], Question("0", text, choices, context=cells))
+    return Asked(
+        task or list(calibrator.prompts)[0], Question(uuid.uuid4().hex, text, choices, context=cells)
+    )
 
 
 def read_new_questions(

@@ -3,46 +3,29 @@
 import copy
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from llmcal.adapters.contract import Adapter
 from llmcal.adapters.opening import open_adapter
-from llmcal.calibration.calibrator import Calibrator, Predictions
+from llmcal.calibration.calibrator import Calibrator
 from llmcal.calibration.stored import as_calibrator
 from llmcal.deploy.new_questions import Asked, as_tasks, new_question, prompt_for
 from llmcal.errors import LlmcalError, warn
+from llmcal.record.answers import Answer, Answers
 from llmcal.record.files import PathLike
 from llmcal.record.joining import concat
-from llmcal.record.scores import Kind, Scores
 from llmcal.scoring.journal import Journal
 from llmcal.scoring.progress import Progress
 from llmcal.scoring.scorer import Scorer
 from llmcal.scoring.signals import UNREADABLE
+from llmcal.settings.for_results import PredictorSettings
 from llmcal.settings.for_scoring import ModelSettings
-from llmcal.settings.validation import settled
-
-
-@dataclass(frozen=True)
-class Answer:
-    index: int  # of the option; -1 for an open question, and where there is no answer
-    text: str
-    confidence: float  # NaN where there is no answer
-    probabilities: list[float]  # empty without a score for each option
-    abstain: bool  # where there is no answer, or the calibrator's rule says so
-    answer_set: list[str] | None  # if the calibrator has a coverage
-    problem: str | None = None  # why the answer is missing, or not to be trusted
-
-    @classmethod
-    def missing(cls, problem: str) -> "Answer":
-        return cls(-1, "", np.nan, [], True, None, problem)
-
-    @property
-    def has_answer(self) -> bool:
-        return not np.isnan(self.confidence)
+from llmcal.settings.validation import checked, settled
 
 
 class Predictor:
@@ -57,9 +40,10 @@ class Predictor:
         model: Any = None,
         *,
         tokenizer: Any = None,
-        force: bool = False,
-        **options: Any,
+        **options: Unpack[PredictorSettings],
     ) -> None:
+        given = checked(PredictorSettings, options)
+        force = given.pop("force", False)
         self.calibrator, self.force = as_calibrator(calibrator), force
         prompts = self.calibrator.prompts_for(None)
         if not prompts:
@@ -74,7 +58,7 @@ class Predictor:
             raise LlmcalError(
                 "this calibrator belongs to a served model: give its --base-url, or pass --force"
             )
-        settings = settled(ModelSettings, self._as_fitted(model, options) | options)
+        settings = settled(ModelSettings, self._as_fitted(model, options) | given)
         self.adapter = open_adapter(model, tokenizer, prompts[0], settings, run.settings.get("max_length"))
         self.calibrator.check_source(Scorer(self.adapter).provenance(prompts[0]), {}, force=force)
 
@@ -87,7 +71,9 @@ class Predictor:
         context: str | Mapping[str, Any] | None = None,
     ) -> Answer:
         """`options` default to the calibrator's labels. `context` is a passage, or texts by column."""
-        (answer,) = self.answer([new_question(self.calibrator, question, options, task, context, self.force)])
+        answer = self.answer(
+            [new_question(self.calibrator, question, options, task, context, self.force)]
+        ).row(0)
         if not answer.has_answer and answer.problem != UNREADABLE:
             raise LlmcalError(f"cannot ask this question: {answer.problem}")
         if answer.problem:
@@ -121,29 +107,27 @@ class Predictor:
                 asked.append(new_question(self.calibrator, given.get("question"), *fields, self.force))
             except LlmcalError as error:
                 raise LlmcalError(f"question {place}: {error}") from error
-        return self.answer(asked)
+        answers = self.answer(asked) if asked else None
+        return [answers.row(row) for row in range(len(asked))] if answers else []
 
-    def answer(self, asked: Sequence[Asked]) -> list[Answer]:
-        if not asked:
-            return []
+    def answer(
+        self, asked: Sequence[Asked], journal: Journal | None = None, show_progress: bool = False
+    ) -> Answers:
+        """In the order in which they are given."""
+        # Ids may repeat, so each question goes by its place while it is scored.
         numbered = [
             replace(one, question=replace(one.question, id=str(place))) for place, one in enumerate(asked)
         ]
-        scores = self.score(numbered)
-        result = self.calibrator.apply(scores, force=self.force)
-        return [_answer(scores, result, row, one.question.options) for row, one in enumerate(asked)]
-
-    def score(
-        self, asked: Sequence[Asked], journal: Journal | None = None, progress: Progress | None = None
-    ) -> Scores:
-        """In the order in which they are given."""
         scorer, parts, places = Scorer(self.adapter, journal), [], []
-        for task, rows in as_tasks(self.calibrator, asked):
-            if progress:
-                progress.start(task)
-            parts.append(scorer.score(task, progress.add if progress else None))
-            places += rows
-        return concat(parts).take(np.argsort(places))
+        with Progress(len(asked)) if show_progress else nullcontext() as progress:
+            for task, rows in as_tasks(self.calibrator, numbered):
+                if progress:
+                    progress.start(task)
+                parts.append(scorer.score(task, progress.add if progress else None))
+                places += rows
+        scores = concat(parts).take(np.argsort(places))
+        scores = replace(scores, ids=np.array([one.question.id for one in asked], object))
+        return self.calibrator.apply(scores, force=self.force)
 
     def with_calibrator(self, calibrator: Calibrator) -> "Predictor":
         """On the same loaded model, with a cache of its own for its instruction and shots."""
@@ -166,19 +150,3 @@ class Predictor:
             return {}
         dtype = run.dtype if run.dtype in ("float32", "bfloat16", "float16") else None
         return {"dtype": dtype, "revision": run.revision if same_name else None}
-
-
-def _answer(scores: Scores, result: Predictions, row: int, options: list[str]) -> Answer:
-    problem = result.problems[row]
-    if np.isnan(result.confidence[row]):
-        return Answer.missing(problem)
-    if scores.kind is Kind.OPTIONS:
-        index, probabilities = int(result.answers[row]), result.probabilities[row, : len(options)].tolist()
-        text = options[index]
-    else:
-        text, probabilities = scores.features["answer"][row], []
-        index = options.index(text) if text in options else -1
-    sets = result.answer_sets
-    answer_set = None if sets is None else [options[slot] for slot in np.flatnonzero(sets[row])]
-    abstain = result.abstain is not None and bool(result.abstain[row])
-    return Answer(index, text, float(result.confidence[row]), probabilities, abstain, answer_set, problem)

@@ -1,7 +1,7 @@
 """The sampling temperature beside the calibration temperature, checked by really sampling on request."""
 
 import os
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from tqdm import tqdm
@@ -9,54 +9,38 @@ from tqdm import tqdm
 from llmcal.adapters.opening import open_adapter
 from llmcal.errors import LlmcalError, printable, warn
 from llmcal.evaluation.evaluate import evaluate
-from llmcal.importers.columns import TableOptions
-from llmcal.importers.sources import Source, as_scores
+from llmcal.importers.sources import Source, labelled_scores
 from llmcal.questions.task import Task
 from llmcal.record import identity
 from llmcal.record.scores import Kind, Scores
 from llmcal.report.report import Report
 from llmcal.report.schema import Observed, ObservedRow, Rate
 from llmcal.scoring.scorer import Scorer, questions_of
+from llmcal.settings.flag import changed
+from llmcal.settings.for_results import CompareSettings, SampleFlags, SourceSettings
 from llmcal.settings.for_scoring import ModelSettings
 from llmcal.settings.validation import settled
 from llmcal.stats.intervals import wilson
 
 
 def compare(
-    scores: Source,
-    *,
-    votes: int = 5,
-    sample: bool = False,
-    samples: int = 50,
-    limit: int = 50,
-    seed: int = 0,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    model: Any = None,
-    tokenizer: Any = None,
-    **options: Any,
+    scores: Source, *, model: Any = None, tokenizer: Any = None, **settings: Unpack[CompareSettings]
 ) -> Report:
     """A report on the two temperatures.
 
     With `sample`, the model draws `samples` answers to each task's first `limit` questions at each
     sampling temperature. `model` defaults to the one that was scored.
     """
-    columns = {name: options.pop(name) for name in TableOptions.model_fields if name in options}
-    record = as_scores(scores, **columns)
+    settings = settled(CompareSettings, settings)
+    record, options = labelled_scores(scores, settings), changed(settings, ModelSettings)
     if record.kind is Kind.CONFIDENCE:
         raise LlmcalError("with only confidence and correct there are no options to sample from")
-    if not sample and (top_k is not None or top_p is not None or model is not None or options):
+    if not settings["sample"] and (settings["top_k"] or settings["top_p"] or model is not None or options):
         raise LlmcalError("--top-k, --top-p and the model's flags apply to real samples: add --sample")
-    if (
-        min(samples, limit) < 1
-        or (top_k is not None and top_k < 1)
-        or (top_p is not None and not 0 < top_p <= 1)
-    ):
-        raise LlmcalError("--samples, --limit and --top-k must be at least 1, and --top-p in (0, 1]")
-    report = evaluate(record, votes=votes)
-    if isinstance(scores, str | os.PathLike) and not columns:
+    report = evaluate(record, votes=settings["votes"])
+    if isinstance(scores, str | os.PathLike) and not changed(settings, SourceSettings):
         report["source"] = [os.fspath(scores)]
-    if not sample:
+    if not settings["sample"]:
         return report
     if inexact := [
         name for name, task in report["tasks"].items() if not task["sampling"]["whole_vocabulary"]
@@ -66,11 +50,9 @@ def compare(
             f"{inexact[0]} lacks: score it in letter style, or with --store-grid"
         )
     scorer = _scorer(record, model, tokenizer, options)
-    for name, part in record.take(record.answered).by_task().items():
-        first = part.take(np.arange(min(limit, len(part))))
-        report["tasks"][name]["sampling"]["observed"] = _observe(
-            scorer, name, first, samples, seed, top_k, top_p
-        )
+    for name, part in record.take(record.answered & (record.labels >= 0)).by_task().items():
+        first = part.take(np.arange(min(settings["limit"], len(part))))
+        report["tasks"][name]["sampling"]["observed"] = _observe(scorer, name, first, settings)
     return report
 
 
@@ -93,9 +75,8 @@ def _scorer(scores: Scores, model: Any, tokenizer: Any, options: dict[str, Any])
     return scorer
 
 
-def _observe(
-    scorer: Scorer, name: str, scores: Scores, samples: int, seed: int, top_k: int | None, top_p: float | None
-) -> Observed:
+def _observe(scorer: Scorer, name: str, scores: Scores, settings: SampleFlags) -> Observed:
+    samples, seed, top_k, top_p = settings["samples"], settings["seed"], settings["top_k"], settings["top_p"]
     prompt, grid = scores.prompts[name], scores.complete_grid()
     assert prompt
     task = Task(name, prompt, questions_of(scores))

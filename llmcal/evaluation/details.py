@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from llmcal.calibration.recipes import Recipe, can_cross_fit, cross_fit
+from llmcal.calibration.recipes import Fitter, Recipe, can_cross_fit
 from llmcal.record.features import SIGNAL
 from llmcal.record.prompts import option_name
 from llmcal.record.scores import Kind, Scores
@@ -104,7 +104,7 @@ def signals(batch: Batch, with_logits: bool, bins: int, binning: str) -> list[Si
         if not len(alone := alone.take(~np.isnan(values))):
             continue
         placements = metrics.auroc_placements(alone.confidence[alone.once], alone.correct[alone.once])
-        after = cross_fit(Recipe("platt"), alone) if can_cross_fit(alone) else None
+        after = Fitter(alone).out_of_fold(Recipe("platt")) if can_cross_fit(alone) else None
         found.append(
             {
                 "name": name,

@@ -7,15 +7,15 @@ from typing import Any, cast
 import numpy as np
 
 from llmcal.calibration.methods import temperature_notes
-from llmcal.calibration.recipes import AUTO, METHODS, Auto, Recipe, can_cross_fit, cross_fit, recipe_for
+from llmcal.calibration.recipes import AUTO, Fitter, Method, Recipe, can_cross_fit, method_for, method_names
 from llmcal.calibration.steps import NORMALIZATIONS, apply_all
 from llmcal.evaluation import details, figures, sampling, verdicts
-from llmcal.evaluation.decisions import decision
+from llmcal.evaluation.figures import decision
 from llmcal.record.health import inspect
 from llmcal.record.scores import Scores
 from llmcal.report.schema import Figures, Outcome, Settings
 from llmcal.stats import metrics
-from llmcal.stats.batch import Batch, OptionBatch, Slots
+from llmcal.stats.batch import Batch, OptionBatch
 from llmcal.stats.intervals import holding, wilson
 from llmcal.stats.temperature import Likelihood, TemperatureFit, both_fits, temperature_interval
 
@@ -32,7 +32,10 @@ class TaskEvaluation:
         self.batch = apply_all(NORMALIZATIONS[settings["normalize"]], raw)
         self.has_options = isinstance(raw, OptionBatch)
         self._binning = settings["bins"], settings["binning"]
-        self.scaled = self._cross_fitted("temperature") if self.has_options and can_cross_fit(raw) else None
+        self.fitter, self.plainest = Fitter(raw), "temperature" if self.has_options else "platt"
+        # Out of sample, after the plainest method. Runs are compared on that.
+        self.after = self.fitter.out_of_fold(self._method(self.plainest)) if can_cross_fit(raw) else None
+        self.scaled = self.after if self.has_options else None
 
     def figures(self, stands_for_run: bool, tick: Tick) -> tuple[Figures, verdicts.Evidence]:
         """Less the verdict, which depends on the other tasks. The run's own also has the decisions."""
@@ -68,8 +71,8 @@ class TaskEvaluation:
         if repeats := len(batch) - len(distinct):
             content["repeats"] = repeats
             content["notes"].append(
-                f"{repeats:,} row(s) repeat another's question; intervals, verdicts and guarantees count "
-                "each once"
+                f"{repeats:,} row(s) repeat another's question; intervals and verdicts count each question "
+                "once, and guarantees must hold over every row too"
             )
         bins = metrics.binned(distinct.confidence, distinct.correct, *self._binning)
         return cast(Figures, content), verdicts.evidence(distinct, bins, self.scores.option_names, fitted)
@@ -79,11 +82,8 @@ class TaskEvaluation:
         """llmcal put the questions itself, so the labels and the options come from one file."""
         return any(self.scores.prompts.values())
 
-    def _recipe(self, method: str) -> Recipe | Auto:
-        return recipe_for(method, self.settings["normalize"])
-
-    def _cross_fitted(self, method: str) -> Batch:
-        return cross_fit(self._recipe(method), self.raw)
+    def _method(self, name: str) -> Method:
+        return method_for(name, self.settings["normalize"])
 
     def _temperature(self, likelihood: Likelihood, distinct_fit: TemperatureFit) -> dict[str, Any]:
         assert self.scaled and isinstance(self.batch, OptionBatch)
@@ -108,55 +108,50 @@ class TaskEvaluation:
         if not can_cross_fit(self.raw):
             return found
         names = self._method_names(content["notes"], stands_for_run)
-        default = "temperature" if self.has_options else "platt"
-        to_use = AUTO if AUTO in names else default
-        decisions = {}
         for name in names:
-            recipe = self._recipe(name)
-            after = self.scaled if name == "temperature" and self.scaled else self._cross_fitted(name)
-            found["calibrators"][name] = figures.method(
-                self.batch, after, self._changes_answer(recipe), *self._binning
-            )
-            if name == "vector" and self._ranks_anew(name):
-                vector = found["calibrators"][name]
-                lifts = vector["accuracy"] > content["accuracy_interval"][1]
-                found["favours_options"] = bool(lifts and vector["nll"] < content["after"]["nll"])
-                to_use = name if found["favours_options"] and to_use == default else to_use
-            if name == to_use != "temperature":
-                stage = figures.stage(after, *self._binning)
-                found["corrected"] = {
-                    "method": name,
-                    "accuracy": float(after.correct.mean()),
-                    "figures": stage,
-                }
-            if stands_for_run and (name in (default, to_use) or self._ranks_anew(name)):
-                decisions[name] = decision(recipe, self.raw, after, len(self.scores))
+            method = self._method(name)
+            after = self.after if name == self.plainest and self.after else self.fitter.out_of_fold(method)
+            changes_answer = method.changes_answer(self.raw)
+            found["calibrators"][name] = figures.method(self.batch, after, changes_answer, *self._binning)
             tick(0.5 / len(names))
+        if "vector" in names and self._may_be_advised("vector"):
+            vector = found["calibrators"]["vector"]
+            lifts = vector["accuracy"] > content["accuracy_interval"][1]
+            found["favours_options"] = bool(lifts and vector["nll"] < content["after"]["nll"])
+        to_use = self._method_to_use(names, found.get("favours_options", False))
+        if to_use != "temperature":
+            after = self.fitter.out_of_fold(self._method(to_use))
+            stage = figures.stage(after, *self._binning)
+            found["corrected"] = {"method": to_use, "accuracy": float(after.correct.mean()), "figures": stage}
         if stands_for_run:
+            shown = [name for name in names if name in (self.plainest, to_use) or self._may_be_advised(name)]
+            decisions = {name: decision(self.fitter, self._method(name), len(self.scores)) for name in shown}
             found["decisions"] = {name: shares for name, shares in decisions.items() if shares}
         return found
 
+    def _method_to_use(self, names: list[str], favours_options: bool) -> str:
+        if AUTO in names:
+            return AUTO
+        return "vector" if favours_options else self.plainest
+
     def _method_names(self, notes: list[str], stands_for_run: bool) -> list[str]:
-        names = [name for name in METHODS if not self._recipe(name).obstacle(self.raw)]
+        steps = {name: Recipe(name).main_step(self.raw) for name in method_names()}
+        names = [name for name in steps if not self._method(name).obstacle(self.raw)]
         if not stands_for_run:
-            names = [name for name in names if name != "probe"]
+            names = [name for name in names if not steps[name].reads_states]
         if "vector" in names and self.raw.values.size > MOST_VECTOR_SCORES:
             names.remove("vector")
             notes.append("vector scaling is left out of the comparison, as it is slow on so many scores")
-        has_more_to_go_by = {"probe", "combined"} & set(names) or "prior_logprobs" in self.raw.features
-        has_no_temperature = not self.has_options
-        return [*names, AUTO] if stands_for_run and (has_more_to_go_by or has_no_temperature) else names
+        has_more = (
+            any(steps[name].has_more_to_go_by for name in names) or "prior_logprobs" in self.raw.features
+        )
+        return [*names, AUTO] if stands_for_run and (has_more or not self.has_options) else names
 
-    def _ranks_anew(self, name: str) -> bool:
-        """Whether it is worth a line of its own among the decisions, and may be advised."""
-        if name == "vector" and isinstance(self.raw, OptionBatch) and self.raw.slots is Slots.NOTHING:
-            return False
-        return self._recipe(name).learns_ranking(self.raw)
-
-    def _changes_answer(self, recipe: Recipe | Auto) -> bool:
-        if isinstance(recipe, Recipe):
-            return any(step.changes_answer for step in recipe.step_types(self.raw))
-        return self.has_options
+    def _may_be_advised(self, name: str) -> bool:
+        """Whether it ranks the questions anew, and so is worth a line of its own among the decisions."""
+        method = self._method(name)
+        is_unsound = isinstance(method, Recipe) and method.could_learn_layout(self.raw)
+        return method.learns_ranking(self.raw) and not is_unsound
 
     def _accuracy_by_characters(self) -> float | None:
         """lm-evaluation-harness's acc_norm."""

@@ -24,13 +24,13 @@ def paired(first: RunEvaluation, second: RunEvaluation, settings: Settings) -> d
     found: dict[str, Paired] = {}
     for name, sides in _shared(first, second):
         before = [task.batch.at_rows(rows) for task, rows in sides]
-        after = [task.scaled.at_rows(rows) for task, rows in sides if task.scaled]
+        after = [task.after.at_rows(rows) for task, rows in sides if task.after]
         comparable = first.scores.kind is second.scores.kind
         found[name] = {
             "n": len(before[0]),
             "accuracy": _difference(before[0].correct, before[1].correct, before[0].once),
             "before": _losses(before[0], before[1], settings) if comparable else None,
-            "after": _losses(after[0], after[1], settings) if len(after) == 2 else None,
+            "after": _losses(after[0], after[1], settings) if comparable and len(after) == 2 else None,
         }
     return found
 
@@ -53,7 +53,7 @@ def ranking(runs: Mapping[str, RunEvaluation], settings: Settings) -> list[Rank]
 
     ranks: list[Rank] = []
     for place, name in enumerate(order):
-        final = [task.scaled or task.batch for task in tasks[name]]
+        final = [task.after or task.batch for task in tasks[name]]
         confidence = np.concatenate([batch.confidence for batch in final])
         gap = behind(order[0], name) if place else None
         ranks.append(

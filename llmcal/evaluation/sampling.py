@@ -4,7 +4,7 @@ from typing import cast
 
 import numpy as np
 
-from llmcal.calibration.recipes import Recipe, can_cross_fit, cross_fit
+from llmcal.calibration.recipes import Fitter, Recipe, can_cross_fit
 from llmcal.calibration.samples import labelled
 from llmcal.calibration.steps import options_of
 from llmcal.record.scores import SAMPLING_GRID, Scores
@@ -42,7 +42,7 @@ def real_votes(scores: Scores) -> Votes | None:
     by_votes = scores.with_features(logprobs=np.where(scores.mask, np.log(shares), -np.inf))
     batch = options_of(labelled(by_votes.take(counts.sum(axis=1) > 0)).pooled)
     before = headline(batch)
-    after = headline(cross_fit(Recipe("temperature"), batch)) if can_cross_fit(batch) else None
+    after = headline(Fitter(batch).out_of_fold(Recipe("temperature"))) if can_cross_fit(batch) else None
     asking = prompt.asking
     return {
         "samples": asking.votes,

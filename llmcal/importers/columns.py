@@ -2,18 +2,15 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
-
-from pydantic import BaseModel, ConfigDict
+from typing import Any, cast
 
 from llmcal.errors import LlmcalError, first_few
+from llmcal.labels.keys import LABEL
 from llmcal.record.prompts import are_positions
-from llmcal.settings.for_scoring import AnswerFormat
+from llmcal.settings.flag import changed
+from llmcal.settings.for_results import ScoreType, SourceSettings
 from llmcal.tabular.numbers import holds_lists
 from llmcal.tabular.table import Table, column_key
-from llmcal.tabular.yaml_files import AnyCase, CommaList
-
-ScoreType = Literal["logit", "logprob", "prob"]
 
 # The word in a score's name, and what it says of the score.
 SCORE_WORDS: dict[str, ScoreType] = {"logit": "logit", "logprob": "logprob", "log_prob": "logprob"}
@@ -25,15 +22,8 @@ ONE_COLUMN: dict[str, ScoreType] = SCORE_WORDS | {
 }
 ONE_COLUMN |= dict.fromkeys(("probs", "probas", "probabilities", "y_prob", "y_proba", "y_probs"), "prob")
 # For each role, the names of the first rank, then those that count only where none of the first is there.
-LABEL = (
-    ("label",),
-    ("labels", "true_label", "y_true", "gold", "gold_label", "target", "ground_truth", "actual", "true", "y"),
-)
 PREDICTED = (("predicted", "prediction", "pred", "pred_label", "predicted_label", "y_pred", "model_answer"),)
 CONFIDENCE = ("confidence",), ("conf", "stated_confidence", "confidence_score")
-CORRECT = ("correct",), ("is_correct", "correctness")
-CALIBRATOR_COLUMN = "calibrator"  # marks a table that `predict` or the service wrote
-ID = ("id",), ("custom_id", "question_id")
 
 _WORDS = "|".join(sorted(SCORE_WORDS, key=len, reverse=True))
 _PREFIXED = re.compile(rf"(?P<word>{_WORDS})[\s_-](?P<name>.+)", re.IGNORECASE | re.DOTALL)
@@ -41,35 +31,16 @@ _SUFFIXED = re.compile(rf"(?P<name>.+?)[\s_-]+(?P<word>{_WORDS})", re.IGNORECASE
 _SUMMARY = re.compile(r"(?<![a-z])(margin|max|min|mean|sum|top|gap|diff|entropy|score|chosen)(?![a-z])")
 
 
-class TableOptions(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    score_columns: CommaList | None = None
-    score_type: Annotated[ScoreType, AnyCase] | None = None
-    label_column: str | None = None
-    prediction_column: str | None = None
-    confidence_column: CommaList | None = None
-    correct_column: str | None = None
-    task_column: CommaList | None = None
-    id_column: str | None = None
-    answer_format: AnswerFormat | None = None
-    answer_key: str | None = None
-
-    @property
-    def given(self) -> dict[str, Any]:
-        return self.model_dump(exclude_none=True)
-
-    def over(self, remembered: dict[str, Any], table: Table) -> "TableOptions":
-        """With a calibrator's column names, for each role that has no flag and whose columns are there."""
-        found = {}
-        for flag, value in remembered.items():
-            names = value if isinstance(value, list) else [value]
-            is_there = flag.endswith(("_column", "_columns")) and all(table.column([name]) for name in names)
-            if flag in type(self).model_fields and is_there:
-                found[flag] = value
-        if "score_columns" in found and "score_type" in remembered:
-            found["score_type"] = remembered["score_type"]
-        return TableOptions(**(found | self.given))
+def with_remembered(settings: SourceSettings, remembered: dict[str, Any], table: Table) -> SourceSettings:
+    """With a calibrator's column names, for each role that has no flag and whose columns are there."""
+    found: dict[str, Any] = {}
+    for flag, value in remembered.items():
+        names = value if isinstance(value, list) else [value]
+        if flag.endswith(("_column", "_columns")) and all(table.column([name]) for name in names):
+            found[flag] = value
+    if "score_columns" in found:
+        found["score_type"] = remembered.get("score_type")
+    return cast(SourceSettings, {**settings, **found, **changed(settings, SourceSettings)})
 
 
 @dataclass(frozen=True)
@@ -89,19 +60,18 @@ def is_header(keys: list[str], named: list[str]) -> bool:
     return any(key in known or _PREFIXED.fullmatch(key) or _SUFFIXED.fullmatch(key) for key in keys)
 
 
-def score_columns(table: Table, options: TableOptions) -> ScoreColumns | None:
+def score_columns(table: Table, options: SourceSettings) -> ScoreColumns | None:
     """None for a table of confidence alone."""
-    if options.score_columns:
-        return _named(
-            table, [table.required(name, "--score-columns") for name in options.score_columns], options
-        )
-    if options.confidence_column:
+    if options["score_columns"]:
+        keys = [table.required(name, "--score-columns") for name in options["score_columns"]]
+        return _named(table, keys, options)
+    if options["confidence_column"]:
         return None
     for pattern in (_PREFIXED, _SUFFIXED):
         keys = [
             key
             for key in table.names
-            if pattern.fullmatch(key) and key not in ONE_COLUMN and table.column([key])
+            if pattern.fullmatch(table.names[key]) and key not in ONE_COLUMN and table.column([key])
         ]
         if len(keys) > 1:
             return _without_summaries(table, _in_slot_order(_named(table, keys, options)))
@@ -121,14 +91,14 @@ def score_columns(table: Table, options: TableOptions) -> ScoreColumns | None:
     return _named(table, found, options)
 
 
-def _named(table: Table, keys: list[str], options: TableOptions) -> ScoreColumns:
+def _named(table: Table, keys: list[str], options: SourceSettings) -> ScoreColumns:
     types, names = zip(*(_type_and_name(table, key) for key in keys), strict=True)
-    if not options.score_type and None in types:
+    if not options["score_type"] and None in types:
         raise LlmcalError(
             f"{table.path}: nothing says what kind of score is in {first_few(table.headers(keys))}. Pass "
             "--score-type logit, logprob or prob"
         )
-    if not options.score_type and len(set(types)) > 1:
+    if not options["score_type"] and len(set(types)) > 1:
         first = [key for key, kind in zip(keys, types, strict=True) if kind == types[0]]
         raise LlmcalError(
             f"{table.path} needs option columns of one kind; it has {first_few(table.headers(keys), 8)}. "
@@ -137,7 +107,7 @@ def _named(table: Table, keys: list[str], options: TableOptions) -> ScoreColumns
     # `class_0` and `class_10` are the classes 0 and 10.
     numbered = [re.fullmatch(r"(class|label)[\s_-]?(\d+)", name, re.IGNORECASE) for name in names]
     plain = [match[2] for match in numbered if match] if all(numbered) else list(names)
-    return ScoreColumns(keys, options.score_type or types[0], [name for name in plain if name])
+    return ScoreColumns(keys, options["score_type"] or types[0], [name for name in plain if name])
 
 
 def _type_and_name(table: Table, key: str) -> tuple[ScoreType | None, str]:
@@ -145,7 +115,7 @@ def _type_and_name(table: Table, key: str) -> tuple[ScoreType | None, str]:
         return ONE_COLUMN[key], ""
     header = table.names[key]
     if match := _PREFIXED.fullmatch(header) or _SUFFIXED.fullmatch(header):
-        return SCORE_WORDS[match["word"].lower()], re.sub(r"^(?!-\d)[\s_-]+", "", match["name"])
+        return SCORE_WORDS[match["word"].lower()], re.sub(r"^([\s_]|-\s)+", "", match["name"])
     return None, header
 
 

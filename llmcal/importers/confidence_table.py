@@ -3,33 +3,36 @@
 import numpy as np
 
 from llmcal.errors import LlmcalError, first_few, warn
-from llmcal.importers.columns import CORRECT, LABEL, PREDICTED, TableOptions
+from llmcal.labels.keys import CORRECT, LABEL, Labels
+from llmcal.labels.marking import comparable
 from llmcal.record.arrays import ROUNDING
 from llmcal.record.features import SIGNAL, UNLABELLED
-from llmcal.record.scores import Scores, warn_of_zeros
+from llmcal.record.scores import Scores
+from llmcal.settings.for_results import SourceSettings
 from llmcal.tabular import numbers
-from llmcal.tabular.cells import caseless, truth, whole
+from llmcal.tabular.cells import truth
 from llmcal.tabular.table import Table
+from llmcal.tabular.writing import written_texts
 
 
-def from_confidence(
-    table: Table, keys: list[str], correct: np.ndarray | None, predicted: str | None, tasks: object
-) -> Scores:
-    """The first of the keys is the confidence. Where there are several, each is a signal too."""
+def from_confidence(table: Table, keys: list[str], predicted: str | None, tasks: object) -> Scores:
+    """Without labels.
+
+    The first of the keys is the confidence. Where there are several, each is a signal too.
+    """
     columns = [_confidence(table, key) for key in keys]
-    table.refuse_problems()
+    if table.problems:  # it is refused once its labels' faults are known too
+        columns = [np.full(len(table), 0.5)] * len(keys)
     missing = np.isnan(columns[0])
     if missing.all():
         raise LlmcalError(f"{table.path}: the column {table.names[keys[0]]} is empty")
-    outcomes = np.full(len(table), UNLABELLED) if correct is None else correct
-    warn_of_zeros(np.sum(columns[0] == 1 - outcomes))
-    scores = Scores.of({"correct": outcomes, "confidence": columns[0]}, tasks)
+    scores = Scores.of({"correct": np.full(len(table), UNLABELLED), "confidence": columns[0]}, tasks)
     if len(keys) > 1:
         scores = scores.with_features(
             **{SIGNAL + key: values for key, values in zip(keys, columns, strict=True)}
         )
     if predicted:
-        scores = scores.with_features(answer=table.texts(predicted))
+        scores = scores.with_features(answer=written_texts(table, predicted))
     if missing.any():
         places = first_few(table.numbers[row] for row in np.flatnonzero(missing).tolist())
         warn(
@@ -59,49 +62,16 @@ def refuse_a_class_score(table: Table, key: str, predicted: str) -> None:
         )
 
 
-def outcomes(table: Table, options: TableOptions) -> tuple[np.ndarray, list[str]]:
-    """1 where the answer is right and 0 where it is not, and the columns that say so."""
-    predicted = table.find(options.prediction_column, PREDICTED, "--prediction-column")
-    correct = (
-        None if options.label_column else table.find(options.correct_column, CORRECT, "--correct-column")
-    )
-    label = None if correct else table.find(options.label_column, LABEL, "--label-column")
-    if correct and not options.correct_column and predicted and _holds_the_key(table, correct, predicted):
-        correct, label = None, correct
+def own_labels(table: Table, options: SourceSettings, predicted: str | None) -> Labels | None:
+    """Its column of right or wrong, or else of the right answers beside the given ones."""
+    correct = None
+    if not options["label_column"]:
+        correct = table.find(options["correct_column"], CORRECT, "--correct-column")
     if correct:
-        return marks(table, table.texts(correct), table.names[correct]), [correct]
-    if label and predicted:
-        return matches(table, table.texts(label), table.texts(predicted)), [label, predicted]
-    raise LlmcalError(
-        f"{table.path} does not say which answers are right; it has {table.listing}. Name a column of true "
-        "or false with --correct-column, or the right and the given answers with --label-column and "
-        "--prediction-column"
-    )
-
-
-def marks(table: Table, written: list[str], header: str) -> np.ndarray:
-    known = {text: truth(text) for text in set(written)}
-    for number, text in zip(table.numbers, written, strict=True):
-        if known[text] is None:
-            table.problems.append((number, f"{header} is {text[:30]!r}: write true or false, or 1 or 0"))
-    return np.array([bool(known[text]) for text in written], int)
-
-
-def matches(table: Table, labels: list[str], answers: list[str]) -> np.ndarray:
-    table.problems += [
-        (n, "it has no label") for n, text in zip(table.numbers, labels, strict=True) if not text
-    ]
-    right, given = ([comparable(text) for text in texts] for texts in (labels, answers))
-    if len(right) > 3 and set(right).isdisjoint(given):
-        raise LlmcalError(
-            f"{table.path}: the right answers ({first_few(dict.fromkeys(labels), 3)}) and the given ones "
-            f"({first_few(dict.fromkeys(answers), 3)}) are written in different ways. Write them alike"
-        )
-    return np.array([first == second for first, second in zip(right, given, strict=True)], int)
-
-
-def comparable(answer: str) -> str:
-    return whole(caseless(answer))
+        holds_key = not options["correct_column"] and predicted and _holds_the_key(table, correct, predicted)
+        return Labels.beside(table, correct, are_marks=not holds_key)
+    label = table.find(options["label_column"], LABEL, "--label-column")
+    return Labels.beside(table, label) if label and predicted else None
 
 
 def _holds_the_key(table: Table, correct: str, predicted: str) -> bool:

@@ -7,10 +7,7 @@ from typing import Any
 import numpy as np
 
 from llmcal.errors import LlmcalError, first_line, refuse_rows
-from llmcal.importers.columns import TableOptions
-from llmcal.importers.option_table import label_readings
-from llmcal.labels.keys import read_key
-from llmcal.labels.readings import Answer, answer_indexes
+from llmcal.record.features import UNLABELLED
 from llmcal.record.prompts import option_name
 from llmcal.record.provenance import Provenance
 from llmcal.record.scores import Scores, from_rows
@@ -25,37 +22,18 @@ def is_batch(start: bytes) -> bool:
     return b'"custom_id"' in start and b'"response"' in start and b'"body"' in start
 
 
-def read_batch(path: Path, options: TableOptions, labelled: bool, known_options: list[str] | None) -> Scores:
-    if labelled and not options.answer_key:
-        raise LlmcalError(
-            f"{path} is OpenAI batch output, which does not say what is right. Pass --answer-key FILE, a "
-            "table of id (the custom_id) and label"
-        )
+def read_batch(path: Path, names: list[str] | None, labels: list[str]) -> Scores:
+    """Without labels. Unless the options have `names`, they are found from the `labels` of its answer key."""
     replies, models = _replies(path)
-    key = read_key(str(options.answer_key), list(replies), [path.stem] * len(replies)) if labelled else None
     tops = [reply for reply in replies.values() if isinstance(reply, dict)]
     if not tops:
         raise LlmcalError(
             f"{path} has no reply with top log-probabilities: ask for logprobs and top_logprobs"
         )
-    names = options.score_columns or known_options or _option_names(path, key.texts if key else [], tops)
-    labels: list[Any] = [None] * len(replies)
-    if key:
-        shared = tuple(names)
-        answers = [
-            Answer(key.table.numbers[row or 0], text, shared)
-            for row, text in zip(key.rows, key.texts, strict=True)
-        ]
-        labels = answer_indexes(key.table, answers, options.answer_format, label_readings(shared))
+    names = names or _option_names(path, labels, tops)
     rows = [
-        {
-            "task": path.stem,
-            "id": name,
-            "label": -1 if label is None else label,
-            "options": names,
-            **_read(reply, names),
-        }
-        for (name, reply), label in zip(replies.items(), labels, strict=True)
+        {"task": path.stem, "id": name, "label": UNLABELLED, "options": names, **_read(reply, names)}
+        for name, reply in replies.items()
     ]
     if len(models) > 1:
         raise LlmcalError(f"{path} mixes the models {', '.join(sorted(models))}: give each a file of its own")

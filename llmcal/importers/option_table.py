@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 
 from llmcal.errors import LlmcalError, first_few, warn
-from llmcal.importers.columns import CORRECT, PREDICTED, ScoreColumns, TableOptions
-from llmcal.labels.readings import READINGS, Answer, Reading, answer_indexes, by_text, by_truth
+from llmcal.importers.columns import PREDICTED, ScoreColumns
+from llmcal.labels.keys import CORRECT
 from llmcal.record.arrays import PROBABILITY_SUM_SLACK, ROUNDING
 from llmcal.record.scores import Scores
 from llmcal.record.top_lists import ABSENT, upper_bound
+from llmcal.settings.for_results import SourceSettings
 from llmcal.tabular import numbers
 from llmcal.tabular.cells import caseless, truth, whole
 from llmcal.tabular.numbers import EMPTY
@@ -17,60 +18,29 @@ from llmcal.tabular.table import Table
 
 
 def from_options(
-    table: Table, columns: ScoreColumns, written: list[str] | None, options: TableOptions, tasks: Any
+    table: Table, columns: ScoreColumns, written: list[str], options: SourceSettings, tasks: Any
 ) -> Scores:
-    """`written` is each row's label as text, if the table is to be labelled."""
+    """Without labels. `written` are those that it will get, which can name a binary classifier's classes."""
     if len(columns.keys) == 1 and numbers.holds_lists(table, columns.keys[0]):
         values, names = numbers.from_lists(table, columns.keys[0]), []
     else:
         values, names = numbers.from_columns(table, columns.keys), columns.names
     if values.shape[1] == 1:
-        if not options.score_columns:
+        if not options["score_columns"]:
             _refuse_a_confidence(table, columns, values[:, 0])
         values, names = _both_classes(table, columns, values[:, 0], written)
     if columns.type == "prob":
         values = _checked_probabilities(table, values)
     table.flag((values != EMPTY).sum(axis=1) < 2, "it has fewer than two options")
+    if table.problems:  # it is refused once its labels' faults are known too
+        values = np.full(values.shape, 1 / values.shape[1])
     names = names or [str(slot) for slot in range(values.shape[1])]
-    labels = None if written is None else _labels(table, written, names, values, columns, options)
-    table.refuse_problems()
-    bounded = _bound_absent(table, values, columns, labels)
     wrap = Scores.from_probabilities if columns.type == "prob" else Scores.from_logits
-    scores = wrap(values, labels, tasks=tasks).with_features(options=[names] * len(table))
-    return scores if bounded is None else scores.with_features(bounded=bounded)
-
-
-def label_readings(names: tuple[str, ...]) -> dict[str, Reading]:
-    """Under the columns yes and no, a 1 may mean yes, or the second of them."""
-
-    def by_name(answer: str, options: tuple[str, ...]) -> int | None:
-        index = by_text(answer, options)
-        return by_truth(answer, options) if index is None else index
-
-    readings = {"text": by_name, "index0": READINGS["index0"]}
-    numbered = names == tuple(map(str, range(len(names))))
-    return readings | {"letter": READINGS["letter"]} if numbered else readings
-
-
-def _labels(
-    table: Table,
-    written: list[str],
-    names: list[str],
-    values: np.ndarray,
-    columns: ScoreColumns,
-    options: TableOptions,
-) -> list[int]:
-    shared = tuple(names)
-    answers = [Answer(number, text, shared) for number, text in zip(table.numbers, written, strict=True)]
-    labels = answer_indexes(table, answers, options.answer_format, label_readings(shared))
-    for row in np.flatnonzero(values[np.arange(len(values)), labels] == EMPTY).tolist():
-        header = table.names[columns.keys[labels[row]]] if len(columns.keys) > 1 else "that option"
-        table.problems.append((table.numbers[row], f"the label is {written[row]}, but {header} is empty"))
-    return labels
+    return wrap(values, tasks=tasks).with_features(options=[names] * len(table))
 
 
 def _both_classes(
-    table: Table, columns: ScoreColumns, score: np.ndarray, written: list[str] | None
+    table: Table, columns: ScoreColumns, score: np.ndarray, written: list[str]
 ) -> tuple[np.ndarray, list[str]]:
     """One column is the score of class 1, or of the class in its name."""
     table.flag(score == EMPTY, f"its {table.names[columns.keys[0]]} is empty")
@@ -79,7 +49,7 @@ def _both_classes(
         other = np.log(np.maximum(-np.expm1(np.minimum(score, 0)), 1e-12))
     else:
         other = 1 - score if columns.type == "prob" else np.zeros(len(score))
-    seen = {caseless(whole(text)): whole(text) for text in written or () if text}
+    seen = {caseless(whole(text)): whole(text) for text in written if text}
     name = columns.names[0] if columns.names else "1"
     if caseless(name) in seen and len(seen) == 2 and truth(name) is None:
         return np.column_stack([other, score]), [*(seen.keys() - {caseless(name)}), name]
@@ -130,15 +100,15 @@ def _checked_probabilities(table: Table, values: np.ndarray) -> np.ndarray:
     return values
 
 
-def _bound_absent(
-    table: Table, values: np.ndarray, columns: ScoreColumns, labels: list[int] | None
-) -> np.ndarray | None:
+def with_bounds(scores: Scores, table: Table, columns: ScoreColumns) -> Scores:
     """Replaces each -9999, a server's mark for an option outside its top list, by an upper bound."""
-    absent = values == ABSENT
+    absent = scores.logprobs == ABSENT
+    rows = np.flatnonzero(scores.labels >= 0)
     # Among bare logits it may only mask an option that the question lacks.
-    hides_an_answer = labels is not None and absent[np.arange(len(values)), labels].any()
+    hides_an_answer = absent[rows, scores.labels[rows]].any()
     if not absent.any() or (columns.type == "logit" and not hides_an_answer):
-        return None
+        return scores
+    values = scores.logprobs.copy()
     for row in np.flatnonzero(absent.any(axis=1)):
         listed = values[row][(values[row] != EMPTY) & ~absent[row]]
         values[row, absent[row]] = upper_bound(listed) if columns.type == "logprob" else listed.min(initial=0)
@@ -146,4 +116,4 @@ def _bound_absent(
         f"{table.path}: -9999 marks an absent option in {absent.any(axis=1).sum():,} row(s). The most that "
         "such an option could have had stands in for its value"
     )
-    return absent
+    return scores.with_features(logprobs=values, bounded=absent)

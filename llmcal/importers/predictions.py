@@ -2,21 +2,25 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from llmcal.errors import LlmcalError, warn
-from llmcal.importers import columns, confidence_table
-from llmcal.importers.columns import CALIBRATOR_COLUMN, CONFIDENCE, ID, LABEL, PREDICTED, TableOptions
-from llmcal.importers.option_table import from_options
-from llmcal.labels.keys import read_key
+from llmcal.errors import LlmcalError
+from llmcal.importers import columns, confidence_table, option_table
+from llmcal.importers.columns import CONFIDENCE, PREDICTED, ScoreColumns
+from llmcal.labels.keys import ID, LABEL, Key, Labels
+from llmcal.record.features import UNLABELLED
+from llmcal.record.files import PathLike
 from llmcal.record.prompts import fold_key
 from llmcal.record.provenance import Provenance
 from llmcal.record.scores import Scores
+from llmcal.settings.flag import changed, without_effect
+from llmcal.settings.for_results import SourceSettings, TableColumns
+from llmcal.settings.for_scoring import LabelFlags
 from llmcal.tabular.reading import NoHeaderError, read_table
 from llmcal.tabular.table import Table
+from llmcal.tabular.writing import written_texts
 
 EXPECTED = "logit_* or prob_* columns and label, or else confidence and correct"
 FLAGS = (
@@ -26,104 +30,119 @@ FLAGS = (
 
 
 @dataclass(frozen=True)
-class Imported:
-    scores: Scores
-    table: Table | None = None  # if the source is one
-    options: TableOptions = TableOptions()  # with the remembered names that were found in it
-    unused: tuple[str, ...] = ()  # the keys of its other columns
+class PredictionTable:
+    scores: Scores  # without labels
+    table: Table
+    settings: SourceSettings  # with the remembered names that were found in it
+    score_columns: ScoreColumns | None  # None for confidence alone
+    predicted: str | None  # the column of the answers that were given
+    has_ids: bool
+    unused: list[str]  # the keys of its other columns
+
+    def own_labels(self) -> Labels | None:
+        if not self.score_columns:
+            return confidence_table.own_labels(self.table, self.settings, self.predicted)
+        return _label_column(self.table, self.settings)
+
+    def without_labels(self) -> LlmcalError:
+        self.table.refuse_problems()
+        if self.score_columns:
+            return LlmcalError(
+                f"{self.table.path} has no column named label; it has {self.table.listing}. Name the right "
+                "answers' column with --label-column (and the scores' with --score-columns), or give "
+                "--answer-key FILE"
+            )
+        return LlmcalError(
+            f"{self.table.path} does not say which answers are right; it has {self.table.listing}. Name a "
+            "column of true or false with --correct-column, or the right and the given answers with "
+            "--label-column and --prediction-column"
+        )
+
+    def finished(self, scores: Scores) -> Scores:
+        """What can be settled only once the labels are known."""
+        self.table.refuse_problems()
+        if self.score_columns:
+            scores = option_table.with_bounds(scores, self.table, self.score_columns)
+        texts = scores.questions
+        if texts is None or not all(texts) or not _tell_questions_apart(list(texts), scores.labels):
+            return scores
+        keys = {text: fold_key(text, []) for text in set(texts)}
+        return scores.with_features(fold_key=[keys[text] for text in texts])
 
 
 def read_predictions(
-    path: Path, options: TableOptions, labelled: bool, remembered: dict[str, Any]
-) -> Imported:
-    flags = remembered | options.given
+    path: PathLike, settings: SourceSettings, keys: list[Key] | None, remembered: dict[str, Any]
+) -> PredictionTable:
+    """`keys` are None if no labels are wanted. `remembered` are a calibrator's column flags."""
+    flags = remembered | changed(settings, SourceSettings)
     named = [*flags.get("score_columns", []), *flags.get("confidence_column", [])]
     try:
         table = read_table(path, lambda keys: columns.is_header(keys, named), EXPECTED)
     except NoHeaderError as error:
         raise NoHeaderError(f"{error}. {FLAGS}") from None
-    if table.column([CALIBRATOR_COLUMN]):
-        warn(f"{path} is calibrated already. To judge its calibrator as it is, use `llmcal check`")
-    options = options.over(remembered, table)
-    task_keys = [table.required(name, "--task-column") for name in options.task_column or ()]
+    settings = columns.with_remembered(settings, remembered, table)
+    task_keys = [table.required(name, "--task-column") for name in settings["task_column"] or ()]
     task_keys = task_keys or [key for key in [table.column(["task"])] if key]
-    tasks: Any = [
-        " / ".join(parts) for parts in zip(*(_filled(table, key) for key in task_keys), strict=True)
-    ]
-    id_key, question_key = table.find(options.id_column, ID, "--id-column"), table.column(["question"])
-    ids = _filled(table, id_key) if id_key else [str(row) for row in range(len(table))]
-    key = None
-    if options.answer_key and labelled:
-        if not id_key:
-            raise LlmcalError(
-                f"--answer-key matches rows by id, and {path} has no id column: pass --id-column"
-            )
-        key = read_key(options.answer_key, ids, tasks or [path.stem] * len(table))
-    if found := columns.score_columns(table, options):
-        label = _label_column(table, options) if labelled and not key else None
-        written = key.texts if key else table.texts(label) if label else None
-        scores, used = from_options(table, found, written, options, tasks or path.stem), [*found.keys, label]
+    names = zip(*(_filled(table, key) for key in task_keys), strict=True)
+    tasks = [" / ".join(parts) for parts in names] or table.stem
+    id_key, question_key = table.id_column(settings["id_column"], ID), table.column(["question"])
+    ids = _filled(table, id_key) if id_key else None
+
+    predicted = None
+    if found := columns.score_columns(table, settings):
+        _mind_flags(
+            settings, ["prediction_column", "correct_column", "confidence_column"], "each option's score"
+        )
+        own = _label_column(table, settings) if keys == [] else None
+        written = own.texts if own else [text for key in keys or () for text in key.labels.texts]
+        scores, used = option_table.from_options(table, found, written, settings, tasks), found.keys
     else:
-        scores, used = _confidence(table, options, labelled, key, tasks or path.stem)
-    remembering = options.model_dump(exclude_none=True, exclude={"answer_key"})
-    scores = replace(scores, run=Provenance(columns=remembering))
-    if id_key:
+        _mind_flags(settings, ["score_type"], "confidence alone")
+        used = _confidence_columns(table, settings)
+        # Where the table must label itself, `answer` may as well be the right one.
+        ranks = PREDICTED if keys == [] else (*PREDICTED, ("answer",))
+        predicted = table.find(settings["prediction_column"], ranks, "--prediction-column")
+        if predicted and not settings["confidence_column"]:
+            confidence_table.refuse_a_class_score(table, used[0], predicted)
+        scores = confidence_table.from_confidence(table, used, predicted, tasks)
+
+    scores = replace(scores, run=Provenance(columns=changed(settings, TableColumns, LabelFlags)))
+    if ids:
         scores = replace(scores, ids=np.array(ids, object))
     if question_key:
-        scores = _with_questions(scores, table.texts(question_key))
-    ours = [key for key in (*task_keys, id_key, question_key) if key in ("task", "id", "question")]
-    return Imported(scores, table, options, tuple(table.unused([*used, *ours])))
-
-
-def _label_column(table: Table, options: TableOptions) -> str:
-    if label := table.find(options.label_column, LABEL, "--label-column"):
-        return label
-    raise LlmcalError(
-        f"{table.path} has no column named label; it has {table.listing}. Name the right answers' column "
-        "with --label-column (and the scores' with --score-columns), or give --answer-key FILE"
+        scores = scores.with_features(question=written_texts(table, question_key))
+    ours = [
+        key
+        for key in (*task_keys, id_key, question_key, predicted)
+        if key in ("task", "id", "question", "answer")
+    ]
+    return PredictionTable(
+        scores, table, settings, found, predicted, bool(id_key), table.unused([*used, *ours])
     )
 
 
-def _confidence(
-    table: Table, options: TableOptions, labelled: bool, key: Any, tasks: Any
-) -> tuple[Scores, list[str | None]]:
-    keys = [table.required(name, "--confidence-column") for name in options.confidence_column or ()]
-    keys = keys or [str(table.find(None, CONFIDENCE, "--confidence-column"))]
-    if keys[0] not in table.names:
-        raise LlmcalError(f"{table.path} needs {EXPECTED}; it has {table.listing}. {FLAGS}")
-    predicted = table.find(
-        options.prediction_column,
-        (*PREDICTED, ("answer",)) if key or not labelled else PREDICTED,
-        "--prediction-column",
-    )
-    if predicted and not options.confidence_column:
-        confidence_table.refuse_a_class_score(table, keys[0], predicted)
-    correct: np.ndarray | None = None
-    used: list[str] = []
-    if key and key.says_correct:
-        correct = confidence_table.marks(table, key.texts, "its mark in the answer key")
-    elif key and predicted:
-        correct = confidence_table.matches(table, key.texts, table.texts(predicted))
-    elif key:
-        raise LlmcalError(f"{table.path}: name the answers that were given with --prediction-column")
-    elif labelled:
-        correct, used = confidence_table.outcomes(table, options)
-    return confidence_table.from_confidence(table, keys, correct, predicted, tasks), [*keys, *used]
+def _label_column(table: Table, settings: SourceSettings) -> Labels | None:
+    column = table.find(settings["label_column"], LABEL, "--label-column")
+    return Labels.beside(table, column) if column else None
+
+
+def _confidence_columns(table: Table, settings: SourceSettings) -> list[str]:
+    if named := settings["confidence_column"]:
+        return [table.required(name, "--confidence-column") for name in named]
+    if key := table.find(None, CONFIDENCE, "--confidence-column"):
+        return [key]
+    raise LlmcalError(f"{table.path} needs {EXPECTED}; it has {table.listing}. {FLAGS}")
+
+
+def _mind_flags(settings: SourceSettings, idle: list[str], content: str) -> None:
+    without_effect([name for name in idle if settings.get(name)], f"on a table of {content}")
 
 
 def _filled(table: Table, key: str) -> list[str]:
-    texts = table.texts(key)
+    texts = written_texts(table, key)
     empty = [number for number, text in zip(table.numbers, texts, strict=True) if not text]
     table.problems += [(number, f"its {table.names[key]} is empty") for number in empty]
     return texts
-
-
-def _with_questions(scores: Scores, texts: list[str]) -> Scores:
-    scores = scores.with_features(question=texts)
-    if not all(texts) or not _tell_questions_apart(texts, scores.labels):
-        return scores
-    keys = {text: fold_key(text, []) for text in set(texts)}
-    return scores.with_features(fold_key=[keys[text] for text in texts])
 
 
 def _tell_questions_apart(texts: list[str], labels: np.ndarray) -> bool:
@@ -132,8 +151,8 @@ def _tell_questions_apart(texts: list[str], labels: np.ndarray) -> bool:
     if len(counts) > len(texts) / 4:
         return True
     # Many copies of each text are repeats if they agree on the label, or if each was asked equally often.
-    seen = defaultdict(set)
+    seen: dict[str, set[int]] = defaultdict(set)
     for text, label in zip(texts, labels, strict=True):
-        seen[text].add(label)
-    agree = np.mean([len(found) == 1 for found in seen.values()]) > 0.9
+        seen[text] |= {label} - {UNLABELLED}
+    agree = np.mean([len(found) <= 1 for found in seen.values()]) > 0.9
     return len(counts) >= 10 and bool(agree or len(set(counts.values())) == 1)

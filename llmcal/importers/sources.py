@@ -3,28 +3,31 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
+import numpy as np
 import pyarrow as pa
 
-from llmcal.errors import LlmcalError, first_few, flag, warn
+from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.importers import lm_eval, openai_batch
-from llmcal.importers.columns import TableOptions
-from llmcal.importers.labelling import with_labels
-from llmcal.importers.predictions import Imported, read_predictions
-from llmcal.labels.keys import read_key
+from llmcal.importers.predictions import PredictionTable, read_predictions
+from llmcal.labels.keys import Key, read_keys
+from llmcal.labels.marking import with_labels
 from llmcal.record import identity
+from llmcal.record.answers import CALIBRATOR_COLUMN
 from llmcal.record.files import PathLike, visible
 from llmcal.record.folder import RunFolder
 from llmcal.record.joining import pool
 from llmcal.record.parquet import NotScoresError
 from llmcal.record.scores import Scores, read_scores
+from llmcal.settings.flag import changed, without_effect
+from llmcal.settings.for_results import SourceSettings, TableColumns
+from llmcal.settings.validation import settled
 from llmcal.tabular.reading import NoHeaderError
-from llmcal.tabular.yaml_files import validated
 
 Source = Scores | PathLike
-
 # Tools whose results hold what a model wrote and no score for each option, by words that their files have.
 WITHOUT_OPTION_SCORES: dict[str, list[tuple[bytes, ...]]] = {
     "inspect": [(b'"eval"', b'"task_id"'), (b'"eval"', b'"plan"'), (b'"eval"', b'"samples"')],
@@ -37,67 +40,116 @@ class LoadedRun(NamedTuple):
     paths: list[PathLike]
 
 
-def load_scores(source: PathLike, *, labelled: bool = True, **columns: Any) -> Scores:
+def load_scores(source: Source, *, labelled: bool = True, **settings: Unpack[SourceSettings]) -> Scores:
     """Read a run's folder, a Parquet file of scores, lm-eval logs, batch output, or a table of predictions.
 
-    `columns` are the column flags of `llmcal report`. With `labelled=False`, a table needs no labels.
+    With `labelled=False`, a table needs no labels.
     """
-    scores = load(source, columns, labelled).scores
+    known = settled(SourceSettings, settings)
+    return labelled_scores(source, known) if labelled else unlabelled_scores(source, known)
+
+
+def unlabelled_scores(source: Source, settings: SourceSettings) -> Scores:
+    """A table's labels are not read. Stored scores keep theirs."""
+    found = read_source(source, settings, None)
+    return found if isinstance(found, Scores) else found.finished(found.scores)
+
+
+def labelled_scores(source: Source, settings: SourceSettings) -> Scores:
+    """One run. An answer key wins over the source's own labels, which count for the rows that it lacks."""
+    keys = read_keys(settings)
+    found = read_source(source, settings, keys)
+    scores = found if isinstance(found, Scores) else found.scores
+    matched = [key.for_rows(list(scores.tasks), _places(key, found)) for key in keys]
+    if isinstance(found, PredictionTable):
+        in_key = [any(labels.texts[row] for labels in matched) for row in range(len(scores))] if keys else []
+        scores = scores if keys and all(in_key) else _with_own_labels(found, bool(keys), in_key)
+    for labels in matched:
+        scores = with_labels(scores, labels, settings)
+    scores = found.finished(scores) if isinstance(found, PredictionTable) else scores
+    del found
     pa.default_memory_pool().release_unused()  # Arrow would keep the file's room, which NumPy cannot use
     return scores
 
 
-def as_scores(source: Source, **columns: Any) -> Scores:
-    if isinstance(source, str | os.PathLike):
-        return load_scores(source, **columns)
-    if not isinstance(source, Scores):
-        raise LlmcalError("give Scores, or the path of a file: see load_scores and Scores.from_logits")
-    if columns:
-        raise LlmcalError(f"{first_few(columns)} is not a setting that applies to Scores")
-    return source
+def pooled_scores(sources: Sequence[Source], settings: SourceSettings) -> Scores:
+    """Several runs as one. They may share ids, so an answer key labels only the rows that have no label."""
+    if len(sources) == 1:
+        return labelled_scores(sources[0], settings)
+    keys = read_keys(settings)
+    found = [read_source(source, settings, keys) for source in sources]
+    parts = [one if isinstance(one, Scores) else _with_own_labels(one, bool(keys), []) for one in found]
+    ends = np.cumsum([len(part) for part in parts])
+    for key in keys:
+        if all(part.labelled.all() for part in parts):
+            without_effect(["answer_key"], "here: of several sources it labels only rows that have no label")
+            break
+        places = [
+            None if has_label else place
+            for one, part in zip(found, parts, strict=True)
+            for place, has_label in zip(
+                _places(key, one, not part.labelled.all()), part.labelled, strict=True
+            )
+        ]
+        labels = key.for_rows([task for part in parts for task in part.tasks], places)
+        for index, (part, end) in enumerate(zip(parts, ends, strict=True)):
+            if any((own := replace(labels, places=places[end - len(part) : end])).texts):
+                parts[index] = with_labels(part, own, settings)
+    pairs = zip(found, parts, strict=True)
+    return pool([part if isinstance(one, Scores) else one.finished(part) for one, part in pairs])
 
 
 def paths_among(sources: Sequence[object]) -> list[PathLike]:
     return [source for source in sources if isinstance(source, str | os.PathLike)]
 
 
-def load(
-    source: PathLike,
-    columns: dict[str, Any],
-    labelled: bool,
+def read_source(
+    source: Source,
+    settings: SourceSettings,
+    keys: list[Key] | None,
     remembered: dict[str, Any] | None = None,
     known_options: list[str] | None = None,
-) -> Imported:
-    """`remembered` are a calibrator's column flags, and `known_options` the names of its options."""
-    given = {name: os.fspath(v) if isinstance(v, Path) else v for name, v in columns.items() if v is not None}
-    if isinstance(given.get("answer_key"), list):
-        given["answer_key"] = given["answer_key"][-1]
-    options, path = validated(TableOptions, given), Path(source).expanduser()
+) -> Scores | PredictionTable:
+    """`keys` are None if no labels are wanted. The last two are a calibrator's column flags and options."""
+    if isinstance(source, Scores):
+        return _as_stored(source, settings)
+    if not isinstance(source, str | os.PathLike):
+        raise LlmcalError("give Scores, or the path of a file: see load_scores and Scores.from_logits")
+    path = Path(source).expanduser()
     if not path.exists():
         raise LlmcalError(f"{source}: no such file or folder")
     if path.is_dir():
-        return _stored(_from_folder(path), path, options, labelled)
+        return _as_stored(_from_folder(path), settings)
     if path.suffix.lower() == ".parquet":
         with suppress(NotScoresError):
-            return _stored(read_scores(path), path, options, labelled)
+            return _as_stored(read_scores(path), settings)
     start = _start(path)
     if lm_eval.is_log(path, start):
-        return _stored(lm_eval.read_log(path), path, options, labelled)
+        return _as_stored(lm_eval.read_log(path), settings)
     if openai_batch.is_batch(start):
-        return Imported(openai_batch.read_batch(path, options, labelled, known_options))
+        if keys == []:
+            raise LlmcalError(
+                f"{path} is OpenAI batch output, which does not say what is right. Pass --answer-key FILE, a "
+                "table of id (the custom_id) and label"
+            )
+        written = [text for key in keys or () for text in key.labels.texts if text]
+        return openai_batch.read_batch(path, settings["score_columns"] or known_options, written)
     _refuse_other_tools(path, start)
     try:
-        return read_predictions(path, options, labelled, remembered or {})
+        found = read_predictions(path, settings, keys, remembered or {})
     except NoHeaderError as error:
-        advice = "run `llmcal score` on them first" if labelled else "add --model"
+        advice = "add --model" if keys is None else "run `llmcal score` on them first"
         raise LlmcalError(f"{error}. If these are questions, {advice}") from error
+    if keys is not None and found.table.column([CALIBRATOR_COLUMN]):
+        warn(f"{path} is calibrated already. To judge its calibrator as it is, use `llmcal check`")
+    return found
 
 
-def load_runs(sources: Sequence[PathLike], **columns: Any) -> dict[str, LoadedRun]:
+def load_runs(sources: Sequence[PathLike], settings: SourceSettings) -> dict[str, LoadedRun]:
     """Each source is a run, but files of one run's folder with a task each stay together."""
     sources = [run for source in sources for run in _runs_in(source)]
     paths = [Path(source).expanduser().resolve() for source in sources]
-    loaded = [load_scores(source, **columns) for source in sources]
+    loaded = [labelled_scores(source, settings) for source in sources]
     tasks = [task for scores in loaded for task in scores.prompts]
     siblings = all(path.is_file() and path.parent == paths[0].parent for path in paths)
     if siblings and _one_model(loaded) and len(set(tasks)) == len(tasks):
@@ -108,6 +160,29 @@ def load_runs(sources: Sequence[PathLike], **columns: Any) -> dict[str, LoadedRu
     return {
         name: LoadedRun(scores, [source]) for name, scores, source in zip(names, loaded, sources, strict=True)
     }
+
+
+def _places(key: Key, found: Scores | PredictionTable, needs_labels: bool = True) -> list[int | None]:
+    if isinstance(found, Scores):
+        return key.places(found.tasks, found.ids)
+    if needs_labels and not found.has_ids and not found.settings["id_column"]:
+        raise LlmcalError(
+            f"--answer-key matches rows by id, and {found.table.path} has no id column: pass --id-column "
+            "NAME, or --id-column none to number its rows from 0"
+        )
+    return key.places(found.scores.tasks, found.scores.ids)
+
+
+def _with_own_labels(found: PredictionTable, has_key: bool, in_key: list[bool]) -> Scores:
+    labels = found.own_labels()
+    if labels is None and has_key:
+        return found.scores
+    if labels is None:
+        raise found.without_labels()
+    if in_key:
+        labels = replace(labels, places=[None if covered else row for row, covered in enumerate(in_key)])
+    headers = found.table.headers(found.score_columns.keys) if found.score_columns else []
+    return with_labels(found.scores, labels, found.settings, headers)
 
 
 def _runs_in(source: PathLike) -> list[PathLike]:
@@ -131,15 +206,10 @@ def _one_model(loaded: list[Scores]) -> bool:
     )
 
 
-def _stored(scores: Scores, path: Path, options: TableOptions, labelled: bool) -> Imported:
-    if idle := options.given.keys() - {"answer_key", "answer_format"}:
-        warn(
-            f"{path} is no table of predictions, so {first_few(map(flag, sorted(idle)))} does not apply to it"
-        )
-    if options.answer_key and labelled:
-        key = read_key(options.answer_key, list(scores.ids), list(scores.tasks))
-        scores = with_labels(scores, key, options.answer_format)
-    return Imported(scores)
+def _as_stored(scores: Scores, settings: SourceSettings) -> Scores:
+    idle = [*changed(settings, TableColumns), *(["id_column"] if settings["id_column"] else [])]
+    without_effect(idle, "on stored scores or logs, which are no table of predictions")
+    return scores
 
 
 def _start(path: Path) -> bytes:

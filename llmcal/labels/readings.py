@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from llmcal.errors import LlmcalError, first_few, require_choice
+from llmcal.errors import LlmcalError, first_few
 from llmcal.record.prompts import option_name
 from llmcal.tabular.cells import caseless, truth, whole
 from llmcal.tabular.table import Table
@@ -13,7 +13,7 @@ from llmcal.tabular.table import Table
 Reading = Callable[[str, tuple[str, ...]], int | None]
 
 
-class Answer(NamedTuple):
+class Label(NamedTuple):
     row: int  # its number in the file
     text: str  # as it was written
     options: tuple[str, ...]
@@ -76,39 +76,60 @@ DESCRIPTIONS = {
 }
 
 
+def by_name(answer: str, options: tuple[str, ...]) -> int | None:
+    """Of the options yes and no, a 1 may mean yes, or the second of them."""
+    index = by_text(answer, options)
+    return by_truth(answer, options) if index is None else index
+
+
+def table_readings(names: tuple[str, ...]) -> dict[str, Reading]:
+    """How a table of predictions may name one of its columns. Positions count from 0."""
+    readings = {"text": by_name, "index0": READINGS["index0"]}
+    numbered = names == tuple(map(str, range(len(names))))
+    return readings | {"letter": READINGS["letter"]} if numbered else readings
+
+
 def answer_indexes(
-    table: Table, answers: Sequence[Answer], chosen: str | None, allowed: Mapping[str, Reading] = READINGS
+    table: Table,
+    answers: Sequence[Label],
+    chosen: str | None,
+    allowed: Mapping[str, Reading] = READINGS,
+    *,
+    preferred: Sequence[str] = (),
+    unknown: int | None = None,
 ) -> list[int]:
-    """Each answer's index. Refuses the table, with all of its problems, if it has any."""
+    """Each answer's index, by the reading that fits most rows. Refuses the table if it has any problem.
+
+    Where several readings fit and disagree, the first `preferred` one among them decides. An answer that is
+    none of its options is a problem, unless `unknown` gives its index.
+    """
     if chosen:
-        require_choice("--answer-format", chosen, READINGS)
         allowed = {chosen: allowed.get(chosen, READINGS[chosen])}
     given = []
     for answer in answers:
-        if answer.text in ("", "-1") and answer.text not in answer.options:
+        if answer.text in ("", "-1") and answer.text not in answer.options and unknown is None:
             hidden = " (-1 hides a label)" if answer.text else ""
             table.problems.append((answer.row, f"it has no answer{hidden}"))
         else:
             given.append(answer)
     readings = {name: _read_all(read, given) for name, read in allowed.items()}
-    best = min(readings, key=lambda name: readings[name].count(None))
-    others_fit = any(index is not None for index in readings[best])
+    fewest = min(indexes.count(None) for indexes in readings.values())
+    fitting = [name for name, indexes in readings.items() if indexes.count(None) == fewest]
+    best = next((name for name in preferred if name in fitting), fitting[0])
     for answer, index in zip(given, readings[best], strict=True):
-        if index is None:
-            table.problems.append(
-                (answer.row, _cause(answer, best, others_fit) + _hint(given, chosen, allowed, table))
-            )
+        if index is None and unknown is None:
+            cause = _cause(answer, best, others_fit=fewest < len(given))
+            table.problems.append((answer.row, cause + _hint(given, chosen, allowed, table)))
     table.refuse_problems()
-    fitting = [name for name, indexes in readings.items() if None not in indexes]
-    if any(readings[name] != readings[best] for name in fitting):
+    if best not in preferred and any(readings[name] != readings[best] for name in fitting):
         raise LlmcalError(
             f"{table.path}: each answer could be {' or '.join(DESCRIPTIONS[name] for name in fitting)}. "
             f"Say which with --answer-format {'|'.join(fitting)}"
         )
-    return [index for index in readings[best] if index is not None]
+    return [int(unknown or 0) if index is None else index for index in readings[best]]
 
 
-def _read_all(read: Reading, answers: Sequence[Answer]) -> list[int | None]:
+def _read_all(read: Reading, answers: Sequence[Label]) -> list[int | None]:
     """Where all rows share their options, each distinct answer is read once."""
     if answers and all(answer.options is answers[0].options for answer in answers):
         known = {text: read(text, answers[0].options) for text in {answer.text for answer in answers}}
@@ -116,7 +137,7 @@ def _read_all(read: Reading, answers: Sequence[Answer]) -> list[int | None]:
     return [read(answer.text, answer.options) for answer in answers]
 
 
-def _hint(answers: Sequence[Answer], chosen: str | None, allowed: Mapping[str, Reading], table: Table) -> str:
+def _hint(answers: Sequence[Label], chosen: str | None, allowed: Mapping[str, Reading], table: Table) -> str:
     """For the first problem only: a reading that was not tried, and that would fit every row."""
     for name, read in () if chosen or table.problems else READINGS.items():
         if name not in allowed and None not in _read_all(read, answers):
@@ -124,7 +145,7 @@ def _hint(answers: Sequence[Answer], chosen: str | None, allowed: Mapping[str, R
     return ""
 
 
-def _cause(answer: Answer, reading: str, others_fit: bool) -> str:
+def _cause(answer: Label, reading: str, others_fit: bool) -> str:
     shown, count = repr(answer.text[:40]), len(answer.options)
     if reading == "text" and len(_slots(answer.options).get(caseless(answer.text), ())) > 1:
         return f"the answer {shown} matches more than one option"

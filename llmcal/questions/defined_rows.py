@@ -10,7 +10,7 @@ from typing import Any
 from jinja2 import Undefined
 
 from llmcal.errors import LlmcalError, first_few, first_line
-from llmcal.labels.readings import Answer, answer_indexes
+from llmcal.labels.readings import Label, answer_indexes
 from llmcal.questions.choices import accepted_answers
 from llmcal.questions.definition import TaskDefinition
 from llmcal.questions.task import Question, option_problem
@@ -91,7 +91,7 @@ def to_questions(
             questions.append(replace(question, accepted=accepted_answers(table, number, answer)))
         else:
             questions.append(question)
-            answers.append(Answer(number, cell_text(answer), tuple(options)))
+            answers.append(Label(number, cell_text(answer), tuple(options)))
     if is_open or not labelled:
         table.refuse_problems()
         return questions

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from llmcal.errors import LlmcalError, first_few, warn
-from llmcal.labels.readings import READINGS, Answer, answer_indexes, by_text
+from llmcal.labels.readings import READINGS, Label, answer_indexes, by_text
 from llmcal.questions import choices
 from llmcal.questions.choices import Choices, text_of
 from llmcal.questions.label_names import ModelLabels, find_labels, name_classes
@@ -140,7 +140,7 @@ def _with_answers(
     ):
         shared = tuple(labels or ())
         answers = [
-            Answer(number, cell_text(cell), shared or tuple(question.options))
+            Label(number, cell_text(cell), shared or tuple(question.options))
             for number, question, _, cell in rows
         ]
         # Where the labels' own names fit every row, they are what was meant, even if they are 1 to 5.

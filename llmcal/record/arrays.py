@@ -1,12 +1,15 @@
-"""Check the arrays that users hand in."""
+"""Check the arrays that users hand in, and what they may have edited in a stored file."""
 
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from pydantic import TypeAdapter, ValidationError
 
 from llmcal.errors import LlmcalError, first_few, first_line
 from llmcal.record.features import UNLABELLED, as_array
+from llmcal.record.prompts import PromptFormat
 
 SMALLEST_PROBABILITY = 1e-12
 PROBABILITY_SUM_SLACK = 0.05  # room for probabilities that were rounded before they were saved
@@ -35,8 +38,8 @@ def checked_logits(values: np.ndarray) -> np.ndarray:
     if values.ndim != 2 or not len(values):
         raise LlmcalError(f"logits must have a row per question and a column per option, not {values.shape}")
     if values.shape[1] < 2 or not np.isfinite(values).all():
-        _refuse(~(values < np.inf).all(axis=1), "hold NaN or +inf; mark a gap with -inf")
-        _refuse((values > -np.inf).sum(axis=1) < 2, "have fewer than two options")
+        refuse(~(values < np.inf).all(axis=1), "hold NaN or +inf; mark a gap with -inf")
+        refuse((values > -np.inf).sum(axis=1) < 2, "have fewer than two options")
     return values
 
 
@@ -48,14 +51,14 @@ def checked_probabilities(values: np.ndarray) -> np.ndarray:
     total = np.where(present, values, 0).sum(axis=-1)
     outside = (present & ~((values >= -ROUNDING) & (values <= 1 + ROUNDING))).any(axis=-1)
     sums_well = (total > 0) & (total <= 1 + PROBABILITY_SUM_SLACK)
-    _refuse(outside | ~sums_well, "are not probabilities: use from_logits")
+    refuse(outside | ~sums_well, "are not probabilities: use from_logits")
     return values
 
 
 def checked_confidence(values: np.ndarray) -> np.ndarray:
     if values.ndim != 1 or not len(values):
         raise LlmcalError(f"give one confidence for each question, not an array of shape {values.shape}")
-    _refuse(~((values >= 0) & (values <= 1 + ROUNDING)), "have a confidence outside 0 to 1")
+    refuse(~((values >= 0) & (values <= 1 + ROUNDING)), "have a confidence outside 0 to 1")
     return values.clip(max=1)
 
 
@@ -69,7 +72,7 @@ def checked_labels(labels: ArrayLike | None, logits: np.ndarray) -> np.ndarray:
     valid = (given >= 0) & (given < width) & (given == np.floor(given))
     indexes = np.where(valid, given, 0).astype(int)
     valid &= logits[np.arange(n), indexes] > -np.inf
-    _refuse(~valid, "have labels that are not indexes of an option")
+    refuse(~valid, "have labels that are not indexes of an option")
     return indexes
 
 
@@ -90,6 +93,29 @@ def checked_tasks(tasks: ArrayLike, n: int) -> tuple[np.ndarray, list[str]]:
     return np.broadcast_to(names, n), list(dict.fromkeys(names.ravel()))
 
 
-def _refuse(bad: Any, cause: str) -> None:
+def check_stored(name: str, kind: type, content: Any) -> None:
+    """That some JSON has the types of a dataclass."""
+    try:
+        TypeAdapter(kind).validate_python(content)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise LlmcalError(f"{'.'.join(map(str, [name, *fault['loc']]))}: {fault['msg']}") from error
+
+
+def check_prompt(prompt: PromptFormat) -> None:
+    check_stored("prompts", PromptFormat, asdict(prompt))
+    for shot in prompt.shots:
+        has_answer = (
+            "answer" in shot
+            if prompt.style == "open"
+            else shot.get("label") in range(len(shot.get("options") or ()))
+        )
+        if not has_answer or not isinstance(shot.get("question"), str):
+            raise LlmcalError(
+                f"the shot {shot.get('id')} lacks its question, or has a label that is no option"
+            )
+
+
+def refuse(bad: Any, cause: str) -> None:
     if bad.any():
         raise LlmcalError(f"rows {first_few(np.flatnonzero(bad))} {cause}")

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 UNLABELLED = -1
+OTHER = -2  # the label of a question whose right answer is none of its options
 SIGNAL = "signal:"  # before the name of one more measure of confidence, from 0 to 1
 
 OPTION, SAMPLING_TEMPERATURE, ORDER, DIMENSION = "option", "sampling_temperature", "order", "dimension"

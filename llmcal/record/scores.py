@@ -1,5 +1,6 @@
 """The record in the middle: scoring writes it, and everything else reads it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
@@ -11,8 +12,8 @@ from numpy.typing import ArrayLike
 from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.record import arrays, parquet, provenance
 from llmcal.record.arrays import SMALLEST_PROBABILITY
-from llmcal.record.features import OPTION, SIGNAL, UNLABELLED, as_array, declared
-from llmcal.record.files import PathLike
+from llmcal.record.features import OPTION, OTHER, SIGNAL, UNLABELLED, as_array, declared
+from llmcal.record.files import PathLike, digest
 from llmcal.record.provenance import Prompts, Provenance, TaskProvenance
 
 FORMAT_VERSION = 2
@@ -141,6 +142,9 @@ class Scores:
     def provenance(self) -> dict[str, TaskProvenance]:
         return provenance.by_task(self.run, self.prompts, self.kind is Kind.CONFIDENCE)
 
+    def question_keys(self) -> np.ndarray | None:
+        return repeat_keys(self.tasks, self.ids, self.features.get("fold_key"))
+
     def with_features(self, **features: Any) -> "Scores":
         """Each is an array, or a value for each question."""
         added = {
@@ -170,7 +174,7 @@ class Scores:
             name: values[:, columns] if OPTION in declared(name).axes else values
             for name, values in self.features.items()
         }
-        labels = np.where(self.labelled, np.argsort(columns)[self.labels], UNLABELLED)
+        labels = np.where(self.labels >= 0, np.argsort(columns)[self.labels], self.labels)
         names = [(self.option_names or [])[column] for column in columns]
         return replace(self, features=features).with_features(label=labels, options=[names] * len(self))
 
@@ -208,6 +212,19 @@ class Scores:
         parquet.write(path, header, self.tasks, self.ids, self.features)
 
 
+def repeat_keys(tasks: np.ndarray, ids: np.ndarray, text_keys: np.ndarray | None) -> np.ndarray | None:
+    """(n,): equal for repeats of a question, which are known by their text or by their id."""
+    if len(set(ids.tolist())) == len(ids):
+        return text_keys
+    named = list(zip(tasks, map(str, ids), strict=True))
+    if len(set(named)) == len(named):
+        return text_keys
+    first: dict[tuple[str, str], str] = {}
+    for row, name in enumerate(named):
+        first.setdefault(name, (None if text_keys is None else text_keys[row]) or digest(name))
+    return np.array([first[name] for name in named], object)
+
+
 def warn_of_zeros(count: int) -> None:
     if count:
         warn(
@@ -242,7 +259,39 @@ def read_scores(path: PathLike) -> Scores:
         scores = Scores(tasks, ids, features, prompts, Provenance(**header["run"]), grid)
         if set(tasks) != set(prompts) or len(scores.labels) != len(scores.logprobs):
             raise ValueError("its header does not match its rows")
+    try:
+        _check_values(scores)
+    except LlmcalError as error:
+        raise LlmcalError(f"{path} does not hold sound scores: {error}") from error
     return scores
+
+
+def _check_values(scores: Scores) -> None:
+    """Of a stored file, which may have been edited. Rows count from 0."""
+    features, answered = scores.features, scores.answered
+    arrays.check_stored("run", Provenance, asdict(scores.run))
+    for prompt in filter(None, scores.prompts.values()):
+        arrays.check_prompt(prompt)
+    if scores.kind is Kind.OPTIONS:
+        labels, present = scores.labels, scores.mask
+        arrays.refuse(~(scores.logprobs < np.inf).all(axis=1), "hold NaN or +inf")
+        arrays.refuse(answered & (present.sum(axis=1) < 2), "have fewer than two options")
+        is_option = (labels < present.shape[1]) & present[np.arange(len(labels)), labels % present.shape[1]]
+        arrays.refuse(
+            (labels < OTHER) | (answered & (labels >= 0) & ~is_option), "have a label that is no option"
+        )
+    else:
+        arrays.refuse(
+            ~np.isin(features["correct"], (UNLABELLED, 0, 1)), "are neither right (1) nor wrong (0)"
+        )
+        is_share = (features["confidence"] >= 0) & (features["confidence"] <= 1)
+        arrays.refuse(answered & ~is_share, "have a confidence outside 0 to 1")
+    for name, values in scores.signals.items():
+        arrays.refuse((values < 0) | (values > 1), f"have a {name} outside 0 to 1")
+    if "hidden_state" in features:
+        arrays.refuse(np.isinf(features["hidden_state"]).any(axis=1), "have an infinite hidden state")
+    is_key = [key is None or re.fullmatch("[0-9a-f]{1,16}", key) for key in features.get("fold_key", ())]
+    arrays.refuse(~np.array(is_key, bool), "have a fold_key that is no digest")
 
 
 def _from_version_1(

@@ -94,8 +94,18 @@ class Check(dict[str, Any]):
             ),
             Status.NO_DRIFT: f"on {self['n']:,} questions, nothing has clearly moved by more than {size}.",
         }
-        aside = f" The traffic has drifted, in its {moved}." if moved and self["labelled"] else ""
-        return f"{verdict.capitalize()}: {meanings[verdict]}{aside}"
+        if not (moved and self["labelled"]):
+            return f"{verdict.capitalize()}: {meanings[verdict]}"
+        # A promise can hold while the calibrator answers far less, and one who reads one line must see that.
+        changes = [
+            f"abstention went from {shift['before']:.0%} to {shift['now']:.0%}"
+            for shift in self["drift"]
+            if shift["drifted"] and shift["name"] == "abstention"
+        ]
+        change = changes[0] if changes else f"its {moved} moved"
+        joint = "but" if verdict is Status.HOLDS else "and"
+        meaning = meanings[verdict][0].upper() + meanings[verdict][1:]
+        return f"{verdict.capitalize()}, {joint} the traffic has drifted: {change}. {meaning}"
 
     def _caveats(self) -> list[str]:
         lines = [f"The tests share one chance of {self['alpha']:.0%} of a false alarm."]
@@ -110,10 +120,12 @@ class Check(dict[str, Any]):
             if self["verdict"] == Status.NO_DRIFT:
                 lines.append("No drift is no proof of accuracy: only labels can show that the promises hold.")
             return lines
+        lines.append(
+            '"At most" is the aim plus a margin (--margin). A test holds if its whole interval lies within '
+            "that, and is broken if its whole interval lies above the aim."
+        )
         if any(test["name"] != "error" for test in self["tests"]):
-            lines.append(
-                'For ECE and answer sets, "at most" allows for the noise in the questions of the fit.'
-            )
+            lines.append("For ECE and answer sets, the aim allows for the noise in the questions of the fit.")
         if self["labelled"] < self["n"]:
             lines.append(
                 "The labelled rows must have been chosen at random, not from complaints or from hard cases."
@@ -132,8 +144,8 @@ class Check(dict[str, Any]):
                 "test": words(_of_task(test["task"], TESTS[test["name"]])),
                 "n": count(test["n"]),
                 "found": number(test["value"], test["interval"]),
-                "at most": number(test["promise"]),
-                "margin": number(test["margin"]),
+                "aimed at": number(test["promise"]),
+                "at most": number(test["promise"] + test["margin"]),
                 "verdict": words(test["verdict"]),
                 "more labels": count(test["more_labels"]) if test["more_labels"] else Cell(MISSING),
             }

@@ -16,6 +16,8 @@ def describe(calibrator: Calibrator) -> str:
     lines = [
         "The figures after calibration are out of sample." if judged else "Too few questions to judge it."
     ]
+    if len(fits) > 1 and calibrator.fits[0].abstention:
+        lines.append("Each task's promise holds on its own: among many tasks, some may well be missed.")
     if calibrator.normalize != "none":
         lines.append(
             f'"Before" already includes --normalize {calibrator.normalize}, which can lower the accuracy. '

@@ -4,6 +4,7 @@ from base64 import b64encode
 from hashlib import sha256
 from math import log
 
+from llmcal.calibration.recipes import STEPS
 from llmcal.report import advice, tables
 from llmcal.report.entries import Entry, entries, overall, runs
 from llmcal.report.gallery import TASK_PLOTS, Gallery
@@ -33,6 +34,7 @@ def page(report: Content, gallery: Gallery) -> str:
         unfolded=len(by_task) <= UNFOLDED_UP_TO,
         task_plots=TASK_PLOTS,
         gallery=gallery,
+        methods=STEPS,
         tables=tables,
         advice=advice,
         on_axis=_on_axis,

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -25,22 +26,13 @@ OFF, SCALED = Key("not an option", GREY, "x", ":"), Key("calibration T", BLUE, l
 COUNTS_SHOWN_UP_TO, CELLS_WRITTEN_UP_TO, NAMES_SHOWN_UP_TO = 12, 8, 100
 COUNT_WIDTH = 0.082
 GUARANTEED = Key("guaranteed", GREY, "D", linestyle="none")
-METHOD_COLORS = {
-    "temperature": BLUE,
-    "platt": BLUE,
-    "vector": GREEN,
-    "combined": "#CC79A7",
-    "probe": VERMILION,
-    "auto": "#000000",
-}
-METHOD_LINES = {
-    "temperature": "-",
-    "platt": "-",
-    "vector": "--",
-    "combined": "-.",
-    "probe": "-.",
-    "auto": ":",
-}
+METHOD_STYLES = (
+    (BLUE, "-"),
+    (GREEN, "--"),
+    ("#CC79A7", "-."),
+    (VERMILION, "-."),
+    ("#000000", ":"),
+)  # in turn
 RUNS_SHOWN = 40
 
 
@@ -116,7 +108,8 @@ def risk_coverage(entry: Entry) -> list[Panel]:
 def decision(entry: Entry) -> list[Panel]:
     decisions = entry.figures.get("decisions", {})
     keys = {
-        method: Key(method, METHOD_COLORS[method], linestyle=METHOD_LINES[method]) for method in decisions
+        method: Key(method, color, linestyle=line)
+        for method, (color, line) in zip(decisions, cycle(METHOD_STYLES))
     }
 
     def draw(axes: Axes) -> None:

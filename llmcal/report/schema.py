@@ -256,7 +256,7 @@ class Rank(TypedDict):
     run: str
     n: int
     accuracy: float
-    nll: float  # after scaling, where there is a T
+    nll: float  # after a T for each task, or Platt's curve with confidence alone
     ece: float
     behind: Difference | None  # in accuracy, less the first run's
     within_noise: bool  # of the first run

@@ -324,7 +324,8 @@ def runs_by_tasks(report: Content) -> Table:
     def cell(task: Figures | None) -> Cell:
         if task is None:
             return Cell(MISSING)
-        after = f" → {task['after']['ece']:.3f}" if task["after"] else ""
+        stage = task["after"] or task["calibrators"].get("platt")
+        after = f" → {stage['ece']:.3f}" if stage else ""
         return Cell(
             f"{task['accuracy']:.3f}", f"ECE {task['before']['ece']:.3f}{after}", value=task["accuracy"]
         )

@@ -61,7 +61,7 @@ class IncludedTemperature(TypedDict, total=False):
     """the scores"""
 
     sampling_temperature: Annotated[
-        float, Interval(gt=0, lt=1e6), Flag("undo this, if the scores include it", "TAU", 1.0)
+        float, Interval(gt=0, lt=1000), Flag("undo this, if the scores include it", "TAU", 1.0)
     ]
 
 

@@ -48,10 +48,16 @@ def _folded(given: Any) -> Any:
     return given.strip().lower() if isinstance(given, str) else given
 
 
+class CommonFlags(TypedDict, total=False):
+    """what most runs need"""
+
+    limit: Annotated[int | None, Gt(0), Flag("take each task's first N questions", "N")]
+    chat: Annotated[bool, Flag("use the model's chat template", negatable=True)]
+
+
 class PromptFlags(TypedDict, total=False):
     """the prompt"""
 
-    chat: Annotated[bool, Flag("use the model's chat template", negatable=True)]
     chat_args: Annotated[
         dict[str, Any],
         Flag("for the chat template", "KEY=VALUE[,…]", {}, ("chat", "think"), read=_template_arguments),
@@ -114,7 +120,6 @@ class SignalFlags(TypedDict, total=False):
 class SelectionFlags(TypedDict, total=False):
     """the run"""
 
-    limit: Annotated[int | None, Gt(0), Flag("take each task's first N questions", "N")]
     subset: Annotated[int | None, Gt(0), Flag("take N random questions of each task", "N")]
     seed: Annotated[int, Ge(0), Flag("for --subset, --stop-within, votes and chosen shots", "N", 0)]
     data_dir: Annotated[
@@ -181,7 +186,14 @@ class ModelSettings(LocalFlags, ServerFlags, total=False):
 
 
 class TaskSettings(
-    PromptFlags, QuestionColumns, AnswerColumn, LabelFlags, SignalFlags, SelectionFlags, total=False
+    CommonFlags,
+    PromptFlags,
+    QuestionColumns,
+    AnswerColumn,
+    LabelFlags,
+    SignalFlags,
+    SelectionFlags,
+    total=False,
 ):
     pass
 

@@ -6,6 +6,7 @@ from copy import copy
 from functools import cache
 from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 
+from annotated_types import Interval
 from pydantic import TypeAdapter, ValidationError
 
 from llmcal.errors import LlmcalError, flag, require_choice, suggestion
@@ -65,12 +66,21 @@ def _typed(name: str, setting: Setting, value: Any) -> Any:
             value = [_choice(name, get_args(setting.kind)[0], item) for item in as_list(value)]
         return _adapter(setting.hint).validate_python(_choice(name, setting.kind, value))
     except ValidationError as error:
-        cause = error.errors()[0]["msg"].removeprefix("Input ")
-        raise LlmcalError(f"{name}: {cause}, not {value!r:.42}") from error
+        cause = _range(setting.hint) or error.errors()[0]["msg"].replace("Input should", "must")
+        raise LlmcalError(f"{name} {cause}, not {value!r:.42}") from error
     except LlmcalError:
         raise
     except ValueError as error:
         raise LlmcalError(f"{name}: {error}") from error
+
+
+def _range(hint: Any) -> str | None:
+    """In words, if the type has two bounds."""
+    if not isinstance(hint, Interval):
+        return next(filter(None, map(_range, get_args(hint))), None)
+    if hint.ge is None:
+        return f"must lie between {hint.gt} and {hint.lt or hint.le}"
+    return f"must be from {hint.ge} to {hint.lt or hint.le}"
 
 
 def _choice(name: str, kind: Any, value: Any) -> Any:

@@ -85,6 +85,8 @@ class Batch(ABC):
 
     def at_rows(self, rows: np.ndarray) -> Self:
         """The questions that stand at these rows of the record."""
+        if np.array_equal(rows, self.rows):
+            return self
         order = np.argsort(self.rows)
         return self.take(order[np.searchsorted(self.rows, rows, sorter=order)])
 

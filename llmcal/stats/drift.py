@@ -17,8 +17,10 @@ class Traffic:
     abstained: float | None
 
     def __post_init__(self) -> None:
-        if len(self.cuts) != len(self.below) or self.n < 1:
+        if not 0 < len(self.cuts) == len(self.below) or self.n < 1:
             raise ValueError("there must be as many cuts as shares, and at least one question")
+        if not all(0 <= share <= 1 for share in [*self.below, *(self.answers or ()), self.abstained or 0]):
+            raise ValueError("a share must lie from 0 to 1")
 
 
 class Shift(NamedTuple):
@@ -28,26 +30,23 @@ class Shift(NamedTuple):
 
 
 def traffic(
-    confidence: np.ndarray, answers: np.ndarray | None, options: int, abstain: np.ndarray | None
+    confidence: np.ndarray, answers: np.ndarray | None, options: int, abstained: float | None, n: int
 ) -> Traffic:
+    """`n` is how many distinct questions the rows are."""
     # Just under a value, so that rounding cannot move its ties across the cut.
     cuts = np.unique(np.quantile(confidence, np.linspace(0, 1, CUT_POINTS + 1), method="lower")) - 1e-9
     cuts = np.append(cuts, cuts[-1] + 2e-9)
     return Traffic(
-        len(confidence),
+        n,
         cuts.tolist(),
-        shares_below(confidence, cuts).tolist(),
+        (np.searchsorted(np.sort(confidence), cuts) / len(confidence)).tolist(),
         None if answers is None else (np.bincount(answers, minlength=options) / len(answers)).tolist(),
-        None if abstain is None else float(abstain.mean()),
+        abstained,
     )
 
 
-def shares_below(values: np.ndarray, cuts: np.ndarray) -> np.ndarray:
-    return np.searchsorted(np.sort(values), cuts) / len(values)
-
-
 def largest_shift(
-    before: np.ndarray, now: np.ndarray, sizes: tuple[int, int], level: float
+    before: np.ndarray, now: np.ndarray, sizes: tuple[float, float], level: float
 ) -> tuple[int, Shift]:
     """Where two lists of shares differ most.
 

@@ -6,7 +6,6 @@ import numpy as np
 
 from llmcal.stats.batch import Batch
 
-BINNINGS = ("width", "mass")
 SMOOTHING_GRID = 2048
 
 

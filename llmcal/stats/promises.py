@@ -22,7 +22,7 @@ class Tested(NamedTuple):
     growth: float | None  # if neither: how many times as many labels would tell, were the value to stay
 
 
-def rate_within(failures: int, n: int, promise: float, margin: float, tail: float) -> Tested:
+def rate_within(failures: float, n: int, promise: float, margin: float, tail: float) -> Tested:
     if not n:
         return Tested(0, None, [0.0, 1.0], False, False, None)
     return _tested(

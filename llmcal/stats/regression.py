@@ -1,12 +1,14 @@
 """Regularised linear models."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
 
 import numpy as np
 from scipy.special import expit
+from threadpoolctl import ThreadpoolController
 
 from llmcal.stats.batch import log_softmax
-from llmcal.stats.optimising import minimise
 
 PENALTIES = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)  # of a ridge regression, for each standardised feature
 
@@ -87,3 +89,20 @@ def logistic(x: np.ndarray, y: np.ndarray, sigma: float = 1.0) -> tuple[np.ndarr
     found, loss = minimise(objective, design.shape[1], tol=1e-10)
     weights = found[:-1] / scale
     return weights, float(found[-1] - weights @ centre), loss
+
+
+def minimise(
+    objective: Callable[[np.ndarray], tuple[float, np.ndarray]], size: int, **options: Any
+) -> tuple[np.ndarray, float]:
+    """The best `size` values, from zeros, and their loss. `objective` gives a loss and its gradient."""
+    from scipy.optimize import minimize
+
+    # NumPy and SciPy each have a pool of threads. On small problems the two only wait for each other.
+    with _thread_pools().limit(limits=1, user_api="blas"):
+        found = minimize(objective, np.zeros(size), jac=True, method="L-BFGS-B", **options)
+    return found.x, float(found.fun)
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()

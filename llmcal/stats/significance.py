@@ -1,9 +1,10 @@
 """P-values: could a calibrated model, or one that knows nothing, have given these answers?"""
 
 import numpy as np
-from scipy.special import bdtr, bdtrc, chdtrc, gammaln, ndtr, xlog1py, xlogy
+from scipy.special import bdtr, bdtrc, chdtrc
+from scipy.stats import binom, false_discovery_control, mannwhitneyu
 
-from llmcal.stats.metrics import Bins, auroc_placements
+from llmcal.stats.metrics import Bins
 from llmcal.stats.temperature import Likelihood
 
 STEPS_PER_SPREAD = 40  # the grid on which the bins' gaps are added up
@@ -61,22 +62,18 @@ def p_below(right: int, n: int, rate: float) -> float:
 
 def p_ranks(scores: np.ndarray, positive: np.ndarray) -> float:
     """Mann and Whitney's test that the positive rows score higher."""
-    placements = auroc_placements(scores, positive)
-    if placements is None:
+    if positive.all() or not positive.any() or np.ptp(scores) == 0:
         return 1.0
-    ones, zeros = len(placements[0]), len(placements[1])
-    return float(ndtr((0.5 - placements[0].mean()) / np.sqrt((ones + zeros + 1) / (12 * ones * zeros))))
+    return float(mannwhitneyu(scores[positive], scores[~positive], alternative="greater").pvalue)
 
 
 def discoveries(p_values: np.ndarray, level: float) -> np.ndarray:
     """Benjamini and Hochberg's: strict when nothing is there, and no harder on one among many that are."""
-    ranked = np.sort(p_values)
-    passing = ranked[ranked <= level * np.arange(1, len(ranked) + 1) / len(ranked)]
-    return p_values <= passing.max(initial=-1)
+    return np.atleast_1d(false_discovery_control(p_values.clip(0, 1))) <= level
 
 
 def _binomial(n: int, p: float) -> tuple[np.ndarray, np.ndarray]:
     """The counts that are not vanishingly unlikely, and their chances."""
     reach = FAR_TAIL * np.sqrt(n * p * (1 - p)) + FAR_TAIL
-    k = np.arange(max(0, int(n * p - reach)), min(n, int(n * p + reach)) + 1)
-    return k, np.exp(gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1) + xlogy(k, p) + xlog1py(n - k, -p))
+    counts = np.arange(max(0, int(n * p - reach)), min(n, int(n * p + reach)) + 1)
+    return counts, binom.pmf(counts, n, min(p, 1))

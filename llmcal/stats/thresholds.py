@@ -1,6 +1,6 @@
 """Thresholds with a guarantee: when to abstain, and which answers to keep in a set."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import ceil
 from typing import NamedTuple
 
@@ -24,12 +24,16 @@ def certify(
     max_error: float,
     delta: float,
     starts: Mapping[float, float] = STARTS,
+    other_counts: Sequence[tuple[np.ndarray, np.ndarray]] = (),
 ) -> Certified:
     """The lowest threshold whose error among answered questions passes an exact binomial test.
 
     The ranks must not have been fitted on these labels. Thresholds are tested from the surest down. A test
     that passes hands its part of delta on to the next, one that fails loses it, and each start adds its own
     part. So all the tests together spend delta once.
+
+    `other_counts` are the ranks and errors of the same questions, counted in other ways. A test takes the
+    highest of their p-values, so it is valid if any one way of counting is the right one.
     """
     if not len(ranks):
         return Certified(None, 0, 0)
@@ -39,6 +43,10 @@ def certify(
     with_ties = np.searchsorted(-descending, -descending[sizes - 1], "right")
     sizes, test = np.unique(with_ties, return_inverse=True)
     p_values = bdtr(errors[sizes - 1], sizes, max_error)
+    cuts = np.where(sizes == len(ranks), BELOW_ALL, descending[sizes - 1])
+    for other_ranks, other_wrong in other_counts:
+        answered, mistaken = (at_or_above(some, cuts) for some in (other_ranks, other_ranks[other_wrong]))
+        p_values = np.maximum(p_values, bdtr(mistaken, answered, max_error))
     level, best = 0.0, 0
     for size, share, p_value in zip(sizes, np.bincount(test, shares), p_values, strict=True):
         level += share * delta
@@ -50,6 +58,10 @@ def certify(
         return Certified(None, 0, 0)
     threshold = BELOW_ALL if best == len(ranks) else float(descending[best - 1])
     return Certified(threshold, best, int(errors[best - 1]))
+
+
+def at_or_above(ranks: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+    return len(ranks) - np.searchsorted(np.sort(ranks), cuts)
 
 
 def _plan(

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,10 +23,10 @@ Column: TypeAlias = list[Any] | pa.ChunkedArray | np.ndarray  # typed files keep
 
 
 def column_key(name: object) -> str:
-    """A header cell, less its letter case and spacing. The sign in `prob_-1` is kept."""
+    """A header cell, less its letter case and spacing. The signs in `prob_-` and `prob -1` are kept."""
     text = str(name).replace("\ufeff", "").strip().casefold()
-    parts = re.split(r"[\s_]+-(?=\d)", text)
-    return "_-".join(re.sub(r"[\s_-]+", "_", part) for part in parts)
+    with_signs_hidden = re.sub(r"(?<=_)-+|(?<=\s)-(?=\d)", lambda signs: "\0" * len(signs[0]), text)
+    return re.sub(r"[\s_-]+", "_", with_signs_hidden).replace("\0", "-")
 
 
 @dataclass
@@ -68,6 +69,12 @@ class Table:
             return self.required(given, flag)
         return next(filter(None, (self.column(names, flag) for names in ranks)), None)
 
+    def id_column(self, given: str | None, ranks: Sequence[Sequence[str]]) -> str | None:
+        """`none` stands for no column, so that the rows are numbered."""
+        if column_key(given) == "none" and given and "none" not in self.names:
+            return None
+        return self.find(given, ranks, "--id-column")
+
     def cells(self, key: str) -> list[Any]:
         column = self.columns[key]
         if isinstance(column, list):
@@ -81,6 +88,15 @@ class Table:
         columns = {key: self.cells(key) for key in self.columns}
         for place, number in enumerate(self.numbers):
             yield number, {key: cells[place] for key, cells in columns.items()}
+
+    def take(self, places: Sequence[int]) -> "Table":
+        if len(places) == len(self):
+            return self
+        cells = {key: self.cells(key) for key in self.columns}
+        columns: dict[str, Column] = {
+            key: [column[place] for place in places] for key, column in cells.items()
+        }
+        return replace(self, numbers=[self.numbers[place] for place in places], columns=columns)
 
     def unused(self, used: Sequence[str | None]) -> list[str]:
         roots = {
@@ -105,6 +121,11 @@ class Table:
         """Headers as the value of a flag."""
         value = ",".join(self.headers(keys))
         return f'"{value}"' if re.search(r"[^\w,.\-]", value) else value
+
+    @property
+    def stem(self) -> str:
+        """What its rows are called where no column names their task."""
+        return Path(self.path).stem
 
     @property
     def listing(self) -> str:

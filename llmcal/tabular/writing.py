@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,10 @@ import pyarrow.parquet as pq
 from llmcal.errors import LlmcalError
 from llmcal.record.files import PathLike, write_json, write_whole
 from llmcal.tabular.cells import Number, is_plain_number
+from llmcal.tabular.table import Table
 
 SUFFIXES = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".parquet")
-FORMULA_STARTS = ("=", "+", "-", "@")
+_FORMULA = re.compile(r"'*\s*[=+@-]")  # after any apostrophes, so that reading can tell which one was added
 SHEET_ROWS, CELL_CHARACTERS = 1_048_576, 32_767  # Excel's limits
 
 Rows = Sequence[dict[str, Any]]  # all with the same keys
@@ -79,7 +81,16 @@ def _grid(rows: Rows) -> list[list[Any]]:
 def _inert(value: Any) -> Any:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
     is_text = isinstance(value, str) and not is_plain_number(value)
-    return f"'{value}" if is_text and value.lstrip().startswith(FORMULA_STARTS) else value
+    return f"'{value}" if is_text and _FORMULA.match(value) else value
+
+
+def as_written(text: str) -> str:
+    """A cell of a CSV or TSV, less the apostrophe that kept it from being a formula."""
+    return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
+
+
+def written_texts(table: Table, key: str) -> list[str]:
+    return table.texts(key) if table.typed else [as_written(text) for text in table.texts(key)]
 
 
 def _workbook(path: PathLike, grid: list[list[Any]]) -> bytes:

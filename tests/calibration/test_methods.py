@@ -14,7 +14,7 @@ import llmcal
 from examples.breast_cancer import MODELS, losses
 from llmcal import LlmcalWarning, Scores
 from llmcal.calibration.methods import Temperature
-from llmcal.calibration.recipes import STEPS, Recipe, cross_fit
+from llmcal.calibration.recipes import Fitter, Recipe
 from llmcal.calibration.samples import labelled
 from llmcal.record.prompts import fold_key
 from llmcal.stats.metrics import headline
@@ -124,7 +124,10 @@ def test_the_contract_of_every_method(method, tmp_path):
     np.testing.assert_allclose(p.sum(axis=1), 1)
     assert ((p > 0) == np.isfinite(hard)).all()
     np.testing.assert_allclose(calibrator.predict_proba(hard[0] + 7), p[0])
-    assert STEPS[method].changes_answer or (p.argmax(axis=1) == hard.argmax(axis=1)).all()
+    assert (
+        Recipe(method).changes_answer(batch_of(hard, np.zeros(len(hard), int)))
+        or (p.argmax(axis=1) == hard.argmax(axis=1)).all()
+    )
 
 
 @pytest.mark.parametrize("method", ["platt", "isotonic"])
@@ -136,7 +139,7 @@ def test_the_other_options_share_the_rest_in_proportion(method):
 def test_platt_and_isotonic_agree_with_scikit_learn():
     sample = batch_of(*planted(3000, 3, options=2))
     x, y = sample.confidence, sample.correct
-    mapped = {m: STEPS[m].fit(sample).apply(sample).confidence for m in ("platt", "isotonic")}
+    mapped = {m: Recipe(m).fit(sample)[0].apply(sample).confidence for m in ("platt", "isotonic")}
     odds = logit(x.clip(max=1 - 1e-12))[:, None]
     curve = LogisticRegression(C=1e9).fit(odds, y).predict_proba(odds)[:, 1]
     np.testing.assert_allclose(mapped["platt"], curve.clip(0.5), atol=3e-3)
@@ -185,7 +188,7 @@ def test_a_rows_rank_does_not_decide_its_fold():
 def test_equal_scores_are_dealt_into_balanced_folds():
     sample = batch_of([[2, 0]] * 1000, np.arange(1000) % 10 < 3)
     assert np.bincount(sample.folds).tolist() == [200] * 5
-    assert headline(cross_fit(Recipe("isotonic"), sample))["ece"] < 0.04
+    assert headline(Fitter(sample).out_of_fold(Recipe("isotonic")))["ece"] < 0.04
 
 
 def test_a_t_that_does_not_carry_over_is_flagged():

@@ -4,23 +4,25 @@ import asyncio
 import hmac
 import json
 import time
-import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import date
 from typing import Any
 
+import numpy as np
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from llmcal.deploy.answer_files import Log
 from llmcal.deploy.new_questions import Asked, new_question
-from llmcal.deploy.predictor import Answer, Predictor
+from llmcal.deploy.predictor import Predictor
 from llmcal.deploy.service import decision_api
 from llmcal.deploy.service.bodies import read_json
-from llmcal.deploy.service.log import Log
 from llmcal.deploy.service.monitoring import Metrics
 from llmcal.deploy.service.queueing import Batcher, Overloaded
 from llmcal.errors import LlmcalError, first_few
+from llmcal.record.answers import Answer
 
 MAX_QUESTIONS = 64  # in one request
 QUESTION_KEYS = {"question", "options", "context", "task"}
@@ -133,16 +135,17 @@ class Service:
         self.metrics.seconds.observe(time.perf_counter() - start)
         named = []
         for (name, asked), answers in zip(work, results, strict=True):
-            ids = [uuid.uuid4().hex for _ in answers]
+            if self.log and self.log.with_text:
+                contexts = np.fromiter((one.question.context or None for one in asked), object)
+                answers = replace(answers, others={"context": contexts})
             try:
                 if self.log:
-                    self.log.write(
-                        name, self.predictors[name].calibrator, list(zip(ids, asked, answers, strict=True))
-                    )
+                    self.log.append(self.log.entries(name, self.predictors[name].calibrator, answers))
             except OSError as error:
                 raise HTTPException(503, f"the answer cannot be logged: {error.strerror}") from None
-            self.metrics.count_answers(name, answers)
-            named.append(list(zip(ids, answers, strict=True)))
+            rows = [answers.row(row) for row in range(len(answers))]
+            self.metrics.count_answers(name, rows)
+            named.append(list(zip(answers.ids, rows, strict=True)))
         return named
 
     def _name(self, given: Any) -> str:

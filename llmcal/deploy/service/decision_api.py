@@ -7,8 +7,8 @@ from typing import Any
 
 from llmcal.calibration.calibrator import Calibrator
 from llmcal.deploy.new_questions import Asked, new_question
-from llmcal.deploy.predictor import Answer
 from llmcal.errors import LlmcalError
+from llmcal.record.answers import Answer
 from llmcal.record.prompts import PromptFormat
 from llmcal.record.scores import Kind
 from llmcal.tabular.cells import caseless, truth

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from llmcal.deploy.predictor import Answer
+from llmcal.record.answers import Answer
 
 
 class Metrics:

@@ -7,9 +7,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from llmcal.deploy.new_questions import Asked
-from llmcal.deploy.predictor import Answer, Predictor
+from llmcal.deploy.predictor import Predictor
 from llmcal.errors import LlmcalError
+from llmcal.record.answers import Answers
 
 MOST_AT_ONCE = 64  # questions in one pass, unless a single request has more
 GATHERING = 0.004  # seconds for which, after a busy pass, its clients' next requests are waited for
@@ -23,7 +26,7 @@ class Overloaded(Exception):
 class _Job:
     predictor: Predictor
     asked: Sequence[Asked]
-    answers: "Future[list[Answer]]" = field(default_factory=Future)
+    answers: "Future[Answers]" = field(default_factory=Future)
 
 
 class Batcher:
@@ -35,7 +38,7 @@ class Batcher:
         self._lock = threading.Lock()
         threading.Thread(target=self._work, daemon=True).start()
 
-    def submit(self, requests: Sequence[tuple[Predictor, Sequence[Asked]]]) -> "list[Future[list[Answer]]]":
+    def submit(self, requests: Sequence[tuple[Predictor, Sequence[Asked]]]) -> "list[Future[Answers]]":
         """All of them, or none."""
         size = sum(len(asked) for _, asked in requests)
         with self._lock:
@@ -87,5 +90,5 @@ class Batcher:
             return
         self._on_pass(len(asked))
         for job in jobs:
-            job.answers.set_result(answers[: len(job.asked)])
-            answers = answers[len(job.asked) :]
+            job.answers.set_result(answers.take(np.arange(len(job.asked))))
+            answers = answers.take(np.arange(len(job.asked), len(answers)))

@@ -8,14 +8,17 @@ import threading
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from llmcal.calibration.calibrator import Calibrator
 from llmcal.calibration.stored import as_calibrator
+from llmcal.deploy.answer_files import Log
 from llmcal.deploy.predictor import Predictor
-from llmcal.deploy.service.log import Log
 from llmcal.errors import LlmcalError, tell
 from llmcal.record.files import PathLike
+from llmcal.settings.flag import changed
+from llmcal.settings.for_results import PredictorSettings, ServeSettings
+from llmcal.settings.validation import settled
 
 KEY_VARIABLE = "LLMCAL_API_KEY"
 
@@ -24,39 +27,35 @@ def serve(
     calibrator: PathLike | Sequence[PathLike] | Mapping[str, Calibrator | PathLike],
     model: Any = None,
     *,
-    host: str = "127.0.0.1",
-    port: int = 8080,
-    log: PathLike | None = None,
-    log_text: bool = False,
-    max_queue: int = 128,
-    allow_no_key: bool = False,
-    **options: Any,
+    tokenizer: Any = None,
+    **settings: Unpack[ServeSettings],
 ) -> None:
     """Answer questions over HTTP until SIGTERM or Ctrl-C. A calibrator is named after its file's stem.
 
-    `model` and `options` are those of `Predictor`.
+    `model` and its settings are those of `Predictor`.
     """
+    settings = settled(ServeSettings, settings)
+    host, log = settings["host"], settings["log"]
+    options = changed(settings, PredictorSettings) | {"tokenizer": tokenizer}
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise LlmcalError(
             'the service needs the extra `serve`: in llmcal\'s folder, run pip install ".[serve]"'
         )
-    if log_text and not log:
+    if settings["log_text"] and not log:
         raise LlmcalError("--log-text adds to a log: give --log FILE.jsonl")
     if log and Path(log).suffix.lower() != ".jsonl":
         raise LlmcalError(f"{log}: the log's name must end in .jsonl, for `llmcal check` to read it")
-    if max_queue < 1 or not 0 <= port < 2**16:
-        raise LlmcalError("--max-queue must be at least 1, and --port from 0 to 65535")
     calibrators = _by_name(calibrator)
     key = os.environ.get(KEY_VARIABLE, "").strip()
-    with _bound(host, port, may_be_public=bool(key or allow_no_key)) as listener:
-        answers = Log(log, log_text) if log else None
+    with _bound(host, settings["port"], may_be_public=bool(key or settings["allow_no_key"])) as listener:
+        answers = Log(log, settings["log_text"]) if log else None
         predictors = _predictors(calibrators, model, options)
 
         import uvicorn
 
         from llmcal.deploy.service.app import Service
 
-        app = Service(predictors, key, answers, max_queue).app()
+        app = Service(predictors, key, answers, settings["max_queue"]).app()
         listener.listen(2048)
         shown = f"[{host}]" if ":" in host else host
         tell(f"Serving {', '.join(predictors)} at http://{shown}:{listener.getsockname()[1]}")

@@ -1,0 +1,215 @@
+"""The tests of `check`: whether labelled answers keep each promise, and whether the traffic has drifted."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from llmcal.calibration.calibrator import Calibrator, Fit
+from llmcal.errors import LlmcalError
+from llmcal.labels.readings import by_text
+from llmcal.record.answers import Answers
+from llmcal.record.prompts import option_name
+from llmcal.report.checked import Drift, Promise, Status
+from llmcal.stats import drift, promises
+from llmcal.stats.batch import SEED
+from llmcal.stats.metrics import binned
+
+ALPHA = 0.05  # all the tests share it
+WIDEST_MARGIN = 0.05
+FEWEST_FOR_ECE = 30
+
+
+def promises_of(calibrator: Calibrator, labelled: Answers, margin: float | None) -> list[Promise]:
+    plans = [
+        (task, fit, answers, name)
+        for task, fit, answers in _by_fit(calibrator, labelled)
+        for name, is_made in (
+            ("error", fit.abstention and fit.abstention.threshold is not None),
+            ("coverage", fit.conformal and answers.answer_sets is not None),
+            ("calibration", fit.out_of_sample),
+        )
+        if is_made
+    ]
+    if not plans:
+        raise LlmcalError(
+            "this calibrator was fitted on too few questions to make any promise: fit it on 30 or more"
+        )
+    found = []
+    for task, fit, answers, name in plans:
+        promise, allowed, tested = TESTS[name](fit, answers, margin, ALPHA / len(plans))
+        status = Status.BROKEN if tested.broken else Status.HOLDS if tested.holds else Status.TOO_FEW
+        # With nothing to go by, three times as many is a guess at the least that could tell.
+        more = _once(answers).sum() * ((tested.growth or 4) - 1) if status is Status.TOO_FEW else 0
+        found.append(
+            Promise(
+                name=name,
+                task=task,
+                n=tested.n,
+                value=tested.value,
+                interval=tested.interval,
+                promise=promise,
+                margin=allowed,
+                verdict=status.value,
+                more_labels=int(float(f"{max(more, 10):.2g}")) if more else None,
+            )
+        )
+    return found
+
+
+Outcome = tuple[float, float, promises.Tested]  # the most that may go wrong, its margin, and the test
+
+
+def _error(fit: Fit, answers: Answers, margin: float | None, tail: float) -> Outcome:
+    assert fit.abstention and answers.abstain is not None
+    promise, answered = fit.abstention.max_error, answers.take(~answers.abstain)
+    allowed = _margin(promise, margin)
+    return (
+        promise,
+        allowed,
+        _rate(answered.answers != answered.labels, _once(answered), promise, allowed, tail),
+    )
+
+
+def _coverage(fit: Fit, answers: Answers, margin: float | None, tail: float) -> Outcome:
+    answers = answers.take(~np.isnan(answers.confidence))
+    assert fit.conformal and answers.answer_sets is not None and answers.labels is not None
+    promise = promises.conformal_miss_rate(fit.conformal.coverage, fit.conformal.n, tail)
+    holds_label = answers.answer_sets & (np.arange(answers.answer_sets.shape[1]) == answers.labels[:, None])
+    allowed = _margin(1 - fit.conformal.coverage, margin)
+    return promise, allowed, _rate(~holds_label.any(axis=1), _once(answers), promise, allowed, tail)
+
+
+def _calibration(fit: Fit, answers: Answers, margin: float | None, tail: float) -> Outcome:
+    assert fit.out_of_sample
+    answers = answers.take(_once(answers) & ~np.isnan(answers.confidence))
+    # The ECE at the fit was itself measured with noise, of at most this standard error.
+    promise = float(fit.out_of_sample["after"]["ece"] + 0.5 / np.sqrt(fit.n - fit.n_fitted or fit.n))
+    allowed, n = WIDEST_MARGIN if margin is None else margin, len(answers)
+    if n < FEWEST_FOR_ECE:
+        return promise, allowed, promises.Tested(n, None, [0.0, 1.0], False, False, 200 / max(n, 1))
+    bins = binned(answers.confidence.round(12), answers.answers == answers.labels)
+    return promise, allowed, promises.ece_within(bins, promise, allowed, tail)
+
+
+TESTS = {"error": _error, "coverage": _coverage, "calibration": _calibration}
+
+
+def _margin(promise: float, given: float | None) -> float:
+    return min(WIDEST_MARGIN, promise / 2) if given is None else given
+
+
+def _rate(
+    failed: np.ndarray, once: np.ndarray, promise: float, margin: float, tail: float
+) -> promises.Tested:
+    """Repeats may be copies or real traffic.
+
+    The worse of the two rates is tested, on the distinct questions.
+    """
+    n = int(once.sum())
+    rates = {float(failed[once].mean()), float(failed.mean())} if n else {0.0}
+    return promises.rate_within(max(rates) * n, n, promise, margin, tail / len(rates))
+
+
+def _once(answers: Answers) -> np.ndarray:
+    """(n,) bool: one row of each question, chosen by seed."""
+    if answers.question_keys is None or not all(answers.question_keys):
+        return np.ones(len(answers), bool)
+    shuffled = np.random.default_rng(SEED).permutation(len(answers))
+    first = np.unique(answers.question_keys[shuffled], return_index=True)[1]
+    return np.isin(np.arange(len(answers)), shuffled[first])
+
+
+def _by_fit(calibrator: Calibrator, answers: Answers) -> Iterator[tuple[str | None, Fit, Answers]]:
+    if calibrator.pooled:
+        yield None, calibrator.pooled, answers
+        return
+    for task in sorted(set(answers.tasks)):
+        yield task, calibrator.fit_for(task), answers.take(answers.tasks == task)
+
+
+@dataclass
+class _Counts:
+    """Of one fit's new answers. Every row counts in a share, and each question once in its noise."""
+
+    below: np.ndarray  # each cut on confidence
+    by_option: np.ndarray
+    rows: int = 0
+    answered: int = 0
+    distinct: int = 0
+    abstained: int = 0
+
+
+class NewTraffic:
+    """Counts answers as they come, so that none need be kept."""
+
+    def __init__(self, calibrator: Calibrator) -> None:
+        self.calibrator, self.n = calibrator, 0
+        self._counts: dict[str | None, _Counts] = {}
+
+    def add(self, new: Answers) -> None:
+        self.n += len(new)
+        for task, fit, answers in _by_fit(self.calibrator, new):
+            if not (seen := fit.seen):
+                continue
+            empty = _Counts(np.zeros(len(seen.cuts)), np.zeros(len(seen.answers or ())))
+            counts, answered = (
+                self._counts.setdefault(task, empty),
+                answers.take(~np.isnan(answers.confidence)),
+            )
+            counts.rows += len(answers)
+            counts.answered += len(answered)
+            counts.distinct += int(_once(answers).sum())
+            counts.abstained += 0 if answers.abstain is None else int(answers.abstain.sum())
+            counts.below += np.searchsorted(np.sort(answered.confidence), seen.cuts)
+            slots = _own_slots(fit, answered)
+            counts.by_option += [np.sum(slots == slot) for slot in range(len(counts.by_option))]
+
+    def shifts(self, size: float) -> list[Drift]:
+        compared = []  # task, what, the name of each share, before, now, sizes, how many unrelated shares
+        for task, counts in sorted(self._counts.items(), key=lambda item: item[0] or ""):
+            fit = self.calibrator.fit_for(task)
+            seen = fit.seen
+            assert seen
+            sizes = seen.n, counts.distinct * counts.answered / counts.rows
+            if counts.answered:
+                parts = [f"under {cut:.3f}" for cut in seen.cuts]
+                compared.append(
+                    (task, "confidence", parts, seen.below, counts.below / counts.answered, sizes, 1)
+                )
+            if seen.answers and counts.by_option.any():
+                names = fit.option_names or [option_name(slot) for slot in range(len(seen.answers))]
+                now = counts.by_option / counts.answered
+                compared.append((task, "answers", names, seen.answers, now, sizes, len(names)))
+            if seen.abstained is not None:
+                now, sizes = np.array([counts.abstained / counts.rows]), (seen.n, counts.distinct)
+                compared.append((task, "abstention", ["abstained"], [seen.abstained], now, sizes, 1))
+        found = []
+        for task, name, parts, before, now, sizes, unrelated in compared:
+            place, shift = drift.largest_shift(
+                np.array(before), now, sizes, ALPHA / len(compared) / unrelated
+            )
+            found.append(
+                Drift(
+                    name=name,
+                    task=task,
+                    part=parts[place],
+                    before=shift.before,
+                    now=shift.now,
+                    at_least=shift.at_least,
+                    drifted=shift.at_least > size,
+                )
+            )
+        return found
+
+
+def _own_slots(fit: Fit, answers: Answers) -> np.ndarray:
+    """Each answer's place among the fit's own labels, which the questions may list in another order."""
+    if not fit.option_names or answers.options is None or answers.texts is not None:
+        return answers.answers
+    names = tuple(fit.option_names)
+    own_slot = cache(lambda text: by_text(text, names))
+    pairs = zip(answers.options, answers.answers.tolist(), strict=True)
+    found = [(own_slot(options[slot]) if options and slot >= 0 else None, slot) for options, slot in pairs]
+    return np.array([slot if own is None else own for own, slot in found], int)

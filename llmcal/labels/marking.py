@@ -1,0 +1,169 @@
+"""The one way to mark an answer right or wrong, for a report, a fit and a check alike."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from llmcal.errors import LlmcalError, first_few, warn
+from llmcal.labels.grading import is_accepted
+from llmcal.labels.keys import Labels
+from llmcal.labels.readings import READINGS, Label, answer_indexes, by_name, table_readings
+from llmcal.record.arrays import SMALLEST_PROBABILITY
+from llmcal.record.features import OTHER, UNLABELLED
+from llmcal.record.prompts import PromptFormat, are_positions, option_name
+from llmcal.record.scores import Kind, Scores, warn_of_zeros
+from llmcal.settings.for_scoring import LabelFlags
+from llmcal.tabular.cells import caseless, cell_text, structured, truth, whole
+
+Options = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Marker:
+    """How labels are read. Every result has UNLABELLED where a row has no label."""
+
+    settings: LabelFlags
+    prompt: PromptFormat | None = None  # None for imported scores
+    usual_format: str | None = None  # that of the file which was scored, to settle a doubt
+    takes_unknown: bool = False  # a label that is no option makes the answer wrong, and is no error
+
+    def right_options(self, labels: Labels, options: Sequence[Options]) -> np.ndarray:
+        """(n,): the index of each label among its row's options."""
+        if labels.are_marks:
+            raise LlmcalError(
+                f"{labels.table.path} must give each question's right option, in a column named label"
+            )
+        rows = [row for row, text in enumerate(labels.texts) if text]
+        numbers = labels.numbers
+        written = [Label(numbers[row], labels.texts[row], options[row]) for row in rows]
+        shared = options[0] if all(listed is options[0] or listed == options[0] for listed in options) else ()
+        preferred = [self.usual_format] if self.usual_format else []
+        names = set(map(caseless, shared))
+        if self.prompt and not are_positions(shared) and any(caseless(one.text) in names for one in written):
+            preferred.append("text")  # the labels' own names are what was meant, even if they are 1 to 5
+        slots = np.full(len(options), UNLABELLED)
+        slots[rows] = answer_indexes(
+            labels.table,
+            written,
+            self.settings["answer_format"],
+            table_readings(shared) if shared and not self.prompt else READINGS | {"text": by_name},
+            preferred=preferred,
+            unknown=OTHER if self.takes_unknown else None,
+        )
+        _mind_unknown(
+            [one for one, slot in zip(written, slots[rows], strict=True) if slot == OTHER], len(rows)
+        )
+        return slots
+
+    def outcomes(
+        self, labels: Labels, answers: np.ndarray | None, options: Sequence[Options] | None = None
+    ) -> tuple[np.ndarray, list[list[str] | None]]:
+        """For answers that are text: (n,) 1 if right and 0 if wrong, and the answers that would be right."""
+        if labels.are_marks:
+            return _marks(labels), [None] * len(labels.places)
+        if answers is None:
+            raise LlmcalError(
+                f"there are no answers to mark against {labels.table.path}. Name their column with "
+                "--prediction-column, or say which are right, in a column named correct"
+            )
+        if options:
+            slots = self.right_options(labels, options)
+            accepted = [
+                [listed[slot]] if slot >= 0 else [] for listed, slot in zip(options, slots, strict=True)
+            ]
+            right = [answer in texts for answer, texts in zip(answers, accepted, strict=True)]
+        else:
+            accepted = [_accepted(text) for text in labels.texts]
+            right = self._graded([answer or "" for answer in answers], accepted, labels)
+        is_labelled = np.array(labels.texts, object) != ""
+        return np.where(is_labelled, right, UNLABELLED), [texts or None for texts in accepted]
+
+    def _graded(self, answers: list[str], accepted: list[list[str]], labels: Labels) -> list[bool]:
+        pairs = list(zip(answers, accepted, strict=True))
+        is_open = any(texts and texts != [text] for texts, text in zip(accepted, labels.texts, strict=True))
+        if self.prompt or is_open:
+            grading = self.prompt.grading if self.prompt else "match"
+            return [bool(answer) and is_accepted(answer, texts, grading) for answer, texts in pairs]
+        # A table's classes are names, in which every character counts.
+        written = [texts[0] for texts in accepted if texts]
+        if len(written) > 3 and set(map(comparable, written)).isdisjoint(map(comparable, answers)):
+            raise LlmcalError(
+                f"{labels.table.path}: the right answers ({first_few(dict.fromkeys(written), 3)}) and the "
+                f"given ones ({first_few(dict.fromkeys(answers), 3)}) are written in different ways. Write "
+                "them alike"
+            )
+        return [comparable(answer) in map(comparable, texts) for answer, texts in pairs]
+
+
+def with_labels(scores: Scores, labels: Labels, settings: LabelFlags, headers: Sequence[str] = ()) -> Scores:
+    """A row that these labels do not cover keeps its own. `headers` are those of a table's scores."""
+    prompt = next(filter(None, scores.prompts.values()), None)
+    marker = Marker(settings, prompt, scores.run.columns.get("answer_format"))
+    is_given = np.array(labels.texts, object) != ""
+    if scores.kind is Kind.OPTIONS:
+        slots = marker.right_options(labels, option_texts(scores.options, scores.mask.shape))
+        has_score = scores.mask[np.arange(len(scores)), slots.clip(0)] | ~scores.answered
+        for row in np.flatnonzero((slots >= 0) & ~has_score).tolist():
+            header = headers[slots[row]] if len(headers) > 1 else "that option's score"
+            cause = f"the label is {labels.texts[row]}, but {header} is empty"
+            labels.table.problems.append((labels.table.numbers[labels.places[row] or 0], cause))
+        labels.table.refuse_problems()
+        scores = scores.with_features(label=np.where(is_given, slots, scores.labels))
+    else:
+        has_options = scores.options is not None and all(scores.options)
+        options = option_texts(scores.options, scores.mask.shape) if has_options else None
+        correct, accepted = marker.outcomes(labels, scores.features.get("answer"), options)
+        own = scores.features.get("accepted", [None] * len(scores))
+        scores = scores.with_features(correct=np.where(is_given, correct, scores.features["correct"]))
+        if any(accepted):
+            pairs = zip(is_given, accepted, own, strict=True)
+            scores = scores.with_features(accepted=[new if given else old for given, new, old in pairs])
+    rows = np.flatnonzero(is_given & (scores.labels >= 0))
+    warn_of_zeros(np.sum(scores.logprobs[rows, scores.labels[rows]] == np.log(SMALLEST_PROBABILITY)))
+    return scores
+
+
+def option_texts(options: np.ndarray | None, shape: tuple[int, ...]) -> list[Options]:
+    """Each of n questions' options, or K letters where their text is unknown."""
+    letters = tuple(option_name(slot) for slot in range(shape[1]))
+    if options is None:
+        return [letters] * shape[0]
+    # Equal lists become one tuple, for which each distinct label is read only once.
+    known: dict[Options, Options] = {}
+    return [known.setdefault(texts := tuple(listed or letters), texts) for listed in options]
+
+
+def comparable(answer: str) -> str:
+    return whole(caseless(answer))
+
+
+def _accepted(label: str) -> list[str]:
+    listed = structured(label)
+    return [text for text in map(cell_text, listed if isinstance(listed, list) else [label]) if text]
+
+
+def _marks(labels: Labels) -> np.ndarray:
+    meanings = {text: truth(text) for text in set(labels.texts)}
+    header = labels.table.names[labels.column]
+    for number, text in zip(labels.numbers, labels.texts, strict=True):
+        if text and meanings[text] is None:
+            labels.table.problems.append(
+                (number, f"{header} is {text[:30]!r}: write true or false, or 1 or 0")
+            )
+    labels.table.refuse_problems()
+    return np.array([int(bool(meanings[text])) if text else UNLABELLED for text in labels.texts])
+
+
+def _mind_unknown(unknown: list[Label], labelled: int) -> None:
+    texts = dict.fromkeys(one.text for one in unknown)
+    if len(unknown) == labelled > 3:
+        raise LlmcalError(
+            f"none of the labels ({first_few(texts, 3)}) is one of the options "
+            f"({first_few(unknown[0].options)}): is that the right column, and is it written in the same way?"
+        )
+    if unknown:
+        warn(
+            f"{len(unknown):,} label(s) are outside the known ones, and count as wrong answers: "
+            f"{first_few(texts)}"
+        )

@@ -1,0 +1,179 @@
+"""The second record: what a calibrator made of some questions. A row's answer depends on that row alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from llmcal.record.features import UNLABELLED
+from llmcal.record.prompts import option_name
+from llmcal.record.scores import Kind
+
+NO_ANSWER = -1
+CALIBRATOR_COLUMN = "calibrator"  # marks a table of answers, so that it is never calibrated again
+
+Columns = dict[str, list[Any]]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One row of Answers."""
+
+    index: int  # of the option; -1 for an open question, and where there is no answer
+    text: str
+    confidence: float  # NaN where there is no answer
+    probabilities: list[float]  # empty without a score for each option
+    abstain: bool  # where there is no answer, or the calibrator's rule says so
+    answer_set: list[str] | None  # if the calibrator has a coverage
+    problem: str | None = None  # why the answer is missing, or not to be trusted
+
+    @classmethod
+    def missing(cls, problem: str) -> "Answer":
+        return cls(NO_ANSWER, "", np.nan, [], True, None, problem)
+
+    @property
+    def has_answer(self) -> bool:
+        return not np.isnan(self.confidence)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Answers:
+    """Every array has a row for each of n questions."""
+
+    calibrator: str  # its digest
+    kind: Kind
+    tasks: np.ndarray
+    ids: np.ndarray
+    answers: np.ndarray  # the option's index, or 0 with confidence alone; NO_ANSWER where there is none
+    confidence: np.ndarray  # NaN where there is no answer
+    probabilities: np.ndarray  # (n, K); 0 where a question lacks the option
+    problems: np.ndarray  # why an answer is missing or not to be trusted, or None
+    abstain: np.ndarray | None = None  # if the calibrator has a rule for that
+    answer_sets: np.ndarray | None = None  # (n, K) bool, if it has a coverage
+    # What the source holds of the questions.
+    options: np.ndarray | None = None  # lists of text
+    texts: np.ndarray | None = None  # with confidence alone: the answer, as the model wrote it
+    questions: np.ndarray | None = None
+    question_keys: np.ndarray | None = None  # equal for repeats of a question
+    labels: np.ndarray | None = None  # as in Scores
+    others: dict[str, np.ndarray] = field(default_factory=dict)  # the input's other columns, by header
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __repr__(self) -> str:
+        abstained = "" if self.abstain is None else f", of which {self.abstain.sum():,} abstain"
+        return f"Answers({len(self):,} questions{abstained})"
+
+    def take(self, rows: np.ndarray) -> "Answers":
+        values = {one.name: getattr(self, one.name) for one in fields(self)}
+        taken: dict[str, Any] = {name: v[rows] for name, v in values.items() if isinstance(v, np.ndarray)}
+        return replace(self, **taken, others={name: cells[rows] for name, cells in self.others.items()})
+
+    def row(self, row: int) -> Answer:
+        if np.isnan(self.confidence[row]):
+            return Answer.missing(self.problems[row])
+        options, index = self._options(row), self._index(row)
+        sets = self.answer_sets
+        return Answer(
+            index,
+            options[index] if self.texts is None else self.texts[row],
+            float(self.confidence[row]),
+            self.probabilities[row, : len(options)].tolist() if self.kind is Kind.OPTIONS else [],
+            self.abstain is not None and bool(self.abstain[row]),
+            None if sets is None else [options[slot] for slot in np.flatnonzero(sets[row])],
+            self.problems[row],
+        )
+
+    def columns(self, by_letter: bool = False) -> Columns:
+        """The one layout of `predict`'s files and the service's log.
+
+        An option goes by its text where all questions share it, as labels do, and else by its letter.
+        """
+        shared = None if by_letter else self._shared_options
+        width = max([self.probabilities.shape[1], *map(len, map(self._options, range(len(self))))])
+        names = shared or [option_name(slot) for slot in range(width)]
+        columns: Columns = {"task": list(self.tasks), "id": [str(name) for name in self.ids]}
+        if self.questions is not None:
+            columns["question"] = list(self.questions)
+        columns |= self._answer_columns(names, are_letters=not shared, by_letter=by_letter)
+        columns["confidence"] = [None if np.isnan(value) else value for value in self.confidence.tolist()]
+        if self.abstain is not None:
+            columns["abstain"] = self.abstain.tolist()
+        if self.answer_sets is not None:
+            columns["answer_set"] = [
+                [names[slot] for slot in np.flatnonzero(kept)] for kept in self.answer_sets
+            ]
+        if any(self.problems):
+            columns["problem"] = list(self.problems)
+        columns |= self._label_column(names)
+        if self.kind is Kind.OPTIONS:
+            values = np.where(self.probabilities > 0, self.probabilities.astype(object), None)  # type: ignore[call-overload]
+            columns |= {f"prob_{name}": list(column) for name, column in zip(names, values.T, strict=False)}
+        columns[CALIBRATOR_COLUMN] = [self.calibrator] * len(self)
+        ours = set(map(_folded, columns))
+        for header, cells in self.others.items():
+            columns[f"input_{header}" if _folded(header) in ours else header] = list(cells)
+        return columns
+
+    def _answer_columns(self, names: list[str], are_letters: bool, by_letter: bool) -> Columns:
+        has_options = self.options is not None and any(self.options)
+        if self.kind is Kind.CONFIDENCE and not (has_options and by_letter):
+            if self.texts is None:
+                return {}
+            columns: Columns = {"answer": [text or None for text in self.texts]}
+        else:
+            slots = [self._index(row) for row in range(len(self))]
+            columns = {"answer": [names[slot] if slot >= 0 else None for slot in slots]}
+            if has_options and are_letters:
+                columns["answer_text"] = [self.row(row).text or None for row in range(len(self))]
+        if self.options is not None and has_options and are_letters:
+            columns["options"] = list(self.options)
+        return columns
+
+    def _label_column(self, names: list[str]) -> Columns:
+        if self.labels is None or (self.labels == UNLABELLED).all():
+            return {}
+        if self.kind is Kind.CONFIDENCE:
+            return {"correct": [None if label == UNLABELLED else bool(label == 0) for label in self.labels]}
+        return {"label": [names[slot] if slot >= 0 else None for slot in self.labels]}
+
+    @cached_property
+    def _shared_options(self) -> list[str] | None:
+        first = self.options[0] if self.options is not None and len(self) else None
+        if not first or len(set(map(_folded, first))) < len(first):  # their columns' names must differ
+            return None
+        return list(first) if all(self._options(row) == list(first) for row in range(len(self))) else None
+
+    def _options(self, row: int) -> list[str]:
+        if self.options is not None and self.options[row]:
+            return list(self.options[row])
+        return (
+            [option_name(slot) for slot in range(self.probabilities.shape[1])]
+            if self.kind is Kind.OPTIONS
+            else []
+        )
+
+    def _index(self, row: int) -> int:
+        if self.texts is None:
+            return int(self.answers[row])
+        options = self._options(row)
+        return options.index(self.texts[row]) if self.texts[row] in options else NO_ANSWER
+
+
+def joined(parts: Sequence[Answers]) -> Answers:
+    """End to end. What only some of them hold is left out."""
+    columns: dict[str, Any] = {}
+    for one in fields(Answers):
+        arrays = [getattr(part, one.name) for part in parts]
+        if all(isinstance(array, np.ndarray) for array in arrays):
+            width = max(array.shape[-1] for array in arrays)
+            padded = [np.pad(a, ((0, 0), (0, width - a.shape[1]))) if a.ndim == 2 else a for a in arrays]
+            columns[one.name] = np.concatenate(padded)
+    return Answers(calibrator=parts[0].calibrator, kind=parts[0].kind, **columns)
+
+
+def _folded(header: str) -> str:
+    return "_".join(header.casefold().split())
