@@ -11,6 +11,7 @@ from scipy.special import softmax
 
 from llmcal import Scores
 from llmcal.calibration.samples import labelled
+from llmcal.record.prompts import fold_key
 from llmcal.record.request import Request
 
 ROOT = Path(__file__).parents[1]
@@ -165,3 +166,20 @@ def save_tiny(folder, model=None, **tokenizer_options):
     (tiny_model() if model is None else model).save_pretrained(folder)
     tiny_tokenizer(**tokenizer_options).save_pretrained(folder)
     return str(folder)
+
+
+def with_states(n, seed=0, classes=4, width=40, signal=0.45):
+    """Weak logits, beside hidden states from which a probe can learn the label.
+
+    Each question has its own text.
+    """
+    rng, centres = np.random.default_rng(seed), np.random.default_rng(99).normal(0, signal, (classes, width))
+    labels = rng.integers(classes, size=n)
+    logits = rng.normal(size=(n, classes)) + 0.5 * np.eye(classes)[labels]
+    texts = [f"message {seed} {row}" for row in range(n)]
+    return Scores.from_logits(logits, labels).with_features(
+        hidden_state=(centres[labels] + rng.normal(size=(n, width))).astype(np.float16),
+        question=texts,
+        options=[[f"class {slot}" for slot in range(classes)]] * n,
+        fold_key=[fold_key(text, []) for text in texts],
+    )

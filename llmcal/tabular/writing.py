@@ -84,13 +84,14 @@ def _inert(value: Any) -> Any:
     return f"'{value}" if is_text and _FORMULA.match(value) else value
 
 
-def as_written(text: str) -> str:
+def _as_written(text: str) -> str:
     """A cell of a CSV or TSV, less the apostrophe that kept it from being a formula."""
     return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
 
 
 def written_texts(table: Table, key: str) -> list[str]:
-    return table.texts(key) if table.typed else [as_written(text) for text in table.texts(key)]
+    is_delimited = not table.typed and table.unit == "line"
+    return [_as_written(text) for text in table.texts(key)] if is_delimited else table.texts(key)
 
 
 def _workbook(path: PathLike, grid: list[list[Any]]) -> bytes:

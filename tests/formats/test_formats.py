@@ -13,7 +13,7 @@ import llmcal
 from llmcal import LlmcalError
 from llmcal.adapters.hf.local import LocalAdapter
 from llmcal.scoring.config import run_config
-from tests.helpers import RANDOM_MODEL, SMOL, STARTER
+from tests.helpers import RANDOM_MODEL, SMOL, STARTER, write_csv
 
 pytestmark = RANDOM_MODEL
 
@@ -139,3 +139,78 @@ def test_a_file_from_a_newer_version_says_so(tmp_path, name, load):
         (tmp_path / name).write_bytes(newer((V1 / name).read_bytes()))
     with pytest.raises(LlmcalError, match="version 99, from a newer llmcal"):
         load(tmp_path / name)
+
+
+def test_released_calibrators_keep_their_digest():
+    digests = json.loads((V2 / "digests.json").read_text())
+    assert {name: llmcal.load_calibrator(V2.parent / name).digest for name in digests} == digests
+
+
+def test_released_answers_and_logs_are_judged_as_they_were(tmp_path):
+    scores, expected = llmcal.load_scores(V2 / "labels.parquet"), json.loads((V2 / "check.json").read_text())
+    labels = [scores.option_names[label] for label in scores.labels]
+    key = write_csv(tmp_path / "key.csv", [["id", "label"], *zip(scores.ids, labels, strict=True)])
+    for source, flags in ((V2 / "answers.csv", {}), (V2 / "answers.jsonl", {"answer_key": key})):
+        found = llmcal.check(V2 / "calibrator-rules.json", source, **flags)
+        assert found["n"] == found["labelled"] == expected["n"]
+        for part, figure in (("tests", "value"), ("drift", "now")):
+            assert [one[figure] for one in found[part]] == pytest.approx(
+                [one[figure] for one in expected[part]]
+            )
+
+
+def edited(content, place, value):
+    inner = content
+    for key in place[:-1]:
+        inner = inner[key]
+    inner[place[-1]] = value
+    return content
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "cause"),
+    [
+        (("pooled", "out_of_sample", "after", "ece"), -1, "ece cannot be -1"),
+        (("pooled", "out_of_sample", "after", "ece"), float("nan"), "finite"),
+        (("pooled", "out_of_sample"), {}, "lacks 'before'"),
+        (("pooled", "n"), 0, "greater than 0"),
+        (("pooled", "n_fitted"), 10**6, "more than n"),
+        (("pooled", "abstention", "errors"), 10**6, "no more errors than answers"),
+        (("pooled", "seen", "abstained"), 7, "from 0 to 1"),
+        (("pooled", "option_names"), ["red"], "one share for each option"),
+    ],
+)
+def test_an_edited_calibrator_is_refused(tmp_path, place, value, cause):
+    content = edited(json.loads((V2 / "calibrator-rules.json").read_text()), place, value)
+    (tmp_path / "c.json").write_text(json.dumps(content))
+    with pytest.raises(LlmcalError, match=f"c.json is not a sound calibrator.*{cause}"):
+        llmcal.load_calibrator(tmp_path / "c.json")
+
+
+def test_a_shot_whose_label_is_no_option_is_refused(tmp_path):
+    content = json.loads((V2 / "calibrator-rules.json").read_text())
+    shot = {"id": "7", "question": "Which?", "options": ["a", "b"], "label": 2}
+    edited(content, ("prompts", next(iter(content["prompts"])), "shots"), [shot])
+    (tmp_path / "c.json").write_text(json.dumps(content))
+    with pytest.raises(LlmcalError, match="shot 7"):
+        llmcal.load_calibrator(tmp_path / "c.json")
+
+
+@pytest.mark.parametrize(
+    ("name", "feature", "value", "cause"),
+    [
+        ("labels.parquet", "label", 9, "no option"),
+        ("labels.parquet", "label", -5, "no option"),
+        ("labels.parquet", "logprobs", np.nan, "NaN"),
+        ("labels.parquet", "fold_key", "not hex", "no digest"),
+        ("open.parquet", "confidence", 1.5, "outside 0 to 1"),
+        ("open.parquet", "correct", 2, "neither right"),
+    ],
+)
+def test_an_edited_run_is_refused(tmp_path, name, feature, value, cause):
+    scores = llmcal.load_scores(V2 / name)
+    row = int(np.flatnonzero(scores.answered)[1])
+    scores.features[feature][(row, 0)[: scores.features[feature].ndim]] = value
+    scores.save(tmp_path / name)
+    with pytest.raises(LlmcalError, match=f"{name}.*rows {row} .*{cause}"):
+        llmcal.load_scores(tmp_path / name)

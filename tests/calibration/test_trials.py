@@ -1,0 +1,147 @@
+"""Which labels may touch what."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+
+import llmcal
+from llmcal import LlmcalWarning, Scores
+from llmcal.calibration import recipes
+from llmcal.calibration.recipes import Auto, Fitter, method_for
+from llmcal.calibration.samples import labelled
+from llmcal.calibration.steps import Step
+from llmcal.calibration.trials import FITTING_FOLDS, trial
+from llmcal.record.files import digest
+from tests.helpers import ROUGH_FIT, allowing, planted, with_states
+
+pytestmark = [ROUGH_FIT, allowing("abstains on everything", "repeat another", "holds overall")]
+
+
+def relabelled(scores, rows, seed=1):
+    labels = scores.labels.copy()
+    labels[rows] = np.random.default_rng(seed).integers(scores.logprobs.shape[1], size=len(rows))
+    return scores.with_features(label=labels)
+
+
+@pytest.mark.parametrize("method", ["vector", "probe", "auto"])
+def test_held_out_labels_leave_the_steps_as_they_were(method):
+    scores = with_states(300)
+    scores = scores.with_features(logprobs=scores.logprobs + 1.5 * np.eye(4)[scores.labels])
+    batch = labelled(scores).pooled
+    held_out, fitting = batch.rows[batch.folds >= FITTING_FOLDS], batch.rows[batch.folds < FITTING_FOLDS]
+    first, with_other_held_out, with_other_fitting = (
+        llmcal.fit(record, method=method, max_error=0.2).fits[0]
+        for record in (scores, relabelled(scores, held_out), relabelled(scores, fitting))
+    )
+    assert first.steps == with_other_held_out.steps != with_other_fitting.steps
+    assert first.abstention.answered > with_other_held_out.abstention.answered
+
+
+def test_a_fold_s_labels_do_not_touch_its_own_predictions():
+    batch = labelled(with_states(200)).pooled
+    other = replace(batch, labels=np.where(batch.folds == 0, (batch.labels + 1) % 4, batch.labels))
+    first, second = (Fitter(one).out_of_fold(Auto()).values for one in (batch, other))
+    assert (first == second)[batch.folds == 0].all() and not (first == second).all()
+
+
+def test_the_rule_counts_what_the_deployed_calibrator_does_on_the_held_out_rows():
+    scores = with_states(400)
+    calibrator = llmcal.fit(scores, method="probe", max_error=0.15)
+    batch = labelled(scores).pooled
+    held_out = scores.take(batch.rows[batch.folds >= FITTING_FOLDS])
+    answers, rule = calibrator.predict(held_out), calibrator.fits[0].abstention
+    wrong = (answers.answers != held_out.labels)[~answers.abstain]
+    assert (rule.n, rule.answered, rule.errors) == (len(held_out), len(wrong), wrong.sum()) and rule.answered
+
+
+def test_a_probe_on_noise_promises_nothing():
+    rng = np.random.default_rng(0)
+    scores = with_states(300).with_features(
+        label=rng.integers(4, size=300), hidden_state=rng.normal(size=(300, 400))
+    )
+    assert llmcal.fit(scores, method="probe", max_error=0.3).fits[0].abstention.threshold is None
+
+
+@pytest.mark.parametrize("method", ["temperature", "vector"])
+@pytest.mark.parametrize("key", range(1, 6))
+def test_one_frequent_wrong_question_blocks_the_promise_in_whichever_fold_it_lies(method, key):
+    logits, labels = planted(600, spread=8)
+    keys = [digest(row) for row in range(600)]
+    clean = Scores.from_logits(logits, labels).with_features(fold_key=keys)
+    logits[:150], labels[:150], keys[:150] = [30, 0, 0, 0], 1, [f"{key:x}"] * 150
+    traffic = Scores.from_logits(logits, labels).with_features(fold_key=keys)
+    assert llmcal.fit(clean, method=method, max_error=0.15).fits[0].abstention.answered
+    answers = llmcal.fit(traffic, method=method, max_error=0.15).predict(traffic)
+    wrong = (answers.answers != labels)[~answers.abstain]
+    assert not len(wrong) or wrong.mean() < 0.15
+
+
+def test_answer_sets_cover_every_row_of_traffic():
+    logits, labels = planted(600, spread=4)
+    keys = [digest(row) for row in range(600)]
+    logits[:150], labels[:150], keys[:150] = [4, 0, 0, 0], 1, ["5"] * 150
+    traffic = Scores.from_logits(logits, labels).with_features(fold_key=keys)
+    sets = llmcal.fit(traffic, coverage=0.9).predict(traffic).answer_sets
+    assert sets[np.arange(600), labels].mean() >= 0.9
+
+
+def test_the_counts_of_every_row_score_the_fitted_part_out_of_fold():
+    scores = with_states(200)
+    batch = labelled(scores.take(np.arange(200).repeat(2))).pooled
+    tried = trial(Fitter(batch), method_for("probe"), tests_threshold=True)
+    once, out_of_fold, deployed = tried.counts()
+    assert (len(once), len(out_of_fold), len(deployed)) == (len(tried.judged) // 2, 400, 400)
+    assert (out_of_fold.at_rows(tried.pilot.rows).values == tried.pilot.values).all()
+    assert deployed.log_losses().mean() < out_of_fold.log_losses().mean()
+
+
+def test_real_traffic_and_copies(shared):
+    folder = shared / "inputs/predictions"
+    calibrator = llmcal.fit(folder / "traffic_fit.csv", method="platt", max_error=0.1)
+    new = llmcal.load_scores(folder / "traffic_new.csv")
+    assert calibrator.predict(new).abstain[new.questions == "the usual message"].all()
+
+    others = llmcal.load_scores(folder / "traffic_fit.csv")
+    trusting = llmcal.fit(others.take(others.questions != "the usual message"), method="platt", max_error=0.1)
+    assert not trusting.predict(new).abstain.any()
+    checked = llmcal.check(trusting, folder / "traffic_new.csv")
+    assert checked["verdict"] == "broken" and checked["tests"][0]["value"] == pytest.approx(0.198, abs=1e-3)
+
+    with pytest.warns(LlmcalWarning, match="240 row.s. repeat"):
+        copies = llmcal.fit(folder / "copies_by_id.csv", method="platt", max_error=0.2)
+    assert copies.fits[0].abstention.n == 60
+
+
+def test_a_task_far_above_a_pooled_promise_is_named():
+    correct = np.ones(1000, int)
+    correct[:30] = 0
+    scores = Scores.from_confidence(np.full(1000, 0.9), correct, tasks=["law"] * 50 + ["art"] * 950)
+    with pytest.warns(LlmcalWarning, match="not for each task. Wrong were 30 of 50 in law$"):
+        llmcal.fit(scores, method="platt", max_error=0.1)
+
+
+def test_a_method_is_added_by_the_recipe_in_the_docs(request, cli, tmp_path):
+    @dataclass(frozen=True)
+    class Constant(Step):
+        name = method = "constant"
+        about = "gives every answer one confidence"
+        learns_ranking = follows_temperature = True
+        accuracy: float
+
+        @classmethod
+        def fit(cls, batch, guard=True):
+            return cls(float(batch.correct.mean()))
+
+        def apply(self, batch):
+            return batch.with_confidence(np.full(len(batch), self.accuracy))
+
+    recipes.STEPS.append(Constant)
+    request.addfinalizer(recipes.STEPS.pop)
+    (scores := Scores.from_logits(*planted(200, spread=4))).save(tmp_path / "s.parquet")
+    cli("fit", tmp_path / "s.parquet", "--method", "constant", "--out", tmp_path / "c.json")
+    confidence = llmcal.load_calibrator(tmp_path / "c.json").predict(scores).confidence
+    assert confidence == pytest.approx(np.mean(scores.logprobs.argmax(axis=1) == scores.labels))
+    cli("report", tmp_path / "s.parquet", "--out", tmp_path)
+    assert "constant" in llmcal.load_report(tmp_path)["pooled"]["decisions"]
+    assert Constant.about in (tmp_path / "report.html").read_text()

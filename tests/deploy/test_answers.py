@@ -1,0 +1,190 @@
+"""The record of answers: each row stands alone, and every format reads back."""
+
+import gzip
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import llmcal
+from llmcal import LlmcalError, LlmcalWarning, Scores
+from llmcal.deploy import answer_files
+from llmcal.deploy.answer_files import Log, answers_table, log_tables, read_answers
+from llmcal.record.prompts import PromptFormat
+from llmcal.tabular.writing import SUFFIXES, write_table
+from tests.helpers import ROUGH_FIT, allowing, planted, write_csv
+
+pytestmark = [ROUGH_FIT, allowing("repeat another", "holds overall")]
+NAMES = ["@billing", "-other", "'=tech", "1.50"]
+
+
+def named(n, seed=0, names=NAMES):
+    scores = Scores.from_logits(*planted(n, 2, seed, len(names), spread=4), tasks="@tickets")
+    scores = scores.with_features(options=[names] * n, question=[f"=text {seed} {row}" for row in range(n)])
+    prompts = {"@tickets": PromptFormat("cloze", "{{ question }}", labels=names)}
+    return replace(scores, ids=np.array([f"-{row}x" for row in range(n)], object), prompts=prompts)
+
+
+@pytest.fixture(scope="module")
+def calibrator():
+    return llmcal.fit(named(1500), method="vector", max_error=0.1, coverage=0.95)
+
+
+@given(st.lists(st.permutations(range(4)), min_size=1, max_size=6))
+def test_a_row_s_answer_does_not_change_with_its_batch_or_the_order_of_its_options(calibrator, orders):
+    plain = named(len(orders), seed=1)
+    mixed = plain.with_features(
+        logprobs=np.take_along_axis(plain.logprobs, np.array(orders), axis=1),
+        options=[[NAMES[slot] for slot in order] for order in orders],
+    )
+    expected, together = calibrator.predict(plain), calibrator.predict(mixed)
+    for row in range(len(orders)):
+        for found in (together.row(row), calibrator.predict(mixed.take([row])).row(0)):
+            wanted = expected.row(row)
+            assert (found.text, found.abstain) == (wanted.text, wanted.abstain)
+            assert found.confidence == pytest.approx(wanted.confidence)
+            assert sorted(found.answer_set) == sorted(wanted.answer_set)
+
+
+def test_labels_that_differ_only_in_case_are_matched_exactly():
+    scores = named(300, names=["m", "M"])
+    calibrator = llmcal.fit(scores, method="vector")
+    swapped = scores.with_options_at(np.array([1, 0]))
+    assert calibrator.predict(swapped).confidence == pytest.approx(calibrator.predict(scores).confidence)
+
+
+def assert_equal(found, written):
+    for name in ("tasks", "ids", "answers", "abstain", "answer_sets"):
+        assert getattr(found, name).tolist() == getattr(written, name).tolist(), name
+    assert found.confidence == pytest.approx(written.confidence)
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_every_format_reads_back_and_gives_one_verdict(calibrator, suffix, tmp_path):
+    new = named(200, seed=2)
+    llmcal.predict(calibrator, new, out=(out := tmp_path / f"answers{suffix}"))
+    found = read_answers(answers_table(out), calibrator)
+    assert_equal(found, calibrator.predict(new))
+    assert found.questions.tolist() == new.questions.tolist()
+    checked, expected = (llmcal.check(calibrator, source)["tests"] for source in (out, new))
+    assert [test["value"] for test in checked] == pytest.approx([test["value"] for test in expected])
+    with pytest.raises(LlmcalError, match="calibrated twice"):
+        llmcal.predict(calibrator, out)
+
+
+def key_of(folder, rows):
+    write_table(folder / "key.csv", [{"id": name, "label": label} for name, label in rows])
+    return folder / "key.csv"
+
+
+def logged(path, calibrator, scores, with_text=False):
+    log = Log(path, with_text)
+    log.append(log.entries("tickets", calibrator, calibrator.predict(scores)))
+    return path
+
+
+def test_the_log_reads_back_with_its_abstentions(calibrator, tmp_path):
+    new = named(100, seed=3)
+    (table,) = log_tables(logged(tmp_path / "log.jsonl", calibrator, new))
+    assert_equal(found := read_answers(table, calibrator), calibrator.predict(new))
+    assert 0 < found.abstain.sum() < 100 and "=text" not in (tmp_path / "log.jsonl").read_text()
+
+
+def test_rotated_logs_read_in_parts_give_what_one_gives(calibrator, tmp_path, monkeypatch):
+    new = named(300, seed=4)
+    rows = [(new.ids[row], NAMES[new.labels[row]]) for row in range(0, 300, 2)]
+    key = key_of(tmp_path, rows)
+    lines = logged(tmp_path / "whole.jsonl", calibrator, new).read_bytes().splitlines(keepends=True)
+    expected = llmcal.check(calibrator, tmp_path / "whole.jsonl", answer_key=key)
+    parts = {
+        "a.jsonl": b"",
+        "a.jsonl.1": b"".join(lines[:120]),
+        "a.jsonl.2.gz": gzip.compress(b"".join(lines[120:])),
+    }
+    for name, content in parts.items():
+        (tmp_path / name).write_bytes(content)
+    monkeypatch.setattr(answer_files, "LINES_AT_ONCE", 50)
+    found = llmcal.check(calibrator, [tmp_path / name for name in parts], answer_key=key)
+    assert (found["n"], found["labelled"], found["drift"]) == (300, 150, expected["drift"])
+    assert [test["value"] for test in found["tests"]] == pytest.approx(
+        [t["value"] for t in expected["tests"]]
+    )
+    with pytest.raises(LlmcalError, match="each of them once"):
+        llmcal.check(calibrator, [tmp_path / "a.jsonl.1"] * 2)
+
+
+def test_copies_are_no_new_evidence_but_a_log_is_traffic(calibrator, tmp_path):
+    once = named(60, seed=5)
+    copies = once.take(np.arange(60).repeat(10))
+    sizes = [test["n"] for test in llmcal.check(calibrator, once)["tests"]]
+    llmcal.predict(calibrator, replace(copies, ids=np.arange(600)), out=tmp_path / "by_text.csv")
+    for source in (copies, tmp_path / "by_text.csv"):
+        found = llmcal.check(calibrator, source)
+        assert [test["n"] for test in found["tests"]] == sizes and found["verdict"] == "too few to tell"
+    traffic = replace(copies, ids=np.arange(600))
+    key = key_of(tmp_path, enumerate(NAMES[slot] for slot in copies.labels))
+    found = llmcal.check(
+        calibrator, logged(tmp_path / "log.jsonl", calibrator, traffic, True), answer_key=key
+    )
+    assert [test["n"] for test in found["tests"]] == [10 * size for size in sizes]
+
+
+def test_the_shared_labels_that_start_like_formulas(shared, tmp_path):
+    source = shared / "inputs/predictions/at_labels.csv"
+    calibrator = llmcal.fit(source, max_error=0.3)
+    expected = llmcal.check(calibrator, source)
+    for suffix in (".csv", ".tsv", ".xlsx", ".jsonl"):
+        llmcal.predict(calibrator, source, out=tmp_path / f"answers{suffix}")
+        found = llmcal.check(calibrator, tmp_path / f"answers{suffix}")
+        assert (found["verdict"], found["tests"][0]) == (expected["verdict"], expected["tests"][0])
+    assert expected["verdict"] != "broken"
+
+
+def test_a_column_of_the_model_s_own_answers_is_never_taken_for_labels(tmp_path):
+    rng = np.random.default_rng(0)
+    calibrator = llmcal.fit(Scores.from_confidence(rng.random(200), rng.random(200) < 0.5), method="platt")
+    source = write_csv(
+        tmp_path / "new.csv", [["answer", "confidence"], *(["yes", p] for p in rng.random(50))]
+    )
+    assert llmcal.check(calibrator, source)["labelled"] == 0
+
+
+def test_the_first_line_says_when_a_promise_holds_on_far_fewer_answers(calibrator):
+    logits, labels = planted(6000, 2, 6, spread=1.5)
+    vague = named(6000).with_features(logprobs=logits, label=labels)
+    found = llmcal.check(calibrator, vague, margin=0.1)
+    before, now = calibrator.fits[0].seen.abstained, calibrator.predict(vague).abstain.mean()
+    assert f"abstention went from {before:.0%} to {now:.0%}" in str(found).partition("\n")[0]
+
+
+@pytest.mark.parametrize(
+    ("call", "notice"),
+    [
+        (lambda c, folder: llmcal.fit(named(100), delta=0.05), "--delta has no effect without --max-error"),
+        (
+            lambda c, folder: llmcal.check(c, folder / "a.csv", dtype="float16"),
+            "--dtype has no effect on answers",
+        ),
+        (
+            lambda c, folder: llmcal.load_scores(folder / "t.csv", correct_column="nope"),
+            "--correct-column has no",
+        ),
+        (
+            lambda c, folder: llmcal.preview("starter", retries=4),
+            "--retries has no effect without --base-url",
+        ),
+        (lambda c, folder: llmcal.preview("starter", chat_args={"a": 1}), "--chat-args has no effect"),
+    ],
+)
+def test_a_flag_without_effect_gets_a_notice(calibrator, tmp_path, call, notice):
+    llmcal.predict(calibrator, named(50), out=tmp_path / "a.csv")
+    write_csv(tmp_path / "t.csv", [["logit_a", "logit_b", "label"], [1, 2, "a"]])
+    with pytest.warns(LlmcalWarning, match=notice):
+        call(calibrator, tmp_path)
+
+
+def test_a_misspelt_keyword_gets_the_nearest_name(calibrator):
+    with pytest.raises(LlmcalError, match=r"margn \(did you mean margin"):
+        llmcal.check(calibrator, named(50), margn=0.1)
