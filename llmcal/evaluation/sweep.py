@@ -7,7 +7,7 @@ from llmcal.evaluation.evaluate import evaluate
 from llmcal.evaluation.whole_run import MAX_TASKS
 from llmcal.record.files import PathLike, check_writable
 from llmcal.report.report import FIGURE_FORMATS, Report
-from llmcal.scoring.sweep import combinations, run_all
+from llmcal.scoring.combinations import combinations, run_all
 from llmcal.settings.for_scoring import ScoreSettings
 
 

@@ -12,9 +12,8 @@ from llmcal.questions import shots
 from llmcal.questions.choices import shuffled
 from llmcal.questions.defined_rows import fetch_splits, to_questions
 from llmcal.questions.definition import TaskDefinition, expand, find_built_in, read_definition
-from llmcal.questions.label_names import ModelLabels
 from llmcal.questions.layout import CONTEXT
-from llmcal.questions.own_file import read_questions
+from llmcal.questions.own_file import ModelLabels, read_questions
 from llmcal.questions.task import CLOZE_PROMPT, LETTER_PROMPT, ColumnUse, Question, Task
 from llmcal.record.files import file_stem
 from llmcal.record.prompts import ALL_ORDERS, OWN_VARIABLES, Asking, PromptFormat

@@ -1,7 +1,9 @@
 """Questions from a user's own file, which needs no task definition."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,13 +11,15 @@ from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.labels.readings import READINGS, Label, answer_indexes, by_text
 from llmcal.questions import choices
 from llmcal.questions.choices import Choices, text_of
-from llmcal.questions.label_names import ModelLabels, find_labels, name_classes
 from llmcal.questions.layout import Layout, find_layout, open_table
 from llmcal.questions.task import ColumnUse, Question
-from llmcal.record.prompts import option_name
+from llmcal.record.prompts import MAX_OPTIONS, option_name
 from llmcal.settings.for_scoring import TaskSettings
 from llmcal.tabular.cells import caseless, cell_text
 from llmcal.tabular.table import Table
+
+# Given the labels written in a file, a classifier's own, if the model is one and they should be used.
+ModelLabels = Callable[[list[str]], list[str] | None]
 
 
 @dataclass(frozen=True)
@@ -57,9 +61,9 @@ def to_questions(
 ) -> QuestionFile:
     layout, labels = find_layout(table, options), options["labels"]
     if not layout.options and layout.answer:
-        name_classes(table, layout.answer, labels)
+        _name_classes(table, layout.answer, labels)
     if not layout.options and not labels and options["style"] != "open":
-        labels = find_labels(table, layout, options, model_labels)
+        labels = _find_labels(table, layout, options, model_labels)
     # A choice of sentences may have no stem, but then no row has.
     stemless = bool(layout.options) and not any(table.texts(layout.question))
     rows, seen = [], set()
@@ -190,3 +194,68 @@ def _missing_context(file: QuestionFile) -> str:
         f". If the answer depends on the unused {first_few(table.headers(wordy))}, pass --context-columns "
         f"{flags}"
     )
+
+
+def _name_classes(table: Table, key: str, given: list[str] | None) -> None:
+    """Put a file's own names in place of its classes' numbers, unless --labels gives them other names."""
+    names = table.class_names.get(key)
+    if not names or (given and not set(map(caseless, names)) <= set(map(caseless, given))):
+        return
+    by_number = dict(enumerate(names))
+    table.columns[key] = [by_number.get(cell, cell) for cell in table.cells(key)]
+
+
+def _find_labels(
+    table: Table, layout: Layout, options: TaskSettings, of_model: ModelLabels | None
+) -> list[str] | None:
+    """What a file without options asks for: one of a few labels, or (None) the model's own words."""
+    written = Counter(table.texts(layout.answer) if layout.answer else [])
+    spellings: dict[str, str] = {}
+    for label, _ in written.most_common():
+        spellings.setdefault(caseless(label), label)
+    labels = [spellings[key] for key in sorted(spellings) if key]
+    if layout.answer and not labels:
+        raise LlmcalError(
+            f"{table.path}: the column {table.names[layout.answer]} is empty. For questions without answers, "
+            "use `llmcal predict --model`"
+        )
+    if of_model and (known := of_model(labels)):
+        return [spellings.get(caseless(label), label) for label in known]
+    if names := table.class_names.get(layout.answer or ""):
+        return names
+    coded = all(len(label) == 1 or re.fullmatch(r"-?[\d.]+", label) for label in labels)
+    repeat = 2 * len(labels) <= len(table)
+    classifying = layout.question == "text" or options["question_column"] or options["instruction"] or repeat
+    if classifying and not coded and 2 <= len(labels) <= MAX_OPTIONS:
+        _refuse_look_alikes(table, labels)
+        warn(
+            f"the labels come from {table.path}: {first_few(labels, 20)}. Give --labels to catch misspelt "
+            "ones"
+        )
+        return labels
+    unused = table.unused(layout.used)
+    letters = all(len(label) == 1 for label in labels)
+    if layout.question == "question" and not (unused or repeat or letters or options["style"]):
+        warn(f"{table.path} has no options, so the model writes its own answers (--style open)")
+        return None
+    raise LlmcalError(_no_options(table, labels, unused))
+
+
+def _no_options(table: Table, labels: list[str], unused: list[str]) -> str:
+    columns = f"--option-columns {table.quoted(unused)}" if 0 < len(unused) <= 10 else "--option-columns"
+    numbered = labels and all(label.isdecimal() for label in labels)
+    order = f", in the order of its numbers ({first_few(labels)})," if numbered else ""
+    return (
+        f"{table.path} has no options. If its columns hold them, name those, as in {columns}. For a "
+        f"classification, list the labels' names{order} with --labels. For answers in the model's own words, "
+        "pass --style open"
+    )
+
+
+def _refuse_look_alikes(table: Table, labels: list[str]) -> None:
+    bare = [unicodedata.normalize("NFKC", caseless(label)).rstrip(".,;:!") for label in labels]
+    counts = Counter(bare)
+    if twins := [repr(label) for label, key in zip(labels, bare, strict=True) if counts[key] > 1]:
+        raise LlmcalError(
+            f"{table.path}: the labels {first_few(twins)} look alike. Mend them, or give --labels"
+        )

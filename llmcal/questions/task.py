@@ -1,13 +1,14 @@
-"""A task's questions."""
+"""A task's questions, and which of them a run takes."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-from llmcal.errors import LlmcalError, first_few
+from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.record.files import digest
 from llmcal.record.prompts import MAX_OPTIONS, PromptFormat, fold_key
 from llmcal.record.request import Request
 from llmcal.record.scores import Scores
+from llmcal.settings.for_scoring import TaskSettings
 
 LETTER_PROMPT = "Question: {{ question }}\n{{ options }}\nAnswer:"
 CLOZE_PROMPT = "Question: {{ question }}\nAnswer:"
@@ -78,3 +79,27 @@ def option_problem(options: list[str]) -> str | None:
     if not 2 <= len(options) <= MAX_OPTIONS:
         return f"it has {len(options):,} option(s); a question takes 2 to {MAX_OPTIONS:,}"
     return None
+
+
+def chosen(task: Task, options: TaskSettings) -> list[int]:
+    """Their positions, in the task's order. A larger subset holds the smaller."""
+    positions = list(range(len(task.questions)))
+    if options["subset"]:
+        drawn = sorted(positions, key=lambda position: task.lot(position, options["seed"], "subset"))
+        return sorted(drawn[: options["subset"]])
+    if options["limit"] and options["limit"] < len(positions):
+        _warn_of_gaps(task, options["limit"])
+    return positions[: options["limit"]]
+
+
+def _warn_of_gaps(task: Task, limit: int) -> None:
+    found = {"groups": [question.group for question in task.questions]}
+    if labels := task.prompt.labels:
+        found["labels"] = [None if q.label is None else labels[q.label] for q in task.questions]
+    for kind, values in found.items():
+        every, left = dict.fromkeys(values), set(values[:limit])
+        if lacking := [value for value in every if value not in left]:
+            warn(
+                f"{task.name}: --limit {limit} leaves {len(left)} of its {len(every)} {kind}, and lacks "
+                f"{first_few(lacking)}. The file may be sorted: --subset {limit} takes random questions"
+            )

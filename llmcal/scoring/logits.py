@@ -1,5 +1,6 @@
 """Read each option's log-probability: in every order, and without the question if that is asked for."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,9 +10,33 @@ from llmcal.adapters.contract import Scored
 from llmcal.errors import LlmcalError
 from llmcal.record.prompts import PromptFormat
 from llmcal.record.request import Request
-from llmcal.scoring import orders
-from llmcal.scoring.asking import Asker
-from llmcal.scoring.item import Item
+from llmcal.scoring.asking import Asker, Item
+
+SHORT_OPTION = 120  # characters; a longer one is an answer in its own right, whatever words it holds
+_LETTER = r"\(?[A-F]\)?"
+_REFERENCE = re.compile(
+    r"(?i:\b(all|none|both|neither|either|any|each|some) of (the )?(above|below|these|those|them|preceding|"
+    r"previous|foregoing|(other )?(options|answers|choices))\b|\b(the|listed) (above|below)\W*$|"
+    r"^\W*(both|neither|all( the)? above)\W*$|\b(options?|choices?|answers?) \(?[a-f]\)?(?!\w| [a-z]{4})|"
+    r"^(both |either |neither |only )?\(?[a-f]\)?(, ?\(?[a-f]\)?)*,? "
+    r"(and|or|nor|&) \(?[a-f]\)?( only| are \w+)?\W*$)"
+    rf"|\b([Bb]oth|[Ee]ither|[Nn]either) {_LETTER} (and|or|nor) {_LETTER}(?!\w)"
+)
+
+
+def refer_to_each_other(options: Sequence[str]) -> bool:
+    """As "none of the above" and "A and B" do, which another order would make false."""
+    return any(len(option) <= SHORT_OPTION and _REFERENCE.search(option) for option in options)
+
+
+def rotations(options: Sequence[str], count: int) -> list[list[int]]:
+    """Each lists the options' indexes as they are shown. They are spread evenly, from sorted text."""
+    as_given = list(range(len(options)))
+    if count == 1 or refer_to_each_other(options):
+        return [as_given]
+    canonical, count = sorted(as_given, key=options.__getitem__), min(count, len(options))
+    shifts = [turn * len(options) // count for turn in range(count)]
+    return [canonical[shift:] + canonical[:shift] for shift in shifts]
 
 
 def in_order(prompt: PromptFormat, item: Item, order: list[int]) -> Request:
@@ -23,7 +48,7 @@ def in_order(prompt: PromptFormat, item: Item, order: list[int]) -> Request:
 
 def read_logits(asker: Asker, items: Sequence[Item], grid: Sequence[float]) -> None:
     prompt, asking = asker.prompt, asker.prompt.asking
-    turns = [orders.rotations(item.question.options, asking.orders) for item in items]
+    turns = [rotations(item.question.options, asking.orders) for item in items]
     asked = [
         (item, replace(in_order(prompt, item, order), hidden_states=asking.hidden_states))
         for item, listed in zip(items, turns, strict=True)

@@ -8,8 +8,8 @@ from llmcal.errors import LlmcalError
 from llmcal.questions.task import ColumnUse, Question, Task
 from llmcal.record.files import PathLike, check_writable, keep_inputs
 from llmcal.record.request import Request
-from llmcal.scoring import orders
 from llmcal.scoring.config import run_config
+from llmcal.scoring.logits import rotations
 from llmcal.scoring.run import plan
 from llmcal.settings.for_scoring import RunConfig, ScoreSettings
 from llmcal.tabular.writing import table_suffix, write_table
@@ -87,7 +87,7 @@ def _framer(run: RunConfig, tokenizer: Any) -> Any:
 
 def _row(task: Task, question: Question, as_seen: AsSeen) -> dict[str, Any]:
     """With several orders, the prompt has the first."""
-    order = orders.rotations(question.options, task.prompt.asking.orders)[0]
+    order = rotations(question.options, task.prompt.asking.orders)[0]
     options = [question.options[slot] for slot in order]
     task.request(question)  # its faults name the question
     request = task.prompt.request(question.text, options, question.context)

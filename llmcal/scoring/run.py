@@ -9,22 +9,20 @@ from llmcal.adapters.contract import Adapter
 from llmcal.adapters.hf.processes import Processes
 from llmcal.adapters.opening import open_adapter
 from llmcal.errors import LlmcalError, tell
-from llmcal.questions import selection
-from llmcal.questions.label_names import ModelLabels
 from llmcal.questions.load import load_tasks
-from llmcal.questions.task import Task
+from llmcal.questions.own_file import ModelLabels
+from llmcal.questions.task import Task, chosen
 from llmcal.record.files import PathLike
 from llmcal.record.folder import RunFolder
 from llmcal.record.joining import concat
 from llmcal.record.prompts import PromptFormat
 from llmcal.record.scores import SAMPLING_GRID, Kind, Scores
-from llmcal.scoring.collecting import Collector, Work
+from llmcal.scoring.collecting import Collector, Work, until_known
 from llmcal.scoring.config import column_flags, run_config
 from llmcal.scoring.journal import Journal
 from llmcal.scoring.progress import Progress, announce_requests
 from llmcal.scoring.resuming import Stored, recorded_shots
 from llmcal.scoring.scorer import Scorer, kind_of
-from llmcal.scoring.stopping import until_known
 from llmcal.settings.for_scoring import RunConfig, ScoreSettings
 
 Opener = Callable[[PromptFormat], Adapter]
@@ -98,7 +96,7 @@ def plan(run: RunConfig, model: Any, recorded: dict[str, Any]) -> list[Work]:
         model_labels=_model_labels(model, run),
         recorded_shots=recorded,
     )
-    works = [Work(task, selection.chosen(task, run), sampling_grid(task, run)) for task in tasks]
+    works = [Work(task, chosen(task, run), sampling_grid(task, run)) for task in tasks]
     for work in works:
         for position in work.wanted:
             work.task.request(work.task.questions[position])

@@ -19,11 +19,10 @@ from llmcal.record.prompts import PromptFormat
 from llmcal.record.provenance import Provenance
 from llmcal.record.request import Request
 from llmcal.record.scores import Kind, Scores, from_rows
-from llmcal.scoring import orders, signals
-from llmcal.scoring.asking import Asker
-from llmcal.scoring.item import Item
+from llmcal.scoring import signals
+from llmcal.scoring.asking import Asker, Item
 from llmcal.scoring.journal import Journal
-from llmcal.scoring.logits import read_logits
+from llmcal.scoring.logits import read_logits, rotations
 
 
 class Scorer:
@@ -113,7 +112,7 @@ def graded(scores: Scores, questions: Sequence[Question], prompt: PromptFormat) 
 def requests_for(prompt: PromptFormat, question: Question) -> int:
     """How many requests a server gets for one question."""
     asking, thought = prompt.asking, int(prompt.asking.think > 0)
-    turns = len(orders.rotations(question.options, asking.orders))
+    turns = len(rotations(question.options, asking.orders))
     count = sum(name in asking.confidence for name in ("stated", "self-check"))
     count += asking.votes * (1 + thought) if "votes" in asking.confidence else 0
     if kind_of(prompt) is Kind.CONFIDENCE:

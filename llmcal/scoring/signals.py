@@ -10,10 +10,9 @@ from llmcal.adapters.contract import Writing, Written
 from llmcal.labels.grading import is_accepted
 from llmcal.record.features import SIGNAL
 from llmcal.record.request import Request
-from llmcal.scoring import orders, parsing
-from llmcal.scoring.asking import Asker
-from llmcal.scoring.item import Item
-from llmcal.scoring.logits import in_order
+from llmcal.scoring import parsing
+from llmcal.scoring.asking import Asker, Item
+from llmcal.scoring.logits import in_order, rotations
 from llmcal.stats.voting import smoothed_shares
 
 ANSWER_TOKENS = 256  # as in lm-evaluation-harness
@@ -54,7 +53,7 @@ def votes(asker: Asker, items: Sequence[Item]) -> None:
     seeds = [item.seed(asking.seed, draw) for item, draw in draws]
     turns = []
     for item, draw in draws:  # with several orders, the samples take them in turn
-        listed = orders.rotations(item.question.options, asking.orders)
+        listed = rotations(item.question.options, asking.orders)
         turns.append(listed[draw % len(listed)])
     asked = [(item, in_order(prompt, item, order)) for (item, _), order in zip(draws, turns, strict=True)]
     asked = asker.after_thinking(asked, asking.sampling_temperature, seeds)

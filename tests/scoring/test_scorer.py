@@ -9,7 +9,7 @@ from scipy.special import log_softmax
 import llmcal
 from llmcal import LlmcalError
 from llmcal.adapters import Provenance, Scored
-from llmcal.scoring import orders
+from llmcal.scoring.logits import rotations
 from tests.helpers import RANDOM_MODEL, STARTER, allowing, planted, write_lines
 
 pytestmark = RANDOM_MODEL
@@ -55,7 +55,7 @@ def test_with_all_orders_the_typed_order_does_not_matter(tiny_folder):
 
 @given(st.lists(st.text("xyz", min_size=1, max_size=3), min_size=2, max_size=7, unique=True))
 def test_over_all_rotations_each_option_takes_each_place_once(options):
-    turns = np.array(orders.rotations(options, 26))
+    turns = np.array(rotations(options, 26))
     assert all(sorted(places) == list(range(len(options))) for places in (*turns, *turns.T))
 
 

@@ -1,18 +1,21 @@
 """Causal models: shared prefixes where they give the plain forward pass's numbers, else that pass."""
 
 import copy
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from llmcal.adapters.hf import internals
-from llmcal.adapters.hf.job import Job, Pair, Tap
+from llmcal.adapters.hf.job import Job, Pair, Tap, Unshareable
 from llmcal.adapters.hf.local import LocalAdapter
-from llmcal.adapters.hf.passes import UNLIMITED_LENGTH
+from llmcal.adapters.hf.passes import UNLIMITED_LENGTH, is_out_of_memory, logits_at
+from llmcal.adapters.hf.sharing import attention
 from llmcal.adapters.hf.sharing.copied import CopiedStates
 from llmcal.adapters.hf.sharing.packed import PackedTrie
-from llmcal.adapters.hf.sharing.refusal import Unshareable, refusing_on_model_errors
-from llmcal.errors import warn
+from llmcal.errors import LlmcalError, first_line, warn
 
 # Architectures whose fast path the test suite holds against a plain forward pass.
 TESTED = {
@@ -70,7 +73,7 @@ class CausalAdapter(LocalAdapter):
         """None if no way of sharing gives this model's own numbers."""
         while self._ways:
             try:
-                with refusing_on_model_errors(not self._tested):
+                with _refusing_on_model_errors(not self._tested):
                     return self._checked(self._ways[0], Job(job.pairs, job.temperatures))
             except Unshareable as reason:
                 self._ways.pop(0)
@@ -105,6 +108,21 @@ class CausalAdapter(LocalAdapter):
         tokens = [len(pair.continuation) for pair in plain.pairs]
         if (gaps > TOLERANCE.get(self.dtype, FLOAT32_TOLERANCE) * np.sqrt(tokens)).any():
             raise Unshareable(f"sharing prefixes moved a log-probability by {gaps.max():.2g}")
+
+
+@contextmanager
+def _refusing_on_model_errors(model_is_unknown: bool) -> Iterator[None]:
+    """Unknown code may trip over a packed or cached input. Only an error from within it is a refusal."""
+    try:
+        yield
+    except (RuntimeError, ValueError, TypeError, LookupError, AttributeError) as error:
+        calls = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+        # `logits_at` calls the model, which calls back into our attention.
+        in_our_attention = any(call.co_filename == attention.__file__ for call in calls)
+        in_model = logits_at.__code__ in calls[:-1] and not in_our_attention
+        if not (model_is_unknown and in_model) or is_out_of_memory(error) or isinstance(error, LlmcalError):
+            raise
+        raise Unshareable(f"its own code fails on a shared input ({first_line(error)})") from error
 
 
 def _can_pack(model: Any, config: Any) -> bool:

@@ -12,13 +12,11 @@ from accelerate.utils import recursively_apply
 from torch import Tensor
 from transformers import DynamicCache, GenerationConfig
 
-from llmcal.adapters.contract import Failed, Writing, Written
-from llmcal.adapters.hf.passes import Passes
+from llmcal.adapters.contract import Failed, Writing, Written, before_stop, logprob_before_stop
+from llmcal.adapters.hf.passes import Passes, logits_at
 from llmcal.adapters.hf.patches import wrapped
-from llmcal.adapters.hf.readout import logits_at
 from llmcal.adapters.hf.sharing.copied import STATE_PER_PASS_TOKEN, cache_argument, copies
 from llmcal.adapters.hf.tokens import Encoded, Encoder, Ids
-from llmcal.adapters.stops import before_stop, logprob_before_stop
 from llmcal.record.files import digest
 
 SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")

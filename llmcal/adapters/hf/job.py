@@ -15,6 +15,10 @@ from llmcal.errors import LlmcalError
 WATCHED_LAYERS = 5
 
 
+class Unshareable(Exception):
+    """This way of sharing prefixes does not work on this model."""
+
+
 @dataclass(frozen=True)
 class Pair:
     context: Ids

@@ -9,12 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from llmcal.adapters.contract import Failed, Scored, Writing, Written
+from llmcal.adapters.contract import Failed, Scored, Writing, Written, before_stop, logprob_before_stop
 from llmcal.adapters.served import probing
-from llmcal.adapters.served.endpoint import Endpoint
-from llmcal.adapters.served.replies import MISSHAPEN, Reply
-from llmcal.adapters.served.server import Refused, Server
-from llmcal.adapters.stops import before_stop, logprob_before_stop
+from llmcal.adapters.served.endpoint import Endpoint, Reply
+from llmcal.adapters.served.server import MISSHAPEN, Refused, Server
 from llmcal.errors import LlmcalError, warn
 from llmcal.record.files import digest
 from llmcal.record.prompts import PromptFormat

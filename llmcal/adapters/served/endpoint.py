@@ -1,14 +1,25 @@
-"""One model's completions or chat completions, in the dialect that its server takes."""
+"""One model's completions or chat completions: the dialect that its server takes, and its replies."""
 
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from llmcal.adapters.served import replies
-from llmcal.adapters.served.dialect import Dialect
-from llmcal.adapters.served.replies import MISSHAPEN, Reply
-from llmcal.adapters.served.server import RESUME, Server
+from llmcal.adapters.served.server import MISSHAPEN, RESUME, Server
 from llmcal.errors import LlmcalError
 from llmcal.record.request import STEPS_CLOSING, STEPS_OPENING, Request
+from llmcal.record.top_lists import first_token
 
+# Beyond OpenAI's own parameters. Other servers default to filters, or take them from the model's files.
+FILTERS_OFF = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "repeat_penalty": 1.0}
+# Ollama and OpenAI take the first; vLLM, SGLang and llama.cpp the second.
+THINKING_OFF: tuple[dict[str, Any], ...] = (
+    {"reasoning_effort": "none"},
+    {"chat_template_kwargs": {"enable_thinking": False, "thinking": False}},
+)
+OPTIONAL = ("top_p", "temperature", "seed", "stop")
+FEW_TOP_LOGPROBS = 5  # all that TGI and OpenAI's reasoning models list
+_THOUGHT = re.compile(r"\s*<(think|thinking|reasoning)>(.*?)(?:</\1>|$)(.*)", re.DOTALL)
 Thinking = Literal["off", "own", "steps"]
 THINK_FIRST = "Think step by step before you answer."
 NOW_ANSWER = "Now give only your final answer, with no explanation."
@@ -16,6 +27,87 @@ NOW_CHOOSE = "Now reply with only the letter of the right option."
 WITHOUT_LOGPROBS = (
     "Without them, use --confidence votes or --confidence stated; --confidence self-check needs them too"
 )
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What one OpenAI-compatible server takes. It changes as the server refuses things."""
+
+    top_logprobs: int
+    length_field: str = "max_tokens"
+    takes_filters: bool = True
+    refused: frozenset[str] = frozenset()
+    thinking_off: dict[str, Any] = field(default_factory=dict)
+
+    def body(self, max_tokens: int, **fields: Any) -> dict[str, Any]:
+        fields = {self.length_field: max_tokens, "top_p": 1.0, **fields}
+        fields = FILTERS_OFF | fields if self.takes_filters else fields
+        return {
+            name: value for name, value in fields.items() if name not in self.refused and value is not None
+        }
+
+    def after_refusal(self, message: str) -> "Dialect | None":
+        """The dialect to try next, going by the server's own words. None if nothing is left to try."""
+        if "max_completion_tokens" in message and self.length_field == "max_tokens":
+            return replace(self, length_field="max_completion_tokens")
+        if re.search("top_logprobs|top_n_tokens|logprobs", message):
+            limit = re.search(r"(?:<=|equal to|at most|max(?:imum)?\D{0,24})\s*(\d+)", message)
+            if limit and 0 < int(limit[1]) < self.top_logprobs:
+                return replace(self, top_logprobs=int(limit[1]))
+        for name in OPTIONAL:
+            if name not in self.refused and re.search(rf"\b{name}\b", message):
+                return replace(self, refused=self.refused | {name})
+        if self.takes_filters:  # OpenAI refuses parameters that it does not know, and has no such filters
+            return replace(self, takes_filters=False)
+        if re.search("top_logprobs|top_n_tokens", message) and self.top_logprobs > FEW_TOP_LOGPROBS:
+            return replace(self, top_logprobs=FEW_TOP_LOGPROBS)
+        return None
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    reasoning: str
+    thinks: bool  # it reasoned first, whether or not that is shown
+    cut: bool
+    top: dict[str, float]  # of its first token; empty if it has no log-probabilities
+    keyed_by_text: bool  # so tokens that are written alike overwrite each other
+    tokens: list[tuple[str, float]]  # as written
+    from_llama_cpp: bool
+
+
+def _read(content: Any) -> Reply:
+    """A reply in the shape of chat completions, or of plain ones."""
+    choice = content["choices"][0]
+    message = choice.get("message") or {}
+    text = message.get("content") or choice.get("text") or ""
+    reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
+    logprobs, top, tokens = choice.get("logprobs") or {}, {}, []
+    with suppress(*MISSHAPEN):
+        top = first_token(logprobs)
+    with suppress(*MISSHAPEN):
+        tokens = _tokens(logprobs)
+    tagged = _THOUGHT.match(text)
+    if tagged:
+        reasoning, text = tagged[2], tagged[3]
+    details = (content.get("usage") or {}).get("completion_tokens_details") or {}
+    opens_a_tag = bool(top) and bool(re.fullmatch(r"<\|?(think|channel)\|?>", max(top, key=top.__getitem__)))
+    return Reply(
+        text,
+        reasoning,
+        bool(reasoning or tagged or details.get("reasoning_tokens") or opens_a_tag),
+        choice.get("finish_reason") == "length",
+        top,
+        not logprobs.get("content"),
+        tokens,
+        "timings" in content,
+    )
+
+
+def _tokens(logprobs: dict[str, Any]) -> list[tuple[str, float]]:
+    if logprobs.get("content"):
+        return [(entry["token"], float(entry["logprob"])) for entry in logprobs["content"]]
+    return list(zip(logprobs["tokens"], map(float, logprobs["token_logprobs"]), strict=True))
 
 
 class NoLogprobsError(LlmcalError):
@@ -65,7 +157,7 @@ class Endpoint:
             "/chat/completions" if request.chat else "/completions", self.server.with_extras(body)
         )
         try:
-            return replies.read(content)
+            return _read(content)
         except MISSHAPEN:
             raise LlmcalError(f"{self.server.url} did not reply with a completion. {RESUME}") from None
 

@@ -5,9 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from llmcal.adapters.served.dialect import THINKING_OFF
-from llmcal.adapters.served.endpoint import WITHOUT_LOGPROBS, Endpoint, NoLogprobsError
-from llmcal.adapters.served.replies import Reply
+from llmcal.adapters.served.endpoint import THINKING_OFF, WITHOUT_LOGPROBS, Endpoint, NoLogprobsError, Reply
 from llmcal.adapters.served.server import Refused
 from llmcal.errors import LlmcalError, warn
 from llmcal.record.prompts import PromptFormat

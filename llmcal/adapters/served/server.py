@@ -27,6 +27,7 @@ NEUTRAL_HEADERS = (
     "user-agent",
 )
 RESUME = "The same command goes on from the scores that are stored"
+MISSHAPEN = (LookupError, TypeError, ValueError, AttributeError)
 
 
 class Refused(LlmcalError):

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from llmcal.adapters.contract import Failed, Scored
-from llmcal.adapters.served.replies import MISSHAPEN
-from llmcal.adapters.served.server import Refused, Server
+from llmcal.adapters.served.server import MISSHAPEN, Refused, Server
 from llmcal.errors import LlmcalError
 from llmcal.record.files import digest
 from llmcal.record.prompts import Asking, PromptFormat, option_name

@@ -18,7 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from llmcal.adapters.hf.internals import attention_named
-from llmcal.adapters.hf.sharing.refusal import Unshareable
+from llmcal.adapters.hf.job import Unshareable
 from llmcal.adapters.hf.sharing.trie import visibility
 
 NAME = "llmcal_trie"

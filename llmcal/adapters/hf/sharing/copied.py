@@ -9,10 +9,8 @@ import numpy as np
 import torch
 from transformers import DynamicCache
 
-from llmcal.adapters.hf.job import Job, Row, Tap
-from llmcal.adapters.hf.passes import Passes
-from llmcal.adapters.hf.readout import logits_at, token_logprobs
-from llmcal.adapters.hf.sharing.refusal import Unshareable
+from llmcal.adapters.hf.job import Job, Row, Tap, Unshareable
+from llmcal.adapters.hf.passes import Passes, logits_at, token_logprobs
 from llmcal.adapters.hf.tokens import Ids
 
 STATE_PER_PASS_TOKEN = 16  # tokens of copied state that a batch may hold, for each that a pass may compute

@@ -9,13 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llmcal.adapters.hf.job import Job, Tap, layers_of
-from llmcal.adapters.hf.passes import Passes
+from llmcal.adapters.hf.job import Job, Tap, Unshareable, layers_of
+from llmcal.adapters.hf.passes import Passes, logits_at, token_logprobs
 from llmcal.adapters.hf.patches import wrapped
-from llmcal.adapters.hf.readout import logits_at, token_logprobs
 from llmcal.adapters.hf.sharing import trie
 from llmcal.adapters.hf.sharing.attention import PathCache, TriePass, attending
-from llmcal.adapters.hf.sharing.refusal import Unshareable
 from llmcal.adapters.hf.tokens import Ids
 
 # Nodes to a block of attention. A larger block wastes work on its own mask, and copies a prefix less often.
