@@ -29,8 +29,20 @@ class Failed:
     reason: str
 
 
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """What kind of model an adapter stands for."""
+
+    is_remote: bool = False  # replies are slow or paid for, so they are counted first and stored as they come
+    letters_only: bool = False  # it cannot score an option's text, so letter style is the default
+    gives_grid: bool = True  # it may be asked for scores under other sampling temperatures
+    url: str | None = None  # of a server that llmcal's own adapters ask
+
+
 @runtime_checkable
 class Adapter(Protocol):
+    """It may also have `traits`. Without them it has those of `Traits()`, as a local model does."""
+
     chunk_size: int  # how many questions to hand over at once; also the most that a kill can lose
 
     def provenance(self) -> Provenance:

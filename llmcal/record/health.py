@@ -98,7 +98,7 @@ def mass_warnings(scores: Scores) -> list[str]:
 
 
 def _likely_cause(scores: Scores, chat: bool) -> str:
-    if "base_url" in scores.run.settings:
+    if scores.run.is_served:
         return "It may open with a thinking tag (turn that off with --extra-body, or pass --think)"
     if chat and "answer_place" not in scores.run.settings:
         return (

@@ -23,6 +23,11 @@ class Provenance:
     details: dict[str, Any] = field(default_factory=dict)  # for the reader only: device, versions
     stopped: dict[str, Any] | None = None  # why the run ended before its last question
 
+    @property
+    def is_served(self) -> bool:
+        """Whether the scores came from a server that --base-url named."""
+        return "base_url" in self.settings
+
     def model_label(self) -> str:
         version = self.revision or self.weights
         return (self.model or "an unnamed model") + (f" ({version[:8]})" if version else "")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from llmcal.adapters.contract import Adapter
-from llmcal.adapters.opening import open_adapter
+from llmcal.adapters.opening import open_adapter, traits_of
 from llmcal.errors import LlmcalError, first_line, tell, warn
 from llmcal.record.files import PathLike, digest, file_stem
 from llmcal.record.prompts import PromptFormat
@@ -87,7 +87,7 @@ class _Loader:
         self.adapter: Adapter | None = None
 
     def open(self, run: RunConfig, prompt: PromptFormat) -> Adapter:
-        if run["base_url"]:  # a server is probed in the way that it will be asked
+        if traits_of(run["model"], run).is_remote:  # a server is probed in the way that it will be asked
             return open_adapter(run["model"], None, prompt, run)
         if self.model != run["model"] or self.adapter is None:
             self.model, self.adapter = run["model"], None

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from llmcal.adapters.contract import Adapter, Failed, Scored, Writer, Writing, Written
+from llmcal.adapters.opening import traits_of
 from llmcal.errors import LlmcalError
 from llmcal.record.files import digest
 from llmcal.record.provenance import Provenance
@@ -66,7 +67,7 @@ class _Journaled:
         self.adapter, self.journal, self.chunk_size = adapter, journal, adapter.chunk_size
         run = adapter.provenance()
         self._model = [FORMAT_VERSION, run.model, run.revision, run.weights, run.dtype, run.settings]
-        self._keeps_scores = journal.keeps_local_scores or "base_url" in run.settings
+        self._keeps_scores = journal.keeps_local_scores or traits_of(adapter).is_remote or run.is_served
 
     def provenance(self) -> Provenance:
         return self.adapter.provenance()

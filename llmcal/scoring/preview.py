@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Unpack
 
+from llmcal.adapters.opening import traits_of
 from llmcal.errors import LlmcalError
 from llmcal.questions.task import ColumnUse, Question, Task
 from llmcal.record.files import PathLike, check_writable, keep_inputs
@@ -42,7 +43,7 @@ def preview(
         keep_inputs([out], run["task"])
         check_writable(out)
     works = plan(run, run["model"], {})
-    as_seen = _by_classifier(run, works[0].task) or partial(_by_language_model, _framer(run, tokenizer), run)
+    as_seen = _as_seen(run, works[0].task, tokenizer)
     rows = Preview(_row(work.task, work.task.questions[p], as_seen) for work in works for p in work.wanted)
     rows.columns = {work.task.name: work.task.columns for work in works if work.task.columns}
     if out:
@@ -50,14 +51,20 @@ def preview(
     return rows
 
 
+def _as_seen(run: RunConfig, task: Task, tokenizer: Any) -> AsSeen:
+    if traits_of(run["model"], run).is_remote:  # the server applies the template
+        return partial(_by_language_model, None, run)
+    return _by_classifier(run, task) or partial(_by_language_model, _framer(run, tokenizer), run)
+
+
 def _by_classifier(run: RunConfig, task: Task) -> AsSeen | None:
     """A classification head gets the bare text, and an NLI model a hypothesis for each label."""
-    if not run["model"] or run["base_url"] or not task.prompt.labels:
+    if not run["model"] or not task.prompt.labels:
         return None
     from llmcal.adapters.hf import classifier
     from llmcal.adapters.hf.loading import classifier_config
 
-    if not (config := classifier_config(run["model"], run["revision"], run["trust_remote_code"])):
+    if not (config := classifier_config(run["model"], run)):
         return None
 
     def as_seen(request: Request) -> tuple[str, tuple[str, ...]]:
@@ -70,8 +77,8 @@ def _by_classifier(run: RunConfig, task: Task) -> AsSeen | None:
 
 
 def _framer(run: RunConfig, tokenizer: Any) -> Any:
-    """None where the prompt is plain text, or where a server applies the template."""
-    if run["base_url"] or not (run["chat"] or (run["think"] and (run["model"] or tokenizer))):
+    """None where the prompt is plain text."""
+    if not (run["chat"] or (run["think"] and (run["model"] or tokenizer))):
         return None
     if tokenizer is None and not run["model"]:
         raise LlmcalError("--chat shows a model's own template: name the model with --model")
@@ -79,7 +86,7 @@ def _framer(run: RunConfig, tokenizer: Any) -> Any:
     from llmcal.adapters.hf.prompting import Framer
 
     if tokenizer is None:
-        checkpoint = Checkpoint.named(run["model"], run["revision"], run["trust_remote_code"])
+        checkpoint = Checkpoint.named(run["model"], run)
         with checkpoint.explaining_failure():
             tokenizer = checkpoint.tokenizer()
     return Framer(tokenizer)

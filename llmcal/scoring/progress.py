@@ -67,9 +67,10 @@ class Progress(AbstractContextManager["Progress"]):
             )
 
 
-def announce_requests(work: Sequence[tuple[Task, Sequence[Question]]], url: str) -> None:
-    """Before a served run, which may be paid for by the request."""
+def announce_requests(work: Sequence[tuple[Task, Sequence[Question]]], url: str | None) -> None:
+    """Before a remote model is asked, which may be paid for by the request. `url` is that of its traits."""
     questions = sum(len(asked) for _, asked in work)
     requests = sum(requests_for(task.prompt, question) for task, asked in work for question in asked)
     if requests:
-        tell(f"{requests:,} requests go to {url} for {questions:,} questions, and a few to probe the server")
+        probes = ", and a few to probe the server" if url else ""
+        tell(f"{requests:,} requests go to {url or 'the model'} for {questions:,} questions{probes}")

@@ -39,9 +39,7 @@ class Stored:
 
     def check_model(self, current: Provenance, chat: bool) -> None:
         for run in (scores.run for scores in self.scores.values()):
-            if bool(run.model) != bool(current.model) or ("base_url" in run.settings) != (
-                "base_url" in current.settings
-            ):
+            if bool(run.model) != bool(current.model) or run.is_served != current.is_served:
                 raise self._conflict(f"it belongs to {run.model_label()}, run in another way")
             self._refuse(identity.differences(run, current, chat))
 

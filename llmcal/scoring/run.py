@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
-from llmcal.adapters.contract import Adapter
+from llmcal.adapters.contract import Adapter, Traits
 from llmcal.adapters.hf.processes import Processes
-from llmcal.adapters.opening import open_adapter
+from llmcal.adapters.opening import open_adapter, traits_of
 from llmcal.errors import LlmcalError, tell
 from llmcal.questions.load import load_tasks
-from llmcal.questions.own_file import ModelLabels
 from llmcal.questions.task import Task, chosen
 from llmcal.record.files import PathLike
 from llmcal.record.folder import RunFolder
@@ -69,7 +69,7 @@ def execute(
         stored = _stored(folder, works, run) if folder else None
         _check_task_count(works, stored, most_tasks)
         if processes.is_main:
-            _announce(works, run)
+            _announce(works, traits_of(model, run))
         prompt = tasks[0].prompt
         adapter = opener(prompt) if opener else open_adapter(model, tokenizer, prompt, run)
         if stored:
@@ -89,17 +89,17 @@ def execute(
 
 def plan(run: RunConfig, model: Any, recorded: dict[str, Any]) -> list[Work]:
     """Each task with the questions that the run takes. A bad prompt is found here, before any model loads."""
+    traits = traits_of(model, run)
+    is_hugging_face = model is not None and not traits.is_remote and not isinstance(model, Adapter)
+    labels = partial(_classifier_labels, model, run) if is_hugging_face else None
     tasks = load_tasks(
-        run["task"],
-        run,
-        letters_only=bool(run["base_url"]) and run["api"] != "systemone",
-        model_labels=_model_labels(model, run),
-        recorded_shots=recorded,
+        run["task"], run, letters_only=traits.letters_only, model_labels=labels, recorded_shots=recorded
     )
-    works = [Work(task, chosen(task, run), sampling_grid(task, run)) for task in tasks]
-    for work in works:
-        for position in work.wanted:
-            work.task.request(work.task.questions[position])
+    works = []
+    for task in tasks:
+        works.append(Work(task, chosen(task, run), sampling_grid(task, run) if traits.gives_grid else ()))
+        for position in works[-1].wanted:
+            task.request(task.questions[position])
     if run["stop_within"] and (run["unlabelled"] or kind_of(tasks[0].prompt) is not Kind.OPTIONS):
         raise LlmcalError("--stop-within waits for T, which takes labels and a score for each option")
     return works
@@ -114,7 +114,7 @@ def sampling_grid(task: Task, run: RunConfig) -> tuple[float, ...]:
     )
     # One sample chooses among the options only if they follow one prompt, directly.
     one_prompt = not (prompt.blank or prompt.style == "open" or asking.orders > 1 or asking.think)
-    if run["base_url"] or not wanted or not one_prompt or "logits" not in asking.confidence:
+    if not wanted or not one_prompt or "logits" not in asking.confidence:
         return ()
     of_votes = [asking.sampling_temperature] if "votes" in asking.confidence else []
     return tuple(sorted({*SAMPLING_GRID, *run["sampling_temperatures"], *of_votes}))
@@ -124,16 +124,13 @@ def _recorded_shots(folder: RunFolder | None, run: RunConfig) -> dict[str, Any]:
     return recorded_shots(folder) if folder and run["shots"] and not run["overwrite"] else {}
 
 
-def _model_labels(model: Any, run: RunConfig) -> ModelLabels | None:
-    if model is None or run["base_url"] or isinstance(model, Adapter):
-        return None
+def _classifier_labels(model: Any, run: RunConfig, written: list[str]) -> list[str] | None:
+    """The labels to use for a file that has these, if the model is a classifier."""
+    from llmcal.adapters.hf.classifier import labels_for_file
+    from llmcal.adapters.hf.loading import classifier_config
 
-    def labels(written: list[str]) -> list[str] | None:
-        from llmcal.adapters.hf.loading import classifier_labels
-
-        return classifier_labels(model, run["revision"], run["trust_remote_code"], written)
-
-    return labels
+    config = classifier_config(model, run)
+    return labels_for_file(config, written) if config else None
 
 
 def _stored(folder: RunFolder, works: Sequence[Work], run: RunConfig) -> Stored:
@@ -156,13 +153,13 @@ def _check_task_count(works: Sequence[Work], stored: Stored | None, most: int | 
         )
 
 
-def _announce(works: Sequence[Work], run: RunConfig) -> None:
+def _announce(works: Sequence[Work], traits: Traits) -> None:
     for work in works:
         if work.task.columns:
             tell(f"{work.task.name} {work.task.columns}")
-    if run["base_url"]:
+    if traits.is_remote:
         asked = [(work.task, [work.task.questions[p] for p in work.missing(work.wanted)]) for work in works]
-        announce_requests(asked, run["base_url"])
+        announce_requests(asked, traits.url)
 
 
 def _collect(collector: Collector, works: Sequence[Work], run: RunConfig) -> list[Scores]:

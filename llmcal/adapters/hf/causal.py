@@ -32,8 +32,9 @@ Sharing = PackedTrie | CopiedStates
 
 
 class CausalAdapter(LocalAdapter):
-    def __init__(self, model: Any, tokenizer: Any, **options: Any) -> None:
-        super().__init__(model, tokenizer, **options)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        model = self.model
         # The ways to share that are left to try, the fastest first.
         self._ways: list[Sharing] = [PackedTrie(self.passes)] if _can_pack(model, self.config) else []
         self._ways = [*self._ways, CopiedStates(self.passes)] if self.share_prefixes else []

@@ -15,6 +15,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 
 from llmcal.adapters.hf.internals import optional_file
 from llmcal.errors import LlmcalError, first_line
+from llmcal.settings.for_scoring import LocalFlags
 
 ADAPTER_CONFIG = "adapter_config.json"
 GGUF = (
@@ -30,12 +31,16 @@ class Checkpoint:
     trust_remote_code: bool = False
 
     @classmethod
-    def named(cls, model: Any, revision: str | None = None, trust_remote_code: bool = False) -> "Checkpoint":
+    def named(cls, model: Any, settings: LocalFlags) -> "Checkpoint":
         path = Path(model)
-        only_gguf = path.is_dir() and any(path.glob("*.gguf")) and not any(path.glob("*config.json"))
-        if str(model).lower().endswith((".gguf", "-gguf")) and not path.is_dir() or only_gguf:
+        if path.is_dir():
+            is_gguf = any(path.glob("*.gguf")) and not any(path.glob("*config.json"))
+        else:
+            is_gguf = str(model).lower().endswith((".gguf", "-gguf"))
+        if is_gguf:
             raise LlmcalError(f"{model} {GGUF}")
-        return cls(str(path.resolve()) if path.is_dir() else str(model), revision, trust_remote_code)
+        name = str(path.resolve() if path.is_dir() else model)
+        return cls(name, settings.get("revision"), settings.get("trust_remote_code", False))
 
     @property
     def source(self) -> dict[str, Any]:

@@ -13,7 +13,8 @@ from scipy.special import log_softmax
 from llmcal.adapters.contract import Failed, Scored
 from llmcal.adapters.hf import checksums
 from llmcal.adapters.hf.job import Tap
-from llmcal.adapters.hf.passes import Passes, context_window
+from llmcal.adapters.hf.local import LoadedModel
+from llmcal.adapters.hf.passes import context_window
 from llmcal.adapters.hf.patches import evaluating
 from llmcal.errors import LlmcalError, first_few
 from llmcal.record.provenance import Provenance
@@ -54,32 +55,17 @@ def labels_for_file(config: Any, written: list[str]) -> list[str] | None:
     return labels if fits or entailment(labels) is None else None
 
 
-class ClassifierAdapter:
+class ClassifierAdapter(LoadedModel):
     chunk_size = 64
 
-    def __init__(
-        self,
-        model: Any,
-        tokenizer: Any,
-        *,
-        name: str | None = None,
-        revision: str | None = None,
-        max_length: int | None = None,
-        length_cap: int | None = None,
-        share_prefixes: bool = True,
-    ) -> None:
-        self.model, self.tokenizer, self.revision = model, tokenizer, revision
-        self.name = name or model.config.name_or_path or type(model).__name__
-        if (
-            model.config.problem_type in ("multi_label_classification", "regression")
-            and model.config.num_labels > 1
-        ):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        config = self.model.config
+        if config.problem_type in ("multi_label_classification", "regression") and config.num_labels > 1:
             raise LlmcalError(f"{self.name} scores each label apart, and does not choose one of them")
-        self.labels, self.passes = head_labels(model.config), Passes(model, self.name)
-        limit = min(
-            context_window(model.config.get_text_config(), tokenizer), int(tokenizer.model_max_length)
-        )
-        self.max_length = min(limit, max_length or length_cap or limit)
+        self.labels = head_labels(config)
+        window = min(context_window(self.config, self.tokenizer), int(self.tokenizer.model_max_length))
+        self.limit = min(window, self.max_length or self.length_cap or window)
 
     def provenance(self) -> Provenance:
         return replace(self._identity, details=self._identity.details | {"head": first_few(self.labels, 10)})
@@ -100,9 +86,7 @@ class ClassifierAdapter:
             logits, cut, states = zip(*(outputs[texts] for texts in asked), strict=True)
             values = np.array(logits)[:, slots].ravel()
             if not np.isfinite(values).all():
-                raise LlmcalError(
-                    f"{self.name} gave NaN or infinite logits in {checksums.dtype_name(self.model)}"
-                )
+                raise LlmcalError(f"{self.name} gave NaN or infinite logits in {self.dtype}")
             summary = np.mean(states, axis=0) if watch else None
             yield index, Scored(log_softmax(values), truncated=any(cut), hidden_state=summary)
 
@@ -115,7 +99,7 @@ class ClassifierAdapter:
         # Without a padding token, a model cannot tell where a row of a batch ends.
         can_pad = (
             self.tokenizer.pad_token_id is not None
-            and self.tokenizer.pad_token_id == self.model.config.get_text_config().pad_token_id
+            and self.tokenizer.pad_token_id == self.config.pad_token_id
         )
         outputs = {}
         while waiting:
@@ -125,7 +109,7 @@ class ClassifierAdapter:
             tensors = self.tokenizer.pad(rows, padding=can_pad, padding_side="right", return_tensors="pt").to(
                 self.model.device
             )
-            with Tap().on(self.model, self.model.config.get_text_config().num_hidden_layers, watch) as tap:
+            with Tap().on(self.model, self.config.num_hidden_layers, watch) as tap:
                 logits = self.model(**tensors).logits.float().cpu()
             if logits.shape[1] == 1:
                 logits = torch.cat([torch.zeros_like(logits), logits], dim=1)
@@ -138,15 +122,13 @@ class ClassifierAdapter:
 
     def _encode(self, texts: Texts) -> tuple[Any, bool]:
         encoded = self.tokenizer(*texts, split_special_tokens=True, verbose=False)
-        if len(encoded["input_ids"]) <= self.max_length:
+        if len(encoded["input_ids"]) <= self.limit:
             return encoded, False
-        return self.tokenizer(
-            *texts, split_special_tokens=True, truncation=True, max_length=self.max_length
-        ), True
+        return self.tokenizer(*texts, split_special_tokens=True, truncation=True, max_length=self.limit), True
 
     @cached_property
     def _identity(self) -> Provenance:
-        return checksums.describe(self.model, self.tokenizer, self.name, self.revision, self.max_length, [])
+        return checksums.describe(self.model, self.tokenizer, self.name, self.revision, self.limit, [])
 
 
 def plan(bare: Bare, labels: list[str], name: str) -> tuple[list[Texts], list[int]]:

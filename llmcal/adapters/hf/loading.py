@@ -1,7 +1,7 @@
 """Open a Hugging Face model by id or folder, or wrap one that is already loaded."""
 
 import os
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 import transformers
@@ -10,27 +10,26 @@ from accelerate import PartialState
 from llmcal.adapters.hf import internals
 from llmcal.adapters.hf.causal import CausalAdapter
 from llmcal.adapters.hf.checkpoints import Checkpoint
-from llmcal.adapters.hf.classifier import ClassifierAdapter, is_classifier, labels_for_file
+from llmcal.adapters.hf.classifier import ClassifierAdapter, is_classifier
 from llmcal.adapters.hf.seq2seq import Seq2SeqAdapter
 from llmcal.errors import LlmcalError, first_few, first_line
+from llmcal.settings.for_scoring import LocalFlags
 
 
 def open_local(
     model: Any,
     tokenizer: Any = None,
     *,
-    revision: str | None = None,
-    dtype: str | None = None,
-    device: str | None = None,
     chat: bool = False,
-    trust_remote_code: bool = False,
-    **options: Any,
+    length_cap: int | None = None,
+    **settings: Unpack[LocalFlags],
 ) -> Any:
-    name = None
+    name, revision = None, settings.get("revision")
+    dtype, device = settings.get("dtype"), settings.get("device")
     if isinstance(model, str | os.PathLike):
-        checkpoint, place = Checkpoint.named(model, revision, trust_remote_code), _placement(device)
+        checkpoint, place = Checkpoint.named(model, settings), _placement(device)
         with checkpoint.explaining_failure():
-            checkpoint.config  # noqa: B018 (its faults are the clearest)
+            checkpoint.config  # noqa: B018 (it is read first, as its errors name the cause best)
             tokenizer = checkpoint.tokenizer() if tokenizer is None else tokenizer
             if chat and not tokenizer.chat_template:
                 raise LlmcalError(f"{checkpoint.name} has no chat template: leave out --chat")
@@ -40,25 +39,18 @@ def open_local(
         raise LlmcalError("a loaded model needs its tokenizer: pass tokenizer=")
     elif dtype or device:
         raise LlmcalError("a loaded model is scored as it is: leave out dtype and device")
+    loaded = model, tokenizer, name, revision, settings.get("max_length"), length_cap
     if _has_a_head(model):
-        return ClassifierAdapter(model, tokenizer, name=name, revision=revision, **options)
+        return ClassifierAdapter(*loaded)
     kind = Seq2SeqAdapter if model.config.is_encoder_decoder else CausalAdapter
-    return kind(model, tokenizer, name=name, revision=revision, **options)
+    return kind(*loaded, share_prefixes=settings.get("share_prefixes", True))
 
 
-def classifier_labels(
-    model: Any, revision: str | None, trust_remote_code: bool, written: list[str]
-) -> list[str] | None:
-    """The labels to use for a file that has these, if the model is a classifier."""
-    config = classifier_config(model, revision, trust_remote_code)
-    return labels_for_file(config, written) if config else None
-
-
-def classifier_config(model: Any, revision: str | None, trust_remote_code: bool) -> Any:
+def classifier_config(model: Any, settings: LocalFlags) -> Any:
     """None if the model is no classifier."""
     if not isinstance(model, str | os.PathLike):
         return model.config if _has_a_head(model) else None
-    checkpoint = Checkpoint.named(model, revision, trust_remote_code)
+    checkpoint = Checkpoint.named(model, settings)
     try:
         with checkpoint.explaining_failure():
             tuned_as_one = (checkpoint.adapter or {}).get("task_type") == "SEQ_CLS"

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -21,36 +22,34 @@ from llmcal.record.provenance import Provenance
 from llmcal.record.request import Request
 
 
-class LocalAdapter(ABC):
-    def __init__(
-        self,
-        model: Any,
-        tokenizer: Any,
-        *,
-        name: str | None = None,
-        revision: str | None = None,
-        max_length: int | None = None,
-        length_cap: int | None = None,
-        share_prefixes: bool = True,
-    ) -> None:
-        self.model, self.tokenizer, self.share_prefixes = model, tokenizer, share_prefixes
-        self.name = name or model.config.name_or_path or type(model).__name__
-        self.revision, self.dtype = revision, checksums.dtype_name(model)
-        self.config = model.config.get_text_config()
-        limit = context_window(self.config, tokenizer)
-        has_hard_limit = not hasattr(self.config, "relative_attention_num_buckets")
-        if max_length and max_length > limit and has_hard_limit:
-            raise LlmcalError(f"--max-length is {max_length}, but {self.name} takes {limit} tokens at most")
-        if length_cap and (length_cap < limit or not has_hard_limit):
-            limit = length_cap
-        self.encoder = Encoder(tokenizer, max_length or limit, seq2seq=model.config.is_encoder_decoder)
-        self.passes = Passes(model, self.name)
-        if model.device.type == "cpu":
+@dataclass(eq=False, repr=False)
+class LoadedModel:
+    """What every local adapter starts from."""
+
+    model: Any
+    tokenizer: Any
+    given_name: str | None = None
+    revision: str | None = None
+    max_length: int | None = None
+    length_cap: int | None = None  # a max_length, if the model has room for it
+    share_prefixes: bool = True
+
+    def __post_init__(self) -> None:
+        self.name = self.given_name or self.model.config.name_or_path or type(self.model).__name__
+        self.config, self.dtype = self.model.config.get_text_config(), checksums.dtype_name(self.model)
+        self.passes = Passes(self.model, self.name)
+
+
+class LocalAdapter(LoadedModel, ABC):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        seq2seq = self.model.config.is_encoder_decoder
+        self.encoder = Encoder(self.tokenizer, self._length_limit(), seq2seq=seq2seq)
+        if self.model.device.type == "cpu":
             prepare_process()
             self._scratch = torch.empty(self.passes.tokens * LOGITS_PER_PASS_TOKEN, dtype=torch.float32)
-            self.chunk_size = int(
-                np.clip(1e10 / model.num_parameters(), 8, 64)
-            )  # some tens of seconds of work
+            # A chunk is some tens of seconds of work.
+            self.chunk_size = int(np.clip(1e10 / self.model.num_parameters(), 8, 64))
         else:
             self._scratch, self.chunk_size = torch.empty(0), 512
 
@@ -103,6 +102,14 @@ class LocalAdapter(ABC):
             with scoring_mode(self.model, torch.empty(0)):
                 written = self.passes.within_memory(partial(generator.write, group))
             yield from written
+
+    def _length_limit(self) -> int:
+        asked, window = self.max_length, context_window(self.config, self.tokenizer)
+        # T5's relative positions go on past the length that it was trained on.
+        most = inf if hasattr(self.config, "relative_attention_num_buckets") else window
+        if asked and asked > most:
+            raise LlmcalError(f"--max-length is {asked}, but {self.name} takes {most} tokens at most")
+        return asked or int(min(self.length_cap or window, most))
 
     def _finished(self, job: Job) -> Job:
         if job.pairs:

@@ -9,7 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from llmcal.adapters.contract import Failed, Scored, Writing, Written, before_stop, logprob_before_stop
+from llmcal.adapters.contract import (
+    Failed,
+    Scored,
+    Traits,
+    Writing,
+    Written,
+    before_stop,
+    logprob_before_stop,
+)
 from llmcal.adapters.served import probing
 from llmcal.adapters.served.endpoint import Endpoint, Reply
 from llmcal.adapters.served.server import MISSHAPEN, Refused, Server
@@ -19,6 +27,7 @@ from llmcal.record.prompts import PromptFormat
 from llmcal.record.provenance import Provenance
 from llmcal.record.request import STEPS_STOPS, Request
 from llmcal.record.top_lists import upper_bound
+from llmcal.settings.for_scoring import ServerFlags
 
 TOO_LONG = ("context length", "context size", "context window", "context_length", "too long")
 LONG_TOP_LIST = 2000  # llama.cpp lists as many tokens as it is asked for
@@ -29,12 +38,14 @@ _SPECIAL_TOKEN = re.compile(r"<[|｜][^<>\s]+[|｜]>|</s>|\[/?INST\]|<(start|end
 
 
 class CompletionsAdapter:
-    def __init__(self, model: str, prompt: PromptFormat, *, top_logprobs: int, **options: Any) -> None:
+    traits = Traits(is_remote=True, letters_only=True, gives_grid=False)
+
+    def __init__(self, model: str, prompt: PromptFormat, settings: ServerFlags) -> None:
         if prompt.style == "cloze":
             raise LlmcalError("a served model is scored by letter: leave out --style cloze")
-        self.server = Server("OPENAI_API_KEY", **options)
-        self.endpoint = Endpoint(self.server, model, top_logprobs)
-        self.model, self.top_logprobs, self.chunk_size = model, top_logprobs, 4 * self.server.concurrency
+        self.model, self.server = model, Server(settings, "OPENAI_API_KEY")
+        self.top_logprobs, self.chunk_size = settings["top_logprobs"], 4 * self.server.concurrency
+        self.endpoint = Endpoint(self.server, model, self.top_logprobs)
         self._findings = probing.probe(self.endpoint, prompt)
         self._token_ids: dict[str, int | None] = {}
         self._asks_by_id = False
@@ -47,9 +58,7 @@ class CompletionsAdapter:
             "setup": digest([self.server.url, self.top_logprobs]),
             "base_url": self.server.url,
             "top_logprobs": self.top_logprobs,
-            "extra_body": digest(self.server.extra_body)
-            if self.server.extra_body
-            else None,  # it may hold a secret
+            "extra_body": self.server.extras_digest,
             "answer_place": "with thinking turned off" if thinking_off else None,
         }
         details = {"logprobs_include_sampling_temperature": self._findings.includes_temperature}

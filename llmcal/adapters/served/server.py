@@ -11,6 +11,8 @@ from urllib.parse import urlsplit
 import openai
 
 from llmcal.errors import LlmcalError, printable, warn
+from llmcal.record.files import digest
+from llmcal.settings.for_scoring import ServerFlags
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -39,26 +41,18 @@ class Refused(LlmcalError):
 
 
 class Server:
-    def __init__(
-        self,
-        default_key_env: str,
-        *,
-        base_url: str,
-        api_key_env: str | None,
-        concurrency: int,
-        timeout: float,
-        retries: int,
-        extra_body: dict[str, Any] | None,
-    ) -> None:
-        self.url, self.concurrency, self.extra_body = _checked_url(base_url), concurrency, extra_body or {}
+    def __init__(self, settings: ServerFlags, default_key_env: str) -> None:
+        self.url, self.concurrency = _checked_url(str(settings["base_url"])), settings["concurrency"]
+        self.extra_body = settings["extra_body"] or {}
+        self.extras_digest = digest(self.extra_body) if self.extra_body else None  # they may hold a secret
         self._host = urlsplit(self.url).hostname
-        self._key = _key(api_key_env, default_key_env, self._host)
+        self._key = _key(settings["api_key_env"], default_key_env, self._host)
         self._worker = threading.local()
         self._client = openai.OpenAI(
             base_url=self.url,
             api_key=self._key or "none",
-            timeout=timeout,
-            max_retries=retries,
+            timeout=settings["timeout"],
+            max_retries=settings["retries"],
             # Without redirects, the key goes to this URL only.
             http_client=openai.DefaultHttpxClient(
                 follow_redirects=False, event_hooks={"request": [self._prepare]}

@@ -1,17 +1,16 @@
 """Decision models behind the System One API, which give a probability for each option."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
-from llmcal.adapters.contract import Failed, Scored
+from llmcal.adapters.contract import Failed, Scored, Traits
 from llmcal.adapters.served.server import MISSHAPEN, Refused, Server
 from llmcal.errors import LlmcalError
-from llmcal.record.files import digest
 from llmcal.record.prompts import Asking, PromptFormat, option_name
 from llmcal.record.provenance import Provenance
 from llmcal.record.request import Request
+from llmcal.settings.for_scoring import ServerFlags
 
 NAME = "answer"  # of the one question in each request
 INSTRUCTION = "Choose the option that answers the question."
@@ -19,26 +18,22 @@ SMALLEST = 1e-12
 
 
 class SystemOneAdapter:
-    def __init__(self, model: str, prompt: PromptFormat, **options: Any) -> None:
-        if (
-            prompt.shots
-            or prompt.chat
-            or prompt.style == "open"
-            or prompt.asking != Asking(orders=prompt.asking.orders)
-        ):
+    traits = Traits(is_remote=True, gives_grid=False)
+
+    def __init__(self, model: str, prompt: PromptFormat, settings: ServerFlags) -> None:
+        asks_for_more = prompt.asking != Asking(orders=prompt.asking.orders)
+        if prompt.shots or prompt.chat or prompt.style == "open" or asks_for_more:
             raise LlmcalError(
                 "a decision model takes only a question, its options and an instruction: leave out --shots, "
                 "--chat, --pmi, --think, --confidence and --style open"
             )
-        self.model, self.server = model, Server("TYPESAFE_API_KEY", **options)
+        self.model, self.server = model, Server(settings, "TYPESAFE_API_KEY")
         self.chunk_size = 4 * self.server.concurrency
         self._path = "/systemone" if self.server.url.endswith("/v1") else "/v1/systemone"
 
     def provenance(self) -> Provenance:
-        extras = digest(self.server.extra_body) if self.server.extra_body else None
-        return Provenance(
-            self.model, settings={"base_url": self.server.url, "api": "systemone", "extra_body": extras}
-        )
+        settings = {"base_url": self.server.url, "api": "systemone", "extra_body": self.server.extras_digest}
+        return Provenance(self.model, settings=settings)
 
     def score(
         self, requests: Sequence[Request], sampling_temperatures: Sequence[float] = ()
