@@ -21,6 +21,9 @@ class Choices:
     right: int | None = None  # where the options themselves say so
 
     def index(self, answer: str) -> int | None:
+        """The right option, if the options themselves or their keys tell."""
+        if self.right is not None:
+            return self.right
         keys = [key.casefold() for key in self.keys or ()]
         return keys.index(answer.casefold()) if keys.count(answer.casefold()) == 1 else None
 
@@ -41,9 +44,7 @@ def from_cells(cells: list[Any]) -> Choices:
     if letters != [option_name(slot) for slot in range(len(letters))]:
         return choices
     # The answer may repeat an option with its letter.
-    return replace(
-        choices, texts=[match[4] for match in lettered if match], keys=choices.keys or choices.texts
-    )
+    return Choices([match[4] for match in lettered if match], choices.keys or choices.texts, choices.right)
 
 
 def from_right_and_wrong(right: Any, wrong: list[Any]) -> Choices:
@@ -78,10 +79,8 @@ def _from_list(cell: Any) -> Choices:
     if isinstance(cell, list) and cell and all(isinstance(item, dict) and "text" in item for item in cell):
         cell = {name: [item.get(name) for item in cell] for name in ("text", "label")}
     if isinstance(cell, dict) and isinstance(cell.get("text"), list):
-        keys = cell.get("label")
-        return Choices(
-            _texts(cell["text"]), [cell_text(key) for key in keys] if isinstance(keys, list) else None
-        )
+        keys = list(map(cell_text, cell["label"])) if isinstance(cell.get("label"), list) else None
+        return Choices(_texts(cell["text"]), keys)
     if isinstance(cell, dict):
         by_letter = {column_key(name): value for name, value in cell.items()}
         letters = [option_name(slot).lower() for slot in range(len(cell))]

@@ -28,14 +28,7 @@ def fetch_splits(
 ) -> dict[str, Callable[[], Table]]:
     """A reader for each split. Local copies are laid out as the Hub serves them."""
     if definition.file:
-        words = [definition.question, *re.findall(r"\w+", definition.question)]
-        named = {column_key(word) for word in words}
-        expected = f"the columns that {definition.question!r} names"
-        return {
-            definition.split: partial(
-                read_table, definition.file, lambda keys: not named.isdisjoint(keys), expected
-            )
-        }
+        return {definition.split: partial(_read_file, definition.file, definition.question)}
     source = str(Path(data_dir, str(definition.dataset))) if data_dir else str(definition.dataset)
     if data_dir and not Path(source).is_dir():
         raise LlmcalError(f"{name} needs the folder {source}; without --data-dir it comes from the Hub")
@@ -44,14 +37,10 @@ def fetch_splits(
     try:
         splits = datasets.load_dataset(source, definition.config)
     except Exception as error:  # the Hub client and each file format have errors of their own
-        advice = (
-            ""
-            if data_dir
-            else f". If the Hub is unreachable, use --data-dir DIR with DIR/{definition.dataset}"
-        )
-        raise LlmcalError(
-            f"cannot load {source} for {name}: {first_line(error).rstrip('.')}{advice}"
-        ) from error
+        cause = first_line(error).rstrip(".")
+        if not data_dir:
+            cause += f". If the Hub is unreachable, use --data-dir DIR with DIR/{definition.dataset}"
+        raise LlmcalError(f"cannot load {source} for {name}: {cause}") from error
     if definition.split not in splits:
         raise LlmcalError(f"{source} has no split {definition.split} for {name}; it has {first_few(splits)}")
 
@@ -61,19 +50,31 @@ def fetch_splits(
     return {split: partial(read, split) for split in splits}
 
 
+def keys_named(source: str) -> set[str]:
+    """The columns that a field of a definition may name: as a whole, or by a word of its template."""
+    return {column_key(word) for word in (source, *re.findall(r"\w+", source))}
+
+
+def _read_file(path: str, question: str) -> Table:
+    named = keys_named(question)
+    return read_table(path, lambda keys: not named.isdisjoint(keys), f"the columns that {question!r} names")
+
+
 def to_questions(
     table: Table, definition: TaskDefinition, context: Sequence[str], *, verbatim: bool, labelled: bool = True
 ) -> list[Question]:
     """`verbatim` keeps the whitespace around text, as lm-evaluation-harness does."""
-    clean = _hellaswag if definition.cleaner else str if verbatim else cell_text
-    is_open = definition.style == "open"
+    clean: Callable[[Any], str] = str if verbatim else cell_text
+    if definition.cleaner:
+        clean = _hellaswag
+    is_open, listed = definition.style == "open", definition.labels or definition.options
     questions, answers = [], []
     for position, (number, row) in enumerate(named_rows(table)):
         try:
             question = Question(
                 cell_text(field_of(definition.id, row)) if definition.id else str(position),
                 clean(_present(field_of(definition.question, row))),
-                [] if is_open else [clean(_present(option)) for option in _options(definition.options, row)],
+                [] if is_open else [clean(_present(option)) for option in _options(listed, row)],
                 context={name: _json_value(field_of(name, row)) for name in context},
             )
             answer = field_of(definition.answer, row) if labelled else None

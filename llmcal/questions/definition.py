@@ -63,11 +63,9 @@ class TaskDefinition(BaseModel):
 
 def read_definition(path: Path) -> TaskDefinition:
     definition = validated(TaskDefinition, read_settings(path), path)
-    return (
-        definition.model_copy(update={"file": str(path.parent / definition.file)})
-        if definition.file
-        else definition
-    )
+    if not definition.file:
+        return definition
+    return definition.model_copy(update={"file": str(path.parent / definition.file)})
 
 
 def expand(name: str, definition: TaskDefinition) -> dict[str, TaskDefinition]:

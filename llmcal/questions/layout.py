@@ -63,14 +63,12 @@ def open_table(path: str, options: TaskSettings, also: str | None = None) -> Tab
 
 def _read(path: str, names: list[str]) -> Table:
     wanted = {key for name in names for key in (column_key(name), column_key(name).partition(".")[0])}
+    expected = f"a column named {' or '.join(names)}"
     try:
-        return read_table(
-            path, lambda keys: not wanted.isdisjoint(keys), f"a column named {' or '.join(names)}"
-        )
+        return read_table(path, lambda keys: not wanted.isdisjoint(keys), expected)
     except NoHeaderError as error:
-        raise NoHeaderError(
-            f"{error}. Name the question's column with --question-column. {NO_HEADER}"
-        ) from None
+        advice = "Name the question's column with --question-column"
+        raise NoHeaderError(f"{error}. {advice}. {NO_HEADER}") from None
 
 
 def find_layout(table: Table, options: TaskSettings) -> Layout:
@@ -82,10 +80,8 @@ def find_layout(table: Table, options: TaskSettings) -> Layout:
     if options["no_header"] and not options["option_columns"]:
         layout.options = [key for key in layout.options if key not in layout.context]
     if not options["unlabelled"] and layout.answer in [layout.question, *layout.context]:
-        raise LlmcalError(
-            f"{table.path}: {table.names[str(layout.answer)]} holds the answers, so it cannot go into the "
-            "prompt"
-        )
+        header = table.names[str(layout.answer)]
+        raise LlmcalError(f"{table.path}: {header} holds the answers, so it cannot go into the prompt")
     return layout
 
 

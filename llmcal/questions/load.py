@@ -1,7 +1,6 @@
 """Turn what users give as --task into tasks: questions, shots and a prompt format."""
 
 import os
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ from pathlib import Path
 from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.questions import shots
 from llmcal.questions.choices import shuffled
-from llmcal.questions.defined_rows import fetch_splits, to_questions
+from llmcal.questions.defined_rows import fetch_splits, keys_named, to_questions
 from llmcal.questions.definition import TaskDefinition, expand, find_built_in, read_definition
 from llmcal.questions.layout import CONTEXT
 from llmcal.questions.own_file import ModelLabels, read_questions
@@ -28,11 +27,6 @@ OPEN_INSTRUCTION = "Answer in as few words as you can."
 CLASSIFYING = {
     "cloze": ("{{ instruction }}\nLabels: {{ labels | join(', ') }}\n\n", "Text: {{ question }}\nLabel:"),
     "letter": (INSTRUCTION, "Text: {{ question }}\n{{ options }}\nAnswer:"),
-}
-ASKING = {
-    "letter": (INSTRUCTION, LETTER_PROMPT),
-    "cloze": (INSTRUCTION, CLOZE_PROMPT),
-    "open": (INSTRUCTION, CLOZE_PROMPT),
 }
 OPEN_STOPS = ["\n", ". "]  # not a bare full stop or comma, which stand in 3.5 and 1,000
 
@@ -58,9 +52,8 @@ def load_tasks(
     sources = [source for i, source in enumerate(sources) if source not in sources[:i]]
     if not sources:
         raise LlmcalError("give at least one task with --task; `llmcal tasks` lists them")
-    is_written = (
-        bool(options["think"]) or "votes" in options["confidence"] or "logits" not in options["confidence"]
-    )
+    signals = options["confidence"]
+    is_written = bool(options["think"]) or "votes" in signals or "logits" not in signals
     by_letter = letters_only or options["orders"] != 1 or is_written
     tasks = []
     for source in sources:
@@ -93,10 +86,13 @@ def _from_file(
     if not file.labels and not file.layout.options:
         style, instruction = "open", instruction or OPEN_INSTRUCTION
     else:
-        style = options["style"] or ("cloze" if (file.labels or stemless) and not by_letter else "letter")
+        by_text = (file.labels or stemless) and not by_letter
+        style = options["style"] or ("cloze" if by_text else "letter")
     if style == "open" and file.labels:
         raise LlmcalError("--labels are options to choose from: leave out --style open")
-    description, template = (CLASSIFYING if file.labels else ASKING)[style]
+    description, template = INSTRUCTION, LETTER_PROMPT if style == "letter" else CLOZE_PROMPT
+    if file.labels:
+        description, template = CLASSIFYING[style]
     if stemless:
         template = "{{ options }}\nAnswer:" if style == "letter" else ""
     prompt = PromptFormat(
@@ -115,38 +111,47 @@ def _from_definition(
     source: _Source, definition: TaskDefinition, options: TaskSettings, by_letter: bool
 ) -> tuple[Task, list[Question] | None]:
     """The task, and the questions of its split for shots if it has one."""
-    name, is_open = source.name, definition.style == "open"
-    style = options["style"] or ("letter" if by_letter and not is_open else definition.style)
-    if is_open != (style == "open"):
-        has = "has no options" if is_open else "has options, which its answers refer to"
-        raise LlmcalError(f"{name} {has}: leave out --style {style}")
-    template = definition.letter_prompt if style == "letter" else definition.cloze_prompt
-    added = [column_key(column) for column in options["context_columns"] or definition.context]
-    context = list(dict.fromkeys([*sorted(variables(template) - OWN_VARIABLES), *added]))
+    style = _defined_style(source.name, definition, options["style"], by_letter)
+    prompt = _defined_prompt(definition, style, options, source.is_built_in)
     is_folder = not source.is_built_in and Path(str(definition.dataset)).is_dir()
-    splits = fetch_splits(name, definition, None if is_folder else options["data_dir"])
-    settled = {
-        "answer_format": definition.answer_format or options["answer_format"],
-        "options": definition.labels or definition.options,
-    }
-    definition = definition.model_copy(update=settled)
+    splits = fetch_splits(source.name, definition, None if is_folder else options["data_dir"])
+    answer_format = definition.answer_format or options["answer_format"]
+    definition = definition.model_copy(update={"answer_format": answer_format})
+    shuffles = definition.shuffle and style == "letter" and not definition.labels
+    context = prompt.context_columns
 
     def read(table: Table, labelled: bool) -> list[Question]:
         questions = to_questions(table, definition, context, verbatim=source.is_built_in, labelled=labelled)
-        return (
-            [shuffled(q) for q in questions]
-            if definition.shuffle and style == "letter" and not definition.labels
-            else questions
-        )
+        return [shuffled(question) for question in questions] if shuffles else questions
 
-    has_pool = (
-        options["shots"] and definition.shots_split in splits and definition.shots_split != definition.split
-    )
-    pool = read(splits[str(definition.shots_split)](), True) if has_pool else None
+    pool = None
+    if options["shots"] and definition.shots_split in splits.keys() - {definition.split}:
+        pool = read(splits[definition.shots_split](), labelled=True)
+    table = splits[definition.split]()
+    columns = None if source.is_built_in else _column_use(table, definition, context)
+    return Task(source.name, prompt, read(table, labelled=not options["unlabelled"]), columns), pool
+
+
+def _defined_style(name: str, definition: TaskDefinition, given: str | None, by_letter: bool) -> str:
+    if definition.style == "open":
+        if given not in (None, "open"):
+            raise LlmcalError(f"{name} has no options: leave out --style {given}")
+        return "open"
+    if given == "open":
+        raise LlmcalError(f"{name} has options, which its answers refer to: leave out --style open")
+    return given or ("letter" if by_letter else definition.style)
+
+
+def _defined_prompt(
+    definition: TaskDefinition, style: str, options: TaskSettings, is_built_in: bool
+) -> PromptFormat:
+    template = definition.letter_prompt if style == "letter" else definition.cloze_prompt
+    in_template = sorted(variables(template) - OWN_VARIABLES)
+    added = map(column_key, options["context_columns"] or definition.context)
     instruction = options["instruction"] or definition.instruction
-    if is_open and options["chat"] and not instruction:
-        instruction = OPEN_INSTRUCTION
-    prompt = PromptFormat(
+    if style == "open" and options["chat"]:
+        instruction = instruction or OPEN_INSTRUCTION
+    return PromptFormat(
         style,
         template,
         (INSTRUCTION if instruction else "") + definition.description,
@@ -154,29 +159,25 @@ def _from_definition(
         instruction=instruction,
         labels=definition.labels or None,
         blank=definition.blank if style == "cloze" else None,
-        close_prefixes=not source.is_built_in
-        or style == "letter",  # lm-evaluation-harness scores bare options
+        close_prefixes=style == "letter" or not is_built_in,  # lm-evaluation-harness scores bare options
         shot_separator=definition.shot_separator,
-        context_columns=context,
+        context_columns=list(dict.fromkeys([*in_template, *added])),
         question_template=definition.question if len(variables(definition.question)) > 1 else None,
-        stops=(definition.stops or OPEN_STOPS) if is_open else [],
+        stops=(definition.stops or OPEN_STOPS) if style == "open" else [],
         grading=definition.grading,
     )
-    table = splits[definition.split]()
-    columns = None if source.is_built_in else _column_use(table, definition, context)
-    return Task(name, prompt, read(table, not options["unlabelled"]), columns), pool
 
 
 def _column_use(table: Table, definition: TaskDefinition, context: list[str]) -> ColumnUse:
     def named(*sources: str | None) -> list[str]:
-        words = {column_key(word) for text in sources if text for word in (text, *re.findall(r"\w+", text))}
+        words = {key for text in sources if text for key in keys_named(text)}
         return [key for key in table.names if key in words]
 
-    listed = [definition.options] if isinstance(definition.options, str) else definition.options
+    listed = definition.labels or definition.options
     roles = {
         "context": named(*context),
         "question": named(definition.question),
-        "options": named(*listed),
+        "options": named(listed) if isinstance(listed, str) else named(*listed),
         "answer": named(definition.answer),
         "id": named(definition.id),
     }
@@ -230,7 +231,7 @@ def _check_asking(task: Task) -> None:
         raise LlmcalError("--orders rotates the options that the prompt lists: use --style letter")
     if prompt.style == "open" and (asking.pmi or asking.hidden_states):
         raise LlmcalError(f"--pmi and --hidden-states need options, and {task.name} has none")
-    if prompt.blank and asking != type(asking)(hidden_states=asking.hidden_states):
+    if prompt.blank and asking != Asking(hidden_states=asking.hidden_states):
         raise LlmcalError(
             f"each option of {task.name} has a prompt of its own: use --style letter with these flags"
         )

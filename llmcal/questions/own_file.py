@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.labels.readings import READINGS, Label, answer_indexes, by_text
@@ -14,7 +14,7 @@ from llmcal.questions.choices import Choices, text_of
 from llmcal.questions.layout import Layout, find_layout, open_table
 from llmcal.questions.task import ColumnUse, Question
 from llmcal.record.prompts import MAX_OPTIONS, option_name
-from llmcal.settings.for_scoring import TaskSettings
+from llmcal.settings.for_scoring import AnswerFormat, TaskSettings
 from llmcal.tabular.cells import caseless, cell_text
 from llmcal.tabular.table import Table
 
@@ -52,6 +52,13 @@ class QuestionFile:
         return ColumnUse(used, self.table.headers(unused), flags)
 
 
+class _Row(NamedTuple):
+    number: int
+    question: Question
+    listed: Choices
+    answer: Any
+
+
 def read_questions(path: str, options: TaskSettings, model_labels: ModelLabels | None = None) -> QuestionFile:
     return to_questions(open_table(path, options), options, model_labels)
 
@@ -76,12 +83,11 @@ def to_questions(
             table.problems.append((number, str(error)))
             continue
         seen.add((question.group, question.id))
-        rows.append((number, question, listed, cells.get(layout.answer or "")))
-    questions = (
-        [question for _, question, _, _ in rows]
-        if options["unlabelled"]
-        else _with_answers(table, rows, labels, options)
-    )
+        rows.append(_Row(number, question, listed, cells.get(layout.answer or "")))
+    if options["unlabelled"]:
+        questions = [row.question for row in rows]
+    else:
+        questions = _with_answers(table, rows, labels, options["answer_format"])
     table.refuse_problems()
     if layout.right_comes_first:
         questions = [choices.shuffled(question) for question in questions]
@@ -126,33 +132,20 @@ def _passage(cell: Any) -> str:
 
 
 def _with_answers(
-    table: Table,
-    rows: list[tuple[int, Question, Choices, Any]],
-    labels: list[str] | None,
-    options: TaskSettings,
+    table: Table, rows: list[_Row], labels: list[str] | None, answer_format: AnswerFormat | None
 ) -> list[Question]:
-    if rows and not rows[0][1].options:
-        return [
-            replace(question, accepted=choices.accepted_answers(table, number, cell))
-            for number, question, _, cell in rows
-        ]
-    indexes = [
-        listed.index(cell_text(cell)) if listed.right is None else listed.right for _, _, listed, cell in rows
-    ]
-    if None in indexes or (
-        options["answer_format"] and any(listed.right is None for _, _, listed, _ in rows)
-    ):
+    if rows and not rows[0].question.options:
+        accepted = [choices.accepted_answers(table, row.number, row.answer) for row in rows]
+        return [replace(row.question, accepted=texts) for row, texts in zip(rows, accepted, strict=True)]
+    indexes: Sequence[int | None] = [row.listed.index(cell_text(row.answer)) for row in rows]
+    # The options' own keys decide, unless one does not fit or --answer-format says how to read the answers.
+    if None in indexes or (answer_format and any(row.listed.right is None for row in rows)):
         shared = tuple(labels or ())
-        answers = [
-            Label(number, cell_text(cell), shared or tuple(question.options))
-            for number, question, _, cell in rows
-        ]
+        answers = [Label(r.number, cell_text(r.answer), shared or tuple(r.listed.texts)) for r in rows]
         # Where the labels' own names fit every row, they are what was meant, even if they are 1 to 5.
         named = labels and {caseless(answer.text) for answer in answers} <= set(map(caseless, labels))
-        indexes = list(
-            answer_indexes(table, answers, options["answer_format"], {"text": by_text} if named else READINGS)
-        )
-    return [replace(row[1], label=index) for row, index in zip(rows, indexes, strict=True)]
+        indexes = answer_indexes(table, answers, answer_format, {"text": by_text} if named else READINGS)
+    return [replace(row.question, label=index) for row, index in zip(rows, indexes, strict=True)]
 
 
 def _notices(file: QuestionFile) -> list[str]:
@@ -189,11 +182,8 @@ def _missing_context(file: QuestionFile) -> str:
     wordy = [key for key in table.unused(file.layout.used) if not all(map(str.isdecimal, table.texts(key)))]
     if not wordy:
         return ""
-    flags = table.quoted([*file.layout.context, *wordy])
-    return (
-        f". If the answer depends on the unused {first_few(table.headers(wordy))}, pass --context-columns "
-        f"{flags}"
-    )
+    unused, flags = first_few(table.headers(wordy)), table.quoted([*file.layout.context, *wordy])
+    return f". If the answer depends on the unused {unused}, pass --context-columns {flags}"
 
 
 def _name_classes(table: Table, key: str, given: list[str] | None) -> None:
