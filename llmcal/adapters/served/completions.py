@@ -19,7 +19,7 @@ from llmcal.adapters.contract import (
     logprob_before_stop,
 )
 from llmcal.adapters.served import probing
-from llmcal.adapters.served.endpoint import Endpoint, Reply
+from llmcal.adapters.served.endpoint import Endpoint, Reply, Thinking
 from llmcal.adapters.served.server import MISSHAPEN, Refused, Server
 from llmcal.errors import LlmcalError, warn
 from llmcal.record.files import digest
@@ -35,6 +35,8 @@ CHOICE_TOKENS = 32  # room for "The correct answer is B"
 HIDDEN_THOUGHT_TOKENS = 4096  # room for a model whose thinking cannot be turned off
 BY_LETTER = "Reply with only the letter of the right option."
 _SPECIAL_TOKEN = re.compile(r"<[|｜][^<>\s]+[|｜]>|</s>|\[/?INST\]|<(start|end)_of_turn>")
+
+Found = tuple[list[float | None], dict[str, float]]  # each option's value, or None; and the top list
 
 
 class CompletionsAdapter:
@@ -85,8 +87,8 @@ class CompletionsAdapter:
         values = [upper_bound(top.values()) if value is None else value for value in found]
         return Scored(np.array(values), bounded=bounded, shots_dropped=dropped)
 
-    def _option_logprobs(self, request: Request, shots: int) -> tuple[list[float | None], dict[str, float]]:
-        """Each option's value, or None; and the top list. It asks again where the server can do better."""
+    def _option_logprobs(self, request: Request, shots: int) -> Found:
+        """It asks again where the server can do better."""
         if self._asks_by_id and (by_id := self._by_token_id(request, shots)):
             return by_id
         reply = self.endpoint.first_token(request, shots)
@@ -106,9 +108,7 @@ class CompletionsAdapter:
             )
         return found, reply.top
 
-    def _by_token_id(
-        self, request: Request, shots: int
-    ) -> tuple[list[float | None], dict[str, float]] | None:
+    def _by_token_id(self, request: Request, shots: int) -> Found | None:
         """vLLM gives the values of chosen tokens. Before 0.33 it at least names its top list by id."""
         ids = [self._token_id(letter) for letter in request.continuations]
         if None in ids or len(set(ids)) < len(ids):
@@ -129,11 +129,9 @@ class CompletionsAdapter:
             if letter not in self._token_ids and None not in self._token_ids.values():
                 text = ("Answer:" if letter.startswith(" ") else "\n") + letter
                 body = {"model": self.model, "prompt": text, "add_special_tokens": False}
+                url = self.server.url.removesuffix("/v1") + "/tokenize"
                 try:
-                    reply = self.server.post(
-                        self.server.url.removesuffix("/v1") + "/tokenize", body, retry=False
-                    )
-                    self._token_ids[letter] = int(reply["tokens"][-1])
+                    self._token_ids[letter] = int(self.server.post(url, body, retry=False)["tokens"][-1])
                 except MISSHAPEN:
                     self._token_ids[letter] = None
             return self._token_ids.get(letter)
@@ -144,9 +142,8 @@ class CompletionsAdapter:
             return asked
         reply, _ = asked
         if writing.is_thought and self._findings.thinks:
-            return Written(
-                "\n\n".join(filter(None, [reply.reasoning.strip(), reply.text.strip()])), reply.cut
-            )
+            parts = [part.strip() for part in (reply.reasoning, reply.text) if part.strip()]
+            return Written("\n\n".join(parts), reply.cut)
         stops = STEPS_STOPS if writing.is_thought else writing.stops
         skipped = len(reply.text) - len(reply.text.lstrip()) if writing.request.chat else 0
         text = before_stop(reply.text[skipped:], stops)
@@ -162,13 +159,14 @@ class CompletionsAdapter:
                 request = replace(request, contexts=(f"{request.contexts[0]}\n\n{BY_LETTER}",))
         if self._findings.always_thinks and not writing.is_thought:
             max_tokens += HIDDEN_THOUGHT_TOKENS
-        if request.chat:  # there a stop might end a thought, so the reply is cut afterwards
+        if request.chat:  # a stop could end the model's thought early, so the reply is cut here instead
             stops = ()
+        way_to_think: Thinking = "own" if self._findings.thinks else "steps"
         return self.endpoint.complete(
             request,
             shots,
             max_tokens,
-            thinking=("own" if self._findings.thinks else "steps") if writing.is_thought else "off",
+            thinking=way_to_think if writing.is_thought else "off",
             top_logprobs=1 if writing.wants_logprob else None,
             temperature=writing.sampling_temperature,
             seed=writing.seed if writing.sampling_temperature else None,
@@ -182,7 +180,7 @@ class CompletionsAdapter:
             try:
                 return ask(shots), len(request.shots) - shots
             except Refused as error:
-                if not shots or not any(sign in str(error).lower() for sign in TOO_LONG):
+                if not shots or not any(sign in error.reply.lower() for sign in TOO_LONG):
                     return Failed(str(error))
                 shots -= 1
 

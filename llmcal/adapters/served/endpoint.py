@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, Unpack
 
 from llmcal.adapters.served.server import MISSHAPEN, RESUME, Server
 from llmcal.errors import LlmcalError
@@ -19,7 +19,9 @@ THINKING_OFF: tuple[dict[str, Any], ...] = (
 )
 OPTIONAL = ("top_p", "temperature", "seed", "stop")
 FEW_TOP_LOGPROBS = 5  # all that TGI and OpenAI's reasoning models list
+
 _THOUGHT = re.compile(r"\s*<(think|thinking|reasoning)>(.*?)(?:</\1>|$)(.*)", re.DOTALL)
+
 Thinking = Literal["off", "own", "steps"]
 THINK_FIRST = "Think step by step before you answer."
 NOW_ANSWER = "Now give only your final answer, with no explanation."
@@ -27,6 +29,16 @@ NOW_CHOOSE = "Now reply with only the letter of the right option."
 WITHOUT_LOGPROBS = (
     "Without them, use --confidence votes or --confidence stated; --confidence self-check needs them too"
 )
+
+
+class Fields(TypedDict, total=False):
+    """The parameters that differ between requests. The last two are vLLM's."""
+
+    temperature: float
+    seed: int | None
+    stop: list[str] | None
+    logprob_token_ids: list[int | None]
+    return_tokens_as_token_ids: bool
 
 
 @dataclass(frozen=True)
@@ -39,12 +51,10 @@ class Dialect:
     refused: frozenset[str] = frozenset()
     thinking_off: dict[str, Any] = field(default_factory=dict)
 
-    def body(self, max_tokens: int, **fields: Any) -> dict[str, Any]:
-        fields = {self.length_field: max_tokens, "top_p": 1.0, **fields}
-        fields = FILTERS_OFF | fields if self.takes_filters else fields
-        return {
-            name: value for name, value in fields.items() if name not in self.refused and value is not None
-        }
+    def body(self, max_tokens: int, fields: Fields) -> dict[str, Any]:
+        filters = FILTERS_OFF if self.takes_filters else {}
+        body = {**filters, self.length_field: max_tokens, "top_p": 1.0, **fields}
+        return {name: value for name, value in body.items() if name not in self.refused and value is not None}
 
     def after_refusal(self, message: str) -> "Dialect | None":
         """The dialect to try next, going by the server's own words. None if nothing is left to try."""
@@ -118,17 +128,18 @@ class Endpoint:
     def __init__(self, server: Server, model: str, top_logprobs: int) -> None:
         self.server, self.model, self.dialect = server, model, Dialect(top_logprobs)
 
-    def first_token(self, request: Request, shots: int, temperature: float = 1.0, **fields: Any) -> Reply:
-        fields = {"top_logprobs": self.dialect.top_logprobs, **fields}
+    def first_token(
+        self, request: Request, shots: int, top_logprobs: int | None = None, **fields: Unpack[Fields]
+    ) -> Reply:
+        fields.setdefault("temperature", 1.0)
         # OpenAI's newer models refuse a reply that the limit cuts off.
         room = 1 if self.dialect.length_field == "max_tokens" else 16
-        reply = self.complete(request, shots, room, temperature=temperature, **fields)
+        top_logprobs = top_logprobs or self.dialect.top_logprobs
+        reply = self.complete(request, shots, room, top_logprobs=top_logprobs, **fields)
         if not reply.top:
-            advice = (
-                "If it spreads requests over providers, pin one that gives them with --extra-body"
-                if request.chat
-                else "Some servers give them only with --chat"
-            )
+            advice = "Some servers give them only with --chat"
+            if request.chat:
+                advice = "If it spreads requests over providers, pin one that gives them with --extra-body"
             raise NoLogprobsError(
                 f"{self.server.url} replied without top log-probabilities. {advice}. {WITHOUT_LOGPROBS}"
             )
@@ -142,9 +153,9 @@ class Endpoint:
         *,
         thinking: Thinking = "off",
         top_logprobs: int | None = None,
-        **fields: Any,
+        **fields: Unpack[Fields],
     ) -> Reply:
-        body = {"model": self.model, **self.dialect.body(max_tokens, **fields)}
+        body = {"model": self.model, **self.dialect.body(max_tokens, fields)}
         if request.chat:
             body["messages"] = _messages(request, shots, thinking)
             body |= {"logprobs": True, "top_logprobs": top_logprobs} if top_logprobs else {}
@@ -153,9 +164,7 @@ class Endpoint:
                 body["chat_template_kwargs"] = body.get("chat_template_kwargs", {}) | request.chat_args
         else:
             body |= {"prompt": _text(request, shots, thinking), "logprobs": top_logprobs}
-        content = self.server.post(
-            "/chat/completions" if request.chat else "/completions", self.server.with_extras(body)
-        )
+        content = self.server.ask("/chat/completions" if request.chat else "/completions", body)
         try:
             return _read(content)
         except MISSHAPEN:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from llmcal.adapters.served.endpoint import THINKING_OFF, WITHOUT_LOGPROBS, Endpoint, NoLogprobsError, Reply
-from llmcal.adapters.served.server import Refused
+from llmcal.adapters.served.server import CHECK_KEY, Refused
 from llmcal.errors import LlmcalError, warn
 from llmcal.record.prompts import PromptFormat
 from llmcal.record.request import Request
@@ -42,12 +42,7 @@ def probe(endpoint: Endpoint, prompt: PromptFormat) -> Findings:
                 "this model thinks by default, and is asked not to. To measure it as it thinks, pass --think"
             )
     if isinstance(outcome, Refused):
-        advice = (
-            "Check the key in the variable that --api-key-env names"
-            if outcome.status == 403
-            else "See --extra-body"
-        )
-        raise LlmcalError(f"{outcome}. {WITHOUT_LOGPROBS if 'logprob' in str(outcome) else advice}")
+        raise LlmcalError(f"{outcome}. {_advice(outcome)}")
     if isinstance(outcome, LlmcalError):
         raise outcome
     if "temperature" in endpoint.dialect.refused and prompt.asking.sampling_temperature != 1:
@@ -64,6 +59,12 @@ def probe(endpoint: Endpoint, prompt: PromptFormat) -> Findings:
     return Findings(thinks, False, _includes_temperature(endpoint, request, outcome.top))
 
 
+def _advice(refusal: Refused) -> str:
+    if "logprob" in refusal.reply:
+        return WITHOUT_LOGPROBS
+    return CHECK_KEY if refusal.status == 403 else "See --extra-body"
+
+
 def _try(endpoint: Endpoint, request: Request, needs_logprobs: bool) -> Reply | Refused | NoLogprobsError:
     """Asks until the server takes the dialect, or there is none left to try."""
     while True:
@@ -74,7 +75,7 @@ def _try(endpoint: Endpoint, request: Request, needs_logprobs: bool) -> Reply | 
         except NoLogprobsError as error:
             return error
         except Refused as refusal:
-            if (dialect := endpoint.dialect.after_refusal(str(refusal))) is None:
+            if (dialect := endpoint.dialect.after_refusal(refusal.reply)) is None:
                 return refusal
             endpoint.dialect = dialect
 
@@ -96,7 +97,7 @@ def _includes_temperature(endpoint: Endpoint, request: Request, plain: dict[str,
     heated = {}
     with suppress(Refused, NoLogprobsError):
         if "temperature" not in endpoint.dialect.refused:
-            heated = endpoint.first_token(request, 0, PROBE_TEMPERATURE).top
+            heated = endpoint.first_token(request, 0, temperature=PROBE_TEMPERATURE).top
     pairs = np.array([(plain[token], heated[token]) for token in plain if token in heated]).reshape(-1, 2)
     can_tell = len(pairs) > 1 and pairs[:, 0].std() > 0.05
     ratio = pairs[:, 1].std() / pairs[:, 0].std() if can_tell else np.nan

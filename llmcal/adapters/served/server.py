@@ -28,6 +28,7 @@ NEUTRAL_HEADERS = (
     "content-length",
     "user-agent",
 )
+CHECK_KEY = "Check the key in the variable that --api-key-env names"
 RESUME = "The same command goes on from the scores that are stored"
 MISSHAPEN = (LookupError, TypeError, ValueError, AttributeError)
 
@@ -35,9 +36,9 @@ MISSHAPEN = (LookupError, TypeError, ValueError, AttributeError)
 class Refused(LlmcalError):
     """The server turned the request itself down, so sending it again would not help."""
 
-    def __init__(self, message: str, status: int) -> None:
+    def __init__(self, message: str, status: int, reply: str) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.reply = status, reply  # the server's own words
 
 
 class Server:
@@ -69,9 +70,10 @@ class Server:
         except ValueError:
             raise LlmcalError(f"{self.url} did not reply with JSON. {RESUME}") from None
 
-    def with_extras(self, body: dict[str, Any]) -> dict[str, Any]:
-        """The user's fields win, and a null among them takes a field out."""
-        return {name: value for name, value in (body | self.extra_body).items() if value is not None}
+    def ask(self, path: str, body: dict[str, Any]) -> Any:
+        """Post with the user's extra fields. They win, and a null among them takes a field out."""
+        body = body | self.extra_body
+        return self.post(path, {name: value for name, value in body.items() if value is not None})
 
     def each(self, work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[tuple[int, Result]]:
         """Results as they come. After a failure nothing new starts, but replies under way are still given.
@@ -122,12 +124,12 @@ class Server:
             return LlmcalError(f"{self.url} timed out, also on retries: raise --timeout. {RESUME}")
         if not isinstance(error, openai.APIStatusError):
             return LlmcalError(f"cannot reach {self.url}. {RESUME}")
-        status = error.status_code
-        said = f"{self.url} answered {status}: {self._redacted(error.response.text)}"
+        status, reply = error.status_code, self._redacted(error.response.text)
+        said = f"{self.url} answered {status}: {reply}"
         if status in (400, 403, 413, 422):
-            return Refused(said, status)
+            return Refused(said, status, reply)
         advice = {
-            401: "Check the key in the variable that --api-key-env names",
+            401: CHECK_KEY,
             404: "Check --model, --chat, and that --base-url ends in /v1",
             429: f"{RESUME}, best with less --concurrency",
         }

@@ -45,14 +45,11 @@ class SystemOneAdapter:
         criteria: dict[str, str | None] = dict.fromkeys(options)
         if len(criteria) < len(options):  # twins need names of their own
             criteria = {option_name(slot): option for slot, option in enumerate(options)}
-        question = {
-            "type": "choice",
-            "instructions": request.bare.instruction or INSTRUCTION,
-            "criteria": criteria,
-        }
+        instruction = request.bare.instruction or INSTRUCTION
+        question = {"type": "choice", "instructions": instruction, "criteria": criteria}
         body = {"model": self.model, "state": request.bare.text, "questions": {NAME: question}}
         try:
-            reply = self.server.post(self._path, self.server.with_extras(body))
+            reply = self.server.ask(self._path, body)
         except Refused as error:
             if error.status == 403:
                 raise
@@ -64,8 +61,6 @@ class SystemOneAdapter:
         if not ((p >= 0) & (p <= 1 + 1e-6)).all() or abs(p.sum() - 1) > 0.1:
             return Failed(f"the reply's probabilities sum to {p.sum():.3g}, or lie outside 0 to 1")
         # A server that rounds gives 0 for anything under half of its last digit.
-        digits = next(
-            (digits for digits in range(2, 9) if np.allclose(p.round(digits), p, rtol=0, atol=1e-13)), None
-        )
-        floor = 0.5 * 10.0**-digits if digits else SMALLEST
+        digits = [count for count in range(2, 9) if np.allclose(p.round(count), p, rtol=0, atol=1e-13)]
+        floor = 0.5 * 10.0 ** -min(digits) if digits else SMALLEST
         return Scored(np.log(np.maximum(p, floor)), bounded=p < floor)

@@ -68,6 +68,13 @@ def test_gpt_5(server):
     assert listed.sum() >= 3 * 12
 
 
+def test_a_word_in_the_url_is_not_taken_for_a_refused_parameter(server):
+    server.url = server.url.replace("/v1", "/temperature/v1")
+    server.answer = lambda body: (400, "Unknown parameter: 'top_k'.") if "top_k" in body else None
+    assert_exact(server.score())
+    assert {body.get("temperature") for body in server.asked} == {1}
+
+
 def test_a_model_that_forbids_log_probabilities_is_pointed_to_the_other_signals(server):
     server.answer = lambda _: (403, "You are not allowed to request logprobs from this model")
     with pytest.raises(LlmcalError, match="not allowed to request.*--confidence votes.*stated.*self-check"):
