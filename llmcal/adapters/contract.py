@@ -79,7 +79,7 @@ class Written:
 
 
 @runtime_checkable
-class Writer(Protocol):
+class Writer(Adapter, Protocol):
     """An adapter that can also generate, as thinking, votes, stated confidence and open questions need."""
 
     def write(self, writings: Sequence[Writing]) -> Iterator[tuple[int, Written | Failed]]:

@@ -69,10 +69,10 @@ def read_text(path: PathLike, max_megabytes: int) -> str:
 
 
 def check_size(path: PathLike, max_megabytes: int) -> None:
+    if Path(path).is_dir():
+        raise LlmcalError(f"{path} is a folder, not a file")
     if not Path(path).is_file():
-        raise LlmcalError(
-            f"{path} is a folder, not a file" if Path(path).is_dir() else f"{path}: no such file"
-        )
+        raise LlmcalError(f"{path}: no such file")
     if Path(path).stat().st_size > max_megabytes * 2**20:
         raise LlmcalError(f"{path} is over the limit of {max_megabytes:,} MB for this kind of file")
 

@@ -45,9 +45,8 @@ def inspect(scores: Scores) -> Health:
             rows = scores.features[feature].reshape(len(scores), -1).any(axis=1)
             health.counts[name] = int(rows.sum())
             if rows.any():
-                health.warnings.append(
-                    f"{rows.sum()} question(s) {meaning} (ids {first_few(scores.ids[rows])})"
-                )
+                ids = first_few(scores.ids[rows])
+                health.warnings.append(f"{rows.sum()} question(s) {meaning} (ids {ids})")
     if (aside := ~scores.answered).any():
         health.counts["set_aside"] = int(aside.sum())
         causes = [cause for cause, _ in Counter(scores.features["set_aside"][aside]).most_common()]

@@ -73,11 +73,8 @@ def prompt_differences(stored: PromptFormat, current: PromptFormat) -> list[Diff
 
 def _way_of_asking(prompt: PromptFormat) -> dict[str, Any]:
     fields = vars(prompt) | asdict(prompt.asking) | {"shots": len(prompt.shots)}
-    return {
-        name: value
-        for name, value in fields.items()
-        if name not in ("subject", "question_template", "asking")
-    }
+    left_aside = ("subject", "question_template", "asking")
+    return {name: value for name, value in fields.items() if name not in left_aside}
 
 
 def _weights(stored: Provenance, current: Provenance) -> list[Difference]:
@@ -107,7 +104,7 @@ def _common_rounding(first: str | None, second: str | None) -> str:
 
 
 def _settings(stored: dict[str, Any], current: dict[str, Any], chat: bool) -> list[Difference]:
-    # Version 1 stored none of these two, and had neither.
+    # Version 1 had neither of these two settings, so in its files they count as unset.
     old, new = ({"answer_place": None, "extra_body": None} | settings for settings in (stored, current))
     names = [name for name in old if name in new and name != "setup" and (chat or name not in CHAT_SETTINGS)]
     found = [_setting(name, old[name], new[name]) for name in names if old[name] != new[name]]

@@ -17,6 +17,7 @@ ALL_ORDERS = len(LETTERS)  # no lettered question has more rotations
 OWN_VARIABLES = frozenset({"question", "options", "letters", "subject", "instruction", "labels"})
 
 Context = Mapping[str, Any]  # a question's other columns, by name
+Texts = tuple[str, ...]  # one for each option
 
 
 def option_name(slot: int) -> str:
@@ -108,9 +109,7 @@ class PromptFormat:
         """What stands between the prompt and an answer."""
         return "" if self.chat or self.template[-1:].isspace() else " "
 
-    def _pairs(
-        self, question: str, options: Sequence[str], context: Context
-    ) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    def _pairs(self, question: str, options: Sequence[str], context: Context) -> tuple[Texts, Texts]:
         if self.style == "open":
             return (self._prompt(question, Listed.of([], ""), context),), ()
         if self.style == "letter":

@@ -6,6 +6,8 @@ from typing import Any
 
 from llmcal.record.prompts import PromptFormat
 
+VERSION_1_SETTINGS = ("setup", "max_length", "base_url", "top_logprobs")  # it kept them among the details
+
 
 @dataclass(frozen=True)
 class Provenance:
@@ -86,11 +88,7 @@ def from_version_1(tasks: dict[str, Any]) -> dict[str, Any]:
     runs = []
     for facts in tasks.values():
         details = dict(facts["details"])
-        settings = {
-            name: details.pop(name)
-            for name in ("setup", "max_length", "base_url", "top_logprobs")
-            if name in details
-        }
+        settings = {name: details.pop(name) for name in VERSION_1_SETTINGS if name in details}
         named = {name: facts[name] for name in ("model", "revision", "weights", "dtype", "raw")}
         runs.append(Provenance(**named, settings=settings, details=details))
     prompts = {task: _prompt_from_version_1(facts["prompt"]) for task, facts in tasks.items()}

@@ -1,7 +1,8 @@
 """Questions on their way through a model: many are put at once, and the model may think first."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from llmcal.adapters.contract import Adapter, Failed, Scored, Writer, Writing, Written
@@ -10,6 +11,7 @@ from llmcal.questions.task import Question
 from llmcal.record.files import digest
 from llmcal.record.prompts import PromptFormat
 from llmcal.record.request import Request
+from llmcal.scoring.journal import Journal, Replies
 
 
 @dataclass
@@ -46,18 +48,17 @@ class Asker:
 
     adapter: Adapter
     prompt: PromptFormat
+    journal: Journal | None = None
 
     def score(self, asked: Sequence[tuple[Item, Request]], grid: Sequence[float] = ()) -> list[Scored | None]:
-        live = [place for place, (item, _) in enumerate(asked) if item.is_live]
-        replies = dict(self.adapter.score([asked[place][1] for place in live], grid)) if live else {}
-        return self._in_order(asked, live, replies)
+        ask = partial(self.journal.score, self.adapter) if self.journal else self.adapter.score
+        return _replies(asked, lambda requests: ask(requests, grid))
 
     def write(self, asked: Sequence[tuple[Item, Writing]]) -> list[Written | None]:
         if not isinstance(self.adapter, Writer):
             raise LlmcalError("this model cannot write, which --think, --style open, votes and stated need")
-        live = [place for place, (item, _) in enumerate(asked) if item.is_live]
-        replies = dict(self.adapter.write([asked[place][1] for place in live])) if live else {}
-        return self._in_order(asked, live, replies)
+        ask = partial(self.journal.write, self.adapter) if self.journal else self.adapter.write
+        return _replies(asked, ask)
 
     def after_thinking(
         self,
@@ -82,15 +83,19 @@ class Asker:
             thoughtful.append((item, replace(request, thought=thought.text if thought else None)))
         return thoughtful
 
-    def _in_order(self, asked: Sequence[tuple[Item, object]], live: list[int], replies: dict) -> list:
-        if sorted(replies) != list(range(len(live))):
-            raise LlmcalError(f"the adapter gave {len(replies)} distinct replies to {len(live)} requests")
-        ordered: list = [None] * len(asked)
-        for place, reply in zip(live, map(replies.get, range(len(live))), strict=True):
-            item = asked[place][0]
-            if isinstance(reply, Failed):
-                item.set_aside(reply.reason)
-            else:
-                item.note("truncated", reply.truncated)  # type: ignore[union-attr]
-                ordered[place] = reply
-        return ordered
+
+def _replies(asked: Sequence[tuple[Item, Any]], ask: Callable[[list[Any]], Replies]) -> list[Any]:
+    """In the order of `asked`. Only the items that are not yet set aside go to the model."""
+    live = [place for place, (item, _) in enumerate(asked) if item.is_live]
+    replies = dict(ask([asked[place][1] for place in live])) if live else {}
+    if sorted(replies) != list(range(len(live))):
+        raise LlmcalError(f"the adapter gave {len(replies)} distinct replies to {len(live)} requests")
+    ordered: list[Any] = [None] * len(asked)
+    for index, place in enumerate(live):
+        item, reply = asked[place][0], replies[index]
+        if isinstance(reply, Failed):
+            item.set_aside(reply.reason)
+        else:
+            item.note("truncated", reply.truncated)
+            ordered[place] = reply
+    return ordered

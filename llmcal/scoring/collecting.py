@@ -72,10 +72,8 @@ class Collector:
         if self.folder:
             self.folder.finish(work.task.name, scores)
         if len(scores) > len(positions):
-            warn(
-                f"{work.task.name} keeps its {len(scores)} stored questions; this run reports "
-                f"{len(positions)}"
-            )
+            name, stored = work.task.name, len(scores)
+            warn(f"{name} keeps its {stored} stored questions; this run reports {len(positions)}")
         return self.processes.from_main(scores.take(np.isin(have, positions)))
 
 
@@ -88,6 +86,7 @@ def until_known(collector: Collector, works: Sequence[Work], within: float, seed
         (work.task.lot(p, seed, "order"), w, p) for w, work in enumerate(works) for p in work.wanted
     )
     drawn: list[list[int]] = [[] for _ in works]
+    processes = collector.processes
     done, count, stopped = 0, stopping.FIRST_LOOK, None
     while done < len(order) and not stopped:
         fresh: list[list[int]] = [[] for _ in works]
@@ -97,23 +96,17 @@ def until_known(collector: Collector, works: Sequence[Work], within: float, seed
             collector.collect(work, positions)
             earlier += positions
         done = min(count, len(order))
-        look = collector.processes.from_main(
-            _look(works, drawn, within) if collector.processes.is_main else None
-        )
+        look = processes.from_main(_look(works, drawn, within) if processes.is_main else None)
         count = ceil(done * (look.growth if look else stopping.MOST_GROWTH))
         if look and (look.known or look.hopeless) and done < len(order):
-            stopped = _record(look, within, done, len(order), seed)
-    if stopped and collector.processes.is_main:
-        collector.progress.bar.close()
+            stopped = {"reason": _reason(look, within), "known": look.known, "within": within}
+            stopped |= {"scored": done, "of": len(order), "seed": seed}
+    collector.progress.bar.close()
+    if processes.is_main and stopped:
         tell(f"Stopped after {done:,} of {len(order):,} questions: {stopped['reason']}")
-    elif collector.processes.is_main:
-        collector.progress.bar.close()
+    elif processes.is_main:
         tell(f"No early stop: scored all {done:,} questions. The first look at T is at {stopping.FIRST_LOOK}")
-    return [
-        collector.finish(work, positions, stopped)
-        for work, positions in zip(works, drawn, strict=True)
-        if positions
-    ]
+    return [collector.finish(work, taken, stopped) for work, taken in zip(works, drawn, strict=True) if taken]
 
 
 def _look(works: Sequence[Work], drawn: list[list[int]], within: float) -> stopping.Look | None:
@@ -129,19 +122,9 @@ def _look(works: Sequence[Work], drawn: list[list[int]], within: float) -> stopp
     return stopping.look(log_softmax(sample.logprobs[once]), sample.labels[once], within)
 
 
-def _record(look: stopping.Look, within: float, scored: int, total: int, seed: int) -> dict[str, Any]:
-    reason = f"T is known within ±{100 * within:g}%"
-    if not look.known:
-        reason = (
-            "T does not settle, as the model does no better than chance"
-            if look.calibration_temperature > 1
-            else "T does not settle, as nearly every answer is right"
-        )
-    return {
-        "reason": reason,
-        "known": look.known,
-        "within": within,
-        "scored": scored,
-        "of": total,
-        "seed": seed,
-    }
+def _reason(look: stopping.Look, within: float) -> str:
+    if look.known:
+        return f"T is known within ±{100 * within:g}%"
+    if look.calibration_temperature > 1:
+        return "T does not settle, as the model does no better than chance"
+    return "T does not settle, as nearly every answer is right"

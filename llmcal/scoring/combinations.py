@@ -18,7 +18,7 @@ from llmcal.scoring.config import config_path, run_config
 from llmcal.scoring.run import execute
 from llmcal.settings.for_scoring import RunConfig
 from llmcal.settings.validation import checked
-from llmcal.tabular.yaml_files import read_settings
+from llmcal.tabular.yaml_files import NULLS, read_settings
 
 AXES = ("model", "shots", "style", "chat", "instruction")  # the model comes first, so that it loads once
 MAX_RUNS = 1000
@@ -46,11 +46,7 @@ def combinations(
     for count, values in enumerate(product(*axes.values()), 1):
         if count > MAX_RUNS:
             raise LlmcalError(f"{path} has more than the limit of {MAX_RUNS:,} combinations")
-        chosen = settings | {
-            name: value
-            for name, value in zip(axes, values, strict=True)
-            if value not in ("", "null", "~", None)
-        }
+        chosen = settings | {axis: one for axis, one in zip(axes, values, strict=True) if one not in NULLS}
         checked(RunConfig, chosen, path)
         run = run_config(None, chosen)
         name = _name(run, axes["model"])
@@ -69,11 +65,8 @@ def run_all(runs: Mapping[str, RunConfig], most_tasks: int) -> Swept:
                 raise LlmcalError("every question was set aside")
             swept.scores[name] = scores
         except Exception as error:  # one run's fault, whatever it is, must not cost the night's other runs
-            cause = (
-                str(error)
-                if isinstance(error, LlmcalError)
-                else f"{type(error).__name__}: {first_line(error)}"
-            )
+            is_explained = isinstance(error, LlmcalError)
+            cause = str(error) if is_explained else f"{type(error).__name__}: {first_line(error)}"
             swept.failures[name] = cause
             warn(f"{name} failed, and the sweep goes on: {cause}")
     return swept

@@ -18,6 +18,7 @@ from llmcal.record.provenance import Provenance
 from llmcal.record.request import Request
 
 FORMAT_VERSION = 1
+Replies = Iterator[tuple[int, Any]]  # each with the index of what was asked
 
 
 class Journal:
@@ -33,24 +34,30 @@ class Journal:
                         entry = json.loads(line)
                         self._earlier[entry["key"]] = entry["reply"]
 
-    def around(self, adapter: Adapter) -> Adapter:
-        return _JournaledWriter(adapter, self) if isinstance(adapter, Writer) else _Journaled(adapter, self)
+    def score(self, adapter: Adapter, requests: Sequence[Request], grid: Sequence[float]) -> Replies:
+        run = adapter.provenance()
+        if not (self.keeps_local_scores or traits_of(adapter).is_remote or run.is_served):
+            return adapter.score(requests, grid)
+        keys = [_key(run, asdict(request), list(grid)) for request in requests]
+        return self._replay(keys, requests, lambda missing: adapter.score(missing, grid), Scored)
 
-    def replay(
-        self, keys: list[str], ask: Callable[[list[int]], Iterator[tuple[int, Any]]], kind: type
-    ) -> Iterator[tuple[int, Any]]:
-        """The replies that it has, then those that `ask` gives for the places that it lacks."""
+    def write(self, adapter: Writer, writings: Sequence[Writing]) -> Replies:
+        run = adapter.provenance()
+        return self._replay([_key(run, asdict(one)) for one in writings], writings, adapter.write, Written)
+
+    def remove(self) -> None:
+        self.path.unlink(missing_ok=True)
+
+    def _replay(self, keys: list[str], asked: Sequence, ask: Callable[..., Replies], kind: type) -> Replies:
+        """The replies that it has, then those that `ask` gives for the rest."""
         missing = [place for place, key in enumerate(keys) if key not in self._earlier]
         for place, key in enumerate(keys):
             if key in self._earlier:
                 yield place, kind(**{name: _unpacked(value) for name, value in self._earlier[key].items()})
-        for at, reply in ask(missing) if missing else ():
+        for at, reply in ask([asked[place] for place in missing]) if missing else ():
             if not isinstance(reply, Failed):
                 self._append(keys[missing[at]], {name: _packed(value) for name, value in vars(reply).items()})
             yield missing[at], reply
-
-    def remove(self) -> None:
-        self.path.unlink(missing_ok=True)
 
     def _append(self, key: str, reply: dict[str, Any]) -> None:
         try:
@@ -62,45 +69,15 @@ class Journal:
             raise LlmcalError(f"cannot write {self.path}: {error.strerror}") from error
 
 
-class _Journaled:
-    def __init__(self, adapter: Any, journal: Journal) -> None:
-        self.adapter, self.journal, self.chunk_size = adapter, journal, adapter.chunk_size
-        run = adapter.provenance()
-        self._model = [FORMAT_VERSION, run.model, run.revision, run.weights, run.dtype, run.settings]
-        self._keeps_scores = journal.keeps_local_scores or traits_of(adapter).is_remote or run.is_served
-
-    def provenance(self) -> Provenance:
-        return self.adapter.provenance()
-
-    def score(
-        self, requests: Sequence[Request], sampling_temperatures: Sequence[float] = ()
-    ) -> Iterator[tuple[int, Scored | Failed]]:
-        if not self._keeps_scores:
-            return self.adapter.score(requests, sampling_temperatures)
-        keys = [digest([self._model, asdict(request), list(sampling_temperatures)]) for request in requests]
-
-        def ask(places: list[int]) -> Iterator[tuple[int, Any]]:
-            return self.adapter.score([requests[place] for place in places], sampling_temperatures)
-
-        return self.journal.replay(keys, ask, Scored)
-
-
-class _JournaledWriter(_Journaled):
-    def write(self, writings: Sequence[Writing]) -> Iterator[tuple[int, Written | Failed]]:
-        keys = [digest([self._model, asdict(writing)]) for writing in writings]
-        return self.journal.replay(
-            keys, lambda places: self.adapter.write([writings[p] for p in places]), Written
-        )
+def _key(run: Provenance, *asked: Any) -> str:
+    return digest([[FORMAT_VERSION, run.model, run.revision, run.weights, run.dtype, run.settings], *asked])
 
 
 def _packed(value: Any) -> Any:
     if not isinstance(value, np.ndarray):
         return value.item() if isinstance(value, np.generic) else value
-    return {
-        "dtype": value.dtype.str,
-        "shape": value.shape,
-        "data": base64.b64encode(value.tobytes()).decode(),
-    }
+    data = base64.b64encode(value.tobytes()).decode()
+    return {"dtype": value.dtype.str, "shape": value.shape, "data": data}
 
 
 def _unpacked(value: Any) -> Any:

@@ -74,9 +74,8 @@ def _combine(item: Item, turns: list[list[int]], readings: list[Scored], prompt:
     by_order = _in_file_order(turns, [reading.logprobs for reading in readings])  # (K, orders)
     row["logprobs"] = by_order.mean(axis=1)
     row["tempered_logprobs"] = first.tempered
-    row["shots_dropped"] = (
-        len(prompt.shots) - len(item.request.shots) + max(r.shots_dropped for r in readings)
-    )
+    own_shots = len(prompt.shots) - len(item.request.shots)  # a question is never its own example
+    row["shots_dropped"] = own_shots + max(reading.shots_dropped for reading in readings)
     if first.bounded is not None:
         row["bounded"] = _in_file_order(turns, [reading.bounded for reading in readings]).any(axis=1)
     if prompt.asking.orders > 1:
@@ -108,6 +107,5 @@ def _read_priors(asker: Asker, items: Sequence[Item], turns: list[list[list[int]
 
 
 def _in_file_order(turns: list[list[int]], values: list) -> np.ndarray:
-    return np.column_stack(
-        [np.asarray(shown)[np.argsort(order)] for order, shown in zip(turns, values, strict=True)]
-    )
+    """(K, orders), from each order's values as its options were shown."""
+    return np.take_along_axis(np.array(values), np.argsort(turns, axis=1), axis=1).T

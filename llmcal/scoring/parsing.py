@@ -20,15 +20,14 @@ _RANGE = re.compile(r"\d\s*%?\s*(?:-|–|to|or)\s*\d")
 def option(reply: str, options: Sequence[str]) -> int | None:
     """By its letter, or by its whole text."""
     text = _DECORATION.sub("", reply).strip()
-    if _ALTERNATIVE.search(text.partition("\n")[0]) and not re.match(r"[A-Z][.)] ", text):
+    first_line = text.partition("\n")[0]
+    if _ALTERNATIVE.search(first_line) and not re.match(r"[A-Z][.)] ", text):
         return None
     opening = _OPENING_LETTER.match(text.upper() if len(text) <= 2 else text)
     letters = {opening[1]} if opening else set(_NAMED_LETTER.findall(text))
     if len(letters) == 1 and (slot := ord(letters.pop()) - ord("A")) < len(options):
         return slot
-    said = re.sub(
-        r"^(the )?(correct |right )?answer( is|:):? ", "", caseless(text.partition("\n")[0])
-    ).rstrip(".")
+    said = re.sub(r"^(the )?(correct |right )?answer( is|:):? ", "", caseless(first_line)).rstrip(".")
     matches = [slot for slot, known in enumerate(options) if caseless(known).rstrip(".") == said]
     return matches[0] if len(matches) == 1 else None
 

@@ -10,6 +10,8 @@ from llmcal.record.files import file_stem
 from llmcal.record.folder import RunFolder
 from llmcal.record.provenance import Provenance
 from llmcal.record.scores import Scores
+from llmcal.scoring.collecting import Work
+from llmcal.settings.for_scoring import RunConfig
 
 # Tasks differ in their templates, but one run has one way of asking.
 RUN_WIDE = {"shots", "chat", "chat_args", "orders", "think", "confidence", "votes", "sampling_temperature"}
@@ -18,20 +20,24 @@ RUN_WIDE = {"shots", "chat", "chat_args", "orders", "think", "confidence", "vote
 class Stored:
     """The scores in a folder, by file stem."""
 
-    def __init__(self, folder: RunFolder, tasks: Sequence[Task], overwrite: bool) -> None:
-        self.folder = folder
+    def __init__(self, folder: RunFolder, works: Sequence[Work], run: RunConfig) -> None:
+        """Makes every check that needs no model, and gives each work the scores of its task."""
+        self.folder, overwrite = folder, run["overwrite"]
         self.scores = {} if overwrite else folder.everything()
+        tasks = [work.task for work in works]
         ours = folder.replaceable([task.name for task in tasks]) if overwrite else []
         for task in tasks:
             file = folder.file(task.name)
             if file.exists() and file not in ours and file_stem(task.name) not in self.scores:
                 raise LlmcalError(f"{file} is in the way of the scores: use another --out")
+        self._check_names(run["model"], run["dtype"])
+        for work in works:
+            self._check_task(work.task, work.grid)
+            if part := self.scores.get(file_stem(work.task.name)):
+                work.add(part)
 
-    def of(self, task: Task) -> Scores | None:
-        return self.scores.get(file_stem(task.name))
-
-    def check_names(self, model: str | None, dtype: str | None) -> None:
-        """Refuse what the names alone show, before the model loads. A folder's name shows nothing."""
+    def _check_names(self, model: str | None, dtype: str | None) -> None:
+        """Refuse another Hub id or dtype before the model loads. A local folder may just have moved."""
         for run in (scores.run for scores in self.scores.values()):
             is_hub_name = model and run.revision and not Path(model).is_dir()
             named = Provenance(model if is_hub_name else run.model, dtype=dtype)
@@ -43,7 +49,7 @@ class Stored:
                 raise self._conflict(f"it belongs to {run.model_label()}, run in another way")
             self._refuse(identity.differences(run, current, chat))
 
-    def check_task(self, task: Task, grid: tuple[float, ...]) -> None:
+    def _check_task(self, task: Task, grid: tuple[float, ...]) -> None:
         groups = {task.group(question) for question in task.questions}
         for stem, scores in self.scores.items():
             same_task = stem == file_stem(task.name)

@@ -63,10 +63,11 @@ def execute(
         raise LlmcalError("give a model with --model")
     processes = Processes(run["device"])
     folder = RunFolder(run["out"]) if run["out"] and processes.is_main else None
-    works = plan(run, model, processes.from_main(_recorded_shots(folder, run)))
+    shots = recorded_shots(folder) if folder and run["shots"] and not run["overwrite"] else {}
+    works = plan(run, model, processes.from_main(shots))
     tasks = [work.task for work in works]
     with folder.locked() if folder else nullcontext():
-        stored = _stored(folder, works, run) if folder else None
+        stored = Stored(folder, works, run) if folder else None
         _check_task_count(works, stored, most_tasks)
         if processes.is_main:
             _announce(works, traits_of(model, run))
@@ -77,10 +78,9 @@ def execute(
         if folder and run["overwrite"]:
             folder.clear([task.name for task in tasks])
         journal = Journal(folder.journal) if folder else None
+        scorer = Scorer(adapter, journal, processes)
         with Progress(sum(len(work.wanted) for work in works), shown=processes.is_main) as progress:
-            collector = Collector(
-                Scorer(adapter, journal, processes), processes, folder, progress, column_flags(run)
-            )
+            collector = Collector(scorer, processes, folder, progress, column_flags(run))
             scores = concat(_collect(collector, works, run))
         if journal:
             journal.remove()
@@ -107,21 +107,15 @@ def plan(run: RunConfig, model: Any, recorded: dict[str, Any]) -> list[Work]:
 
 def sampling_grid(task: Task, run: RunConfig) -> tuple[float, ...]:
     prompt, asking = task.prompt, task.prompt.asking
-    wanted = (
-        prompt.style == "letter" or bool(run["sampling_temperatures"])
-        if run["store_grid"] is None
-        else run["store_grid"]
-    )
-    # One sample chooses among the options only if they follow one prompt, directly.
+    wanted = run["store_grid"]
+    if wanted is None:
+        wanted = prompt.style == "letter" or bool(run["sampling_temperatures"])
+    # The grid predicts a sample only if the model would write every option straight after one prompt.
     one_prompt = not (prompt.blank or prompt.style == "open" or asking.orders > 1 or asking.think)
     if not wanted or not one_prompt or "logits" not in asking.confidence:
         return ()
     of_votes = [asking.sampling_temperature] if "votes" in asking.confidence else []
     return tuple(sorted({*SAMPLING_GRID, *run["sampling_temperatures"], *of_votes}))
-
-
-def _recorded_shots(folder: RunFolder | None, run: RunConfig) -> dict[str, Any]:
-    return recorded_shots(folder) if folder and run["shots"] and not run["overwrite"] else {}
 
 
 def _classifier_labels(model: Any, run: RunConfig, written: list[str]) -> list[str] | None:
@@ -131,17 +125,6 @@ def _classifier_labels(model: Any, run: RunConfig, written: list[str]) -> list[s
 
     config = classifier_config(model, run)
     return labels_for_file(config, written) if config else None
-
-
-def _stored(folder: RunFolder, works: Sequence[Work], run: RunConfig) -> Stored:
-    """The folder's scores, after every check on them that needs no model. Each work gets its own."""
-    stored = Stored(folder, [work.task for work in works], run["overwrite"])
-    stored.check_names(run["model"], run["dtype"])
-    for work in works:
-        stored.check_task(work.task, work.grid)
-        if part := stored.of(work.task):
-            work.add(part)
-    return stored
 
 
 def _check_task_count(works: Sequence[Work], stored: Stored | None, most: int | None) -> None:

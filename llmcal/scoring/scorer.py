@@ -29,8 +29,7 @@ class Scorer:
     def __init__(
         self, adapter: Adapter, journal: Journal | None = None, processes: Processes | None = None
     ) -> None:
-        self.adapter, self._processes = adapter, processes
-        self._asked = journal.around(adapter) if journal else adapter
+        self.adapter, self._journal, self._processes = adapter, journal, processes
 
     def provenance(self, prompt: PromptFormat) -> Provenance:
         run = self.adapter.provenance()
@@ -38,7 +37,7 @@ class Scorer:
             place = self.adapter.answer_place(Request((), (), chat=True, chat_args=prompt.chat_args))
             run = replace(run, settings=run.settings | {"answer_place": place})
         versions = {**run.details.get("versions", {}), "llmcal": _version()}
-        # Votes are no log-probabilities of the model's.
+        # Without logits, the record holds vote shares, which are not the model's log-probabilities.
         raw = run.raw and "logits" in prompt.asking.confidence
         return replace(run, raw=raw, details=run.details | {"versions": versions})
 
@@ -52,7 +51,7 @@ class Scorer:
         for start in range(0, len(items), size):
             chunk = items[start : start + size]
             mine = self._processes.share(chunk) if self._processes else chunk
-            rows = _read(Asker(self._asked, task.prompt), mine, grid)
+            rows = _read(Asker(self.adapter, task.prompt, self._journal), mine, grid)
             rows = self._processes.gather(rows) if self._processes else rows
             prompts = dict.fromkeys((row["task"] for row in rows), task.prompt)
             scores = from_rows(rows, dict(prompts), self.provenance(task.prompt), grid)
@@ -69,16 +68,21 @@ class Scorer:
         return scores.take(np.argsort(task.positions(scores)))
 
     def sample_counts(
-        self, task: Task, question: Question, grid: Sequence[float], samples: int, seed: int, **filters: Any
+        self,
+        task: Task,
+        question: Question,
+        grid: Sequence[float],
+        samples: int,
+        seed: int,
+        top_k: int | None = None,
+        top_p: float | None = None,
     ) -> np.ndarray:
         """(G, K + 1): how many real samples start with each option's tokens; last, how many with none."""
-        item = _item(task, question)
+        item, asker = _item(task, question), Asker(self.adapter, task.prompt, self._journal)
         places = [place for place, tau in enumerate(grid) for _ in range(samples if tau else 1)]
-        writings = [
-            (item, Writing(item.request, 1, (), grid[place], seed + place, **filters)) for place in places
-        ]
+        writings = [(item, Writing(item.request, 1, (), grid[at], seed + at, top_k, top_p)) for at in places]
         counts = np.zeros((len(grid), len(question.options) + 1), int)
-        for place, written in zip(places, Asker(self._asked, task.prompt).write(writings), strict=True):
+        for place, written in zip(places, asker.write(writings), strict=True):
             choice = written.choice if written and written.choice is not None else -1
             counts[place, choice] += 1 if grid[place] else samples  # greedy decoding always gives the same
         return counts
@@ -134,24 +138,21 @@ def questions_of(scores: Scores) -> list[Question]:
 
 def _item(task: Task, question: Question) -> Item:
     prompt, request = task.prompt, task.request(question)
+    context = json.dumps(question.context, ensure_ascii=False, default=str) if question.context else None
     row = {
         "task": task.group(question),
         "id": question.id,
         "fold_key": question.key,
         "question": question.text,
-        "context": json.dumps(question.context, ensure_ascii=False, default=str)
-        if question.context
-        else None,
+        "context": context,
         "options": question.options or None,
         "prompt_digest": request.digest(),
     }
     if kind_of(prompt) is Kind.CONFIDENCE:
         return Item(question, request, row | {"correct": UNLABELLED, "confidence": np.nan, "answer": ""})
     scored = request.continuations if prompt.blank else question.options
-    lengths = [
-        max(1, len(text)) if prompt.style == "cloze" and "logits" in prompt.asking.confidence else 1
-        for text in scored
-    ]
+    scores_text = prompt.style == "cloze" and "logits" in prompt.asking.confidence
+    lengths = [max(1, len(text)) if scores_text else 1 for text in scored]
     return Item(question, request, row | {"label": UNLABELLED, "lengths": lengths})
 
 

@@ -34,8 +34,10 @@ def write_answers(asker: Asker, items: Sequence[Item]) -> None:
         if not written:
             continue
         options = item.question.options
-        slot = _choice(written, options) if options else None
-        item.answer = (options[slot] if slot is not None else "") if options else written.text.strip()
+        if not options:
+            item.answer = written.text.strip()
+        elif (slot := _choice(written, options)) is not None:
+            item.answer = options[slot]
         item.row["answer"] = item.answer
         if options or not item.answer:
             item.keep_reply(written.text, was_read=bool(item.answer))
@@ -63,9 +65,8 @@ def votes(asker: Asker, items: Sequence[Item]) -> None:
     ]
     samples = list(zip(asker.write(writings), turns, strict=True))
     for place, item in enumerate(items):
-        drawn = [
-            (written, order) for written, order in samples[place * asking.votes :][: asking.votes] if written
-        ]
+        own = samples[place * asking.votes : (place + 1) * asking.votes]
+        drawn = [(written, order) for written, order in own if written]
         if item.is_live and item.question.options:
             _count_options(item, drawn)
         elif item.is_live:
@@ -130,9 +131,7 @@ def _follow_up(item: Item, closing: str, continuations: tuple[str, ...]) -> Requ
     """A question about the model's own answer. It has no shots, which would not be of this kind."""
     bare = item.request.bare
     lines = [f"{bare.instruction}\n" if bare.instruction and bare.options else "", f"Question: {bare.text}"]
-    lines += [
-        f"- {option}" for option in bare.options
-    ]  # unlettered, as the self-check has letters of its own
+    lines += [f"- {option}" for option in bare.options]  # unlettered, as the self-check has its own A and B
     lines += [f"Proposed answer: {item.answer}", closing]
     context = "\n".join(filter(None, lines))
     contexts = (context,) * max(1, len(continuations))

@@ -160,15 +160,14 @@ def _from_grid(path: PathLike, unit: str, grid: Numbered, is_header: IsHeader | 
     if not headers:
         widest: list[str] = max((cells for _, cells in top[:3]), key=_fullness, default=[])
         return Table(path, unit, {column_key(cell): cell[:40] for cell in widest if cell})
-    # A title can be a column's name too, such as "Text": the header is the first of the fullest.
+    # A title above the table, such as "Text", can pass for a header, so the fullest candidate is taken.
     first = max(headers, key=lambda i: _fullness(top[i][1]))
     header = top[first][1]
     table = _under_header(path, unit, header, chain(top[first + 1 :], rows), written=True)
     above = [number for number, cells in top[:first] if _fullness(cells) >= _fullness(header) > 1]
     if len(above) > 1:
-        table.problems.append(
-            (above[0], "it looks like data, but stands above the header. If there is none, pass --no-header")
-        )
+        cause = "it looks like data, but stands above the header. If there is none, pass --no-header"
+        table.problems.append((above[0], cause))
     return table
 
 

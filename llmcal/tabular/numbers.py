@@ -88,10 +88,9 @@ def _name_faults(table: Table, key: str, values: np.ndarray) -> None:
     faulty = ~(values < np.inf)
     if faulty.any():
         values[faulty] = np.nan
-        for row in np.flatnonzero(faulty.reshape(len(values), -1).any(axis=1))[: MAX_LISTED_PROBLEMS + 1]:
-            table.problems.append(
-                (table.numbers[row], f"{table.names[key]} holds NaN or inf, which is not a number")
-            )
+        rows = np.flatnonzero(faulty.reshape(len(values), -1).any(axis=1))[: MAX_LISTED_PROBLEMS + 1]
+        cause = f"{table.names[key]} holds NaN or inf, which is not a number"
+        table.problems += [(table.numbers[row], cause) for row in rows]
 
 
 class _TextReader:

@@ -3,7 +3,6 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -82,11 +81,10 @@ def _records_in(content: dict[str, Any]) -> list[Any]:
             dict(zip(content["columns"], row, strict=False)) if isinstance(row, list) else row
             for row in content["data"]
         ]
-    if len(values) > 1 and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
+    several = len(values) > 1
+    if several and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
         return [dict(zip(content, row, strict=True)) for row in zip(*values, strict=True)]
-    if len(values) > 1 and all(
-        isinstance(value, dict) and value.keys() == values[0].keys() for value in values
-    ):
+    if several and all(isinstance(value, dict) and value.keys() == values[0].keys() for value in values):
         if all(name.isdecimal() for name in content):  # by row number
             return values
         if all(index.isdecimal() for index in values[0]):  # by column, then by row number
@@ -101,16 +99,13 @@ def _problem(record: Any) -> str | None:
         return f"not valid JSON: {getattr(record, 'msg', record)}"
     if not isinstance(record, dict):
         return "not an object with named fields"
-    values: Iterable[Any] = [record]
+    values: list[Any] = [record]
     for _ in range(MAX_NESTING + 2):
         if any(isinstance(value, str) and _HALF_CHARACTER.search(value) for value in values):
             return "it holds half of a character, such as a cut emoji (\\ud83d): mend or remove that"
         nested = [value for value in values if isinstance(value, list | dict)]
         if not nested:
             return None
-        values = [
-            inner
-            for value in nested
-            for inner in ([*value, *value.values()] if isinstance(value, dict) else value)
-        ]
+        values = [item for value in nested for item in value]  # of a dictionary, these are its keys
+        values += [item for value in nested if isinstance(value, dict) for item in value.values()]
     return f"it is nested more than {MAX_NESTING} deep"

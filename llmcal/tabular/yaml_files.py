@@ -13,6 +13,7 @@ from llmcal.tabular.table import column_key
 
 FORMAT_VERSION = 1
 MAX_MEGABYTES = 1
+NULLS = ("", "null", "~", None)
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -40,24 +41,20 @@ def read_settings(path: PathLike) -> dict[str, Any]:
     try:
         text = read_text(path, MAX_MEGABYTES)
         content = yaml.load(text, _TextLoader)
-        # These go to a server as JSON, so their numbers and truth values keep their types.
-        for key in (
-            [key for key in content if column_key(key) == "extra_body"] if isinstance(content, dict) else ()
-        ):
-            content[key] = yaml.safe_load(text)[key]
+        if not isinstance(content, dict):
+            raise LlmcalError(f"{path} must hold `key: value` lines")
+        for key in content:
+            if column_key(key) == "extra_body":  # it is sent as JSON, so its values keep their types
+                content[key] = yaml.safe_load(text)[key]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = ". Quote a value that starts with {{" if "unhashable" in str(error.problem) else ""
         raise LlmcalError(f"{path}, line {line}: not valid YAML: {error.problem}{hint}") from error
     except (yaml.YAMLError, RecursionError) as error:
         raise LlmcalError(f"{path} is not valid YAML: {first_line(error)}") from error
-    if not isinstance(content, dict):
-        raise LlmcalError(f"{path} must hold `key: value` lines")
-    settings = {column_key(key): value for key, value in content.items() if value not in ("", "null", "~")}
+    settings = {column_key(key): value for key, value in content.items() if value not in NULLS}
     version = settings.pop("format_version", "1")
-    check_version(
-        path, int(version) if isinstance(version, str) and version.isdecimal() else None, FORMAT_VERSION
-    )
+    check_version(path, int(version) if str(version).isdecimal() else None, FORMAT_VERSION)
     return settings
 
 

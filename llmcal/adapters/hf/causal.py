@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from llmcal.adapters.hf import internals
-from llmcal.adapters.hf.job import Job, Pair, Tap, Unshareable
+from llmcal.adapters.hf.job import Job, Pair, Unshareable
 from llmcal.adapters.hf.local import LocalAdapter
 from llmcal.adapters.hf.passes import UNLIMITED_LENGTH, is_out_of_memory, logits_at
 from llmcal.adapters.hf.sharing import attention
@@ -64,10 +64,8 @@ class CausalAdapter(LocalAdapter):
     def _plain(self, job: Job) -> Job:
         for batch in self.passes.batches(job.rows(), alone_above=self._rope_limit):
             ids, mask = self.passes.padded([row.context + row.forced for row in batch])
-            with Tap().on(self.model.get_decoder(), self.config.num_hidden_layers, job.watches) as tap:
+            with job.watching(self.model.get_decoder(), self.config.num_hidden_layers, batch):
                 self.passes.read(job, batch, mask, input_ids=ids, attention_mask=mask, use_cache=False)
-            if job.watches:
-                job.add_batch_states(tap.states(ids.shape[1]), batch)
         return job
 
     def _shared(self, job: Job) -> Job | None:
@@ -95,7 +93,7 @@ class CausalAdapter(LocalAdapter):
             self._checked_length = 1
         way.run(job)
         longest = max(range(len(job.pairs)), key=lambda index: job.pairs[index].length)
-        # Windows and chunked attention show only past some length, so each new record is checked.
+        # Windows and chunked attention show only past some length, so each new longest prompt is checked.
         if not self._tested and job.pairs[longest].length > self._checked_length:
             deepest = max(range(len(job.pairs)), key=lambda index: job.pairs[index].context)
             self._compare(job, [longest, deepest])

@@ -18,6 +18,7 @@ from llmcal.errors import LlmcalError, first_line
 from llmcal.settings.for_scoring import LocalFlags
 
 ADAPTER_CONFIG = "adapter_config.json"
+NOT_FOUND = "there is no such folder, and no such model on the Hub (if it is private: `hf auth login`)"
 GGUF = (
     "is in GGUF format, which llama.cpp runs. Serve it with `llama-server --model FILE.gguf`, and pass "
     "--base-url http://127.0.0.1:8080/v1"
@@ -64,24 +65,22 @@ class Checkpoint:
             raise LlmcalError(f"{self.name} is a PEFT adapter: `pip install peft` to load it")
         return settings
 
+    @property
+    def tunes_a_classifier(self) -> bool:
+        return (self.adapter or {}).get("task_type") == "SEQ_CLS"
+
     @cached_property
     def base(self) -> "Checkpoint":
         if not self.adapter:
             return self
-        if not self.adapter.get("base_model_name_or_path"):
+        if not (name := self.adapter.get("base_model_name_or_path")):
             raise LlmcalError(f"{self.name}: {ADAPTER_CONFIG} does not name its base_model_name_or_path")
-        return Checkpoint(
-            self.adapter["base_model_name_or_path"], self.adapter.get("revision"), self.trust_remote_code
-        )
+        return Checkpoint(name, self.adapter.get("revision"), self.trust_remote_code)
 
     @cached_property
     def config(self) -> Any:
         """An adapter's own, if one was saved beside it, as that names a classifier's labels."""
-        home = (
-            self
-            if self.adapter and self.has("config.json") and self.adapter.get("task_type") == "SEQ_CLS"
-            else self.base
-        )
+        home = self if self.tunes_a_classifier and self.has("config.json") else self.base
         return transformers.AutoConfig.from_pretrained(home.name, **home.source)
 
     def tokenizer(self) -> Any:
@@ -122,10 +121,7 @@ class Checkpoint:
             if isinstance(cause, RevisionNotFoundError):
                 return "it has no such revision"
             if isinstance(cause, RepositoryNotFoundError) or "Repo id must" in str(cause):
-                return (
-                    "there is no such folder, and no such model on the Hub (if it is private: `hf auth "
-                    "login`)"
-                )
+                return NOT_FOUND
             cause = cause.__cause__
         if "trust_remote_code" in str(error):
             return "it runs code of its own. If you trust that code, pass --trust-remote-code"

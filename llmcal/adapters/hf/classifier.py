@@ -12,7 +12,7 @@ from scipy.special import log_softmax
 
 from llmcal.adapters.contract import Failed, Scored
 from llmcal.adapters.hf import checksums
-from llmcal.adapters.hf.job import Tap
+from llmcal.adapters.hf.job import joined, tapping
 from llmcal.adapters.hf.local import LoadedModel
 from llmcal.adapters.hf.passes import context_window
 from llmcal.adapters.hf.patches import evaluating
@@ -23,19 +23,14 @@ from llmcal.record.request import Bare, Request
 HYPOTHESIS = "This example is {}."  # as in transformers' own pipeline
 
 Texts = tuple[str] | tuple[str, str]
-
-
-def is_classifier(config: Any) -> bool:
-    return any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ())
+Output = tuple[np.ndarray, bool, Any]  # an input's logits, whether it was cut, its hidden states' summary
 
 
 def head_labels(config: Any) -> list[str]:
     """One output is the log-odds of class 1."""
-    return (
-        [str(config.id2label[slot]) for slot in range(config.num_labels)]
-        if config.num_labels > 1
-        else ["0", "1"]
-    )
+    if config.num_labels <= 1:
+        return ["0", "1"]
+    return [str(config.id2label[slot]) for slot in range(config.num_labels)]
 
 
 def entailment(labels: list[str]) -> int | None:
@@ -90,30 +85,23 @@ class ClassifierAdapter(LoadedModel):
             summary = np.mean(states, axis=0) if watch else None
             yield index, Scored(log_softmax(values), truncated=any(cut), hidden_state=summary)
 
-    def _run(
-        self, inputs: list[Texts], watch: bool
-    ) -> dict[Texts, tuple[np.ndarray, bool, np.ndarray | None]]:
-        """For each input: its logits, whether it was cut, and a summary of its hidden states."""
+    def _run(self, inputs: list[Texts], watch: bool) -> dict[Texts, Output]:
         encoded = {texts: self._encode(texts) for texts in inputs}
         waiting = sorted(inputs, key=lambda texts: -len(encoded[texts][0]["input_ids"]))
         # Without a padding token, a model cannot tell where a row of a batch ends.
-        can_pad = (
-            self.tokenizer.pad_token_id is not None
-            and self.tokenizer.pad_token_id == self.config.pad_token_id
-        )
+        pad_token = self.tokenizer.pad_token_id
+        can_pad = pad_token is not None and pad_token == self.config.pad_token_id
         outputs = {}
         while waiting:
             size = max(1, self.passes.tokens // len(encoded[waiting[0]][0]["input_ids"])) if can_pad else 1
             batch, waiting = waiting[:size], waiting[size:]
             rows = [encoded[texts][0] for texts in batch]
-            tensors = self.tokenizer.pad(rows, padding=can_pad, padding_side="right", return_tensors="pt").to(
-                self.model.device
-            )
-            with Tap().on(self.model, self.config.num_hidden_layers, watch) as tap:
-                logits = self.model(**tensors).logits.float().cpu()
+            tensors = self.tokenizer.pad(rows, padding=can_pad, padding_side="right", return_tensors="pt")
+            with tapping(self.model, self.config.num_hidden_layers, watch) as tapped:
+                logits = self.model(**tensors.to(self.model.device)).logits.float().cpu()
             if logits.shape[1] == 1:
                 logits = torch.cat([torch.zeros_like(logits), logits], dim=1)
-            states = tap.states(tensors["input_ids"].shape[1]) if watch else None
+            states = joined(tapped, tensors["input_ids"].shape[1]) if watch else None
             for row, texts in enumerate(batch):
                 tokens = None if states is None else states[row, : len(rows[row]["input_ids"])]
                 summary = None if tokens is None else np.concatenate([tokens[-1], tokens.mean(axis=0)])

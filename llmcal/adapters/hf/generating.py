@@ -14,10 +14,9 @@ from transformers import DynamicCache, GenerationConfig
 
 from llmcal.adapters.contract import Failed, Writing, Written, before_stop, logprob_before_stop
 from llmcal.adapters.hf.passes import Passes, logits_at
-from llmcal.adapters.hf.patches import wrapped
-from llmcal.adapters.hf.sharing.copied import STATE_PER_PASS_TOKEN, cache_argument, copies
+from llmcal.adapters.hf.patches import scoring_mode, wrapped
+from llmcal.adapters.hf.sharing.copied import STATE_PER_PASS_TOKEN, cache_argument, copies, without_peft
 from llmcal.adapters.hf.tokens import Encoded, Encoder, Ids
-from llmcal.record.files import digest
 
 SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 STOP_WITHIN = 16  # tokens; no stop is longer
@@ -35,8 +34,10 @@ class Draft:
     logprobs: list[float] = field(default_factory=list)
     ended: bool = False
 
-
-Group = list[Draft] | list[tuple[int, Failed]]
+    @property
+    def shares_prompt(self) -> bool:
+        """Samples, and choices among options, go in a batch whose rows all have one prompt."""
+        return bool(self.writing.sampling_temperature or self.prompt.continuations)
 
 
 class Generator:
@@ -46,32 +47,30 @@ class Generator:
         self._ends = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None}
         self._first_logits: tuple[Ids, list[Any]] = ([], [])  # of the last prompt that took one token
 
-    def groups(self, writings: Sequence[Writing]) -> Iterator[Group]:
-        """What can be written together: greedy replies of one kind, or samples of one prompt."""
+    def write(self, writings: Sequence[Writing]) -> Iterator[tuple[int, Written | Failed]]:
+        """Greedy replies of one length limit are written together, and so are the samples of one prompt."""
         groups: dict[Any, list[Draft]] = defaultdict(list)
-        prepared: dict[str, Draft | Failed] = {}
+        prepared: dict[Any, Draft | Failed] = {}
         for index, writing in enumerate(writings):
-            key = digest(
-                [writing.request.digest(), writing.request.thought, writing.is_thought, writing.max_tokens]
-            )
+            key = writing.request.digest(), writing.request.thought, writing.is_thought, writing.max_tokens
             if key not in prepared:
                 prepared[key] = self._draft(writing)
             if isinstance(draft := prepared[key], Failed):
-                yield [(index, draft)]
+                yield index, draft
                 continue
+            draft = replace(draft, index=index, writing=writing)
             sampling = key, writing.sampling_temperature, writing.top_k, writing.top_p
-            alone = writing.sampling_temperature or draft.prompt.continuations
-            groups[sampling if alone else draft.limit].append(replace(draft, index=index, writing=writing))
-        yield from groups.values()
+            groups[sampling if draft.shares_prompt else draft.limit].append(draft)
+        for group in groups.values():
+            with scoring_mode(self.model, torch.empty(0)):
+                written = self.passes.within_memory(partial(self._write_group, group))
+            yield from written
 
-    def write(self, group: Group) -> list[tuple[int, Written | Failed]]:
-        if not isinstance(group[0], Draft):
-            return list(group)
-        drafts = [replace(draft, tokens=[], logprobs=[]) for draft in group if isinstance(draft, Draft)]
-        first = drafts[0]
+    def _write_group(self, group: list[Draft]) -> list[tuple[int, Written]]:
+        drafts = [replace(draft, tokens=[], logprobs=[]) for draft in group]  # a retry starts afresh
         with torch.random.fork_rng(), _neutral(self.model):
-            torch.manual_seed(first.writing.seed)
-            if first.writing.sampling_temperature or first.prompt.continuations:
+            torch.manual_seed(drafts[0].writing.seed)
+            if drafts[0].shares_prompt:
                 self._sample(drafts)
             else:
                 self._greedy(drafts)
@@ -97,35 +96,29 @@ class Generator:
             longest = len(waiting[-1].prompt.contexts[0]) + len(waiting[-1].tokens)
             size = max(1, min(2 * self.passes.tokens // longest, self._most_rows(longest + waiting[0].limit)))
             for first in range(0, len(waiting), size):
-                self._generate(
-                    waiting[first : first + size], regroup=not self.model.config.is_encoder_decoder
-                )
+                self._generate(waiting[first : first + size], regroup=not self.encoder.seq2seq)
 
     def _sample(self, drafts: list[Draft]) -> None:
         """All have one prompt, which is computed once."""
         first, prompt = drafts[0], drafts[0].prompt.contexts[0]
         size = self.passes.reads if first.limit == 1 else self._most_rows(len(prompt) + first.limit)
         state, argument = None, cache_argument(self.model)
-        if first.limit > 1 and argument and len(prompt) > 1 and not self.model.config.is_encoder_decoder:
-            state = DynamicCache(config=self.model.config.get_text_config())
+        if first.limit > 1 and argument and len(prompt) > 1 and not self.encoder.seq2seq:
+            state = DynamicCache(config=self.passes.config)
             ids, _ = self.passes.padded([prompt[:-1]])
             logits_at(self.model, [0], [-1], input_ids=ids, use_cache=True, **{argument: state})
         if self._first_logits[0] != prompt:
             self._first_logits = prompt, []
-        once = wrapped(_inner(self.model), partial(_run_once, self._first_logits[1]))
+        once = wrapped(without_peft(self.model), partial(_run_once, self._first_logits[1]))
         with once if first.limit == 1 else ExitStack():
             for start in range(0, len(drafts), size):
                 batch = drafts[start : start + size]
-                shared = (
-                    {str(argument): copies(state, [0] * len(batch), self.model.device)}
-                    if state is not None
-                    else {}
-                )
-                self._generate(batch, regroup=False, **shared)
+                cache = None if state is None else copies(state, [0] * len(batch), self.model.device)
+                self._generate(batch, regroup=False, cache=cache)
 
-    def _generate(self, batch: list[Draft], regroup: bool, **inputs: Any) -> None:
+    def _generate(self, batch: list[Draft], regroup: bool, cache: Any = None) -> None:
         """Adds to each draft's tokens. With `regroup`, a few that are left may still be unfinished."""
-        writing, seq2seq = batch[0].writing, self.model.config.is_encoder_decoder
+        writing, seq2seq = batch[0].writing, self.encoder.seq2seq
         sequences = [draft.prompt.contexts[0] + draft.tokens for draft in batch]
         # A causal model writes on from the end, so its padding goes before the prompt.
         ids, mask = self.passes.padded([sequence if seq2seq else sequence[::-1] for sequence in sequences])
@@ -144,19 +137,18 @@ class Generator:
             few_left = regroup and len(batch) >= 8 and done.count(False) <= STRAGGLERS * len(batch)
             return torch.tensor(done, device=written.device) | few_left
 
-        filters = {
-            "temperature": writing.sampling_temperature,
-            "top_k": writing.top_k or 0,
-            "top_p": writing.top_p or 1.0,
-        }
+        options = {} if cache is None else {str(cache_argument(self.model)): cache}
+        if writing.sampling_temperature:
+            options["temperature"] = writing.sampling_temperature
+            options |= {"top_k": writing.top_k or 0, "top_p": writing.top_p or 1.0}
         self.model.generate(
             input_ids=ids,
             attention_mask=mask,
             max_new_tokens=max(draft.limit - len(draft.tokens) for draft in batch),
             logits_processor=[note_best] if writing.wants_logprob else None,
             stopping_criteria=[take_tokens],
-            **({"do_sample": True, **filters} if writing.sampling_temperature else {"do_sample": False}),
-            **inputs,
+            do_sample=bool(writing.sampling_temperature),
+            **options,
         )
 
     def _append(self, draft: Draft, token: int, logprob: float) -> None:
@@ -173,7 +165,7 @@ class Generator:
             choice = next((slot for slot, ids in enumerate(options) if tokens[: len(ids)] == ids), -1)
             return Written(self.tokenizer.decode(tokens), choice=choice, truncated=truncated)
         # Decoded alone, a first token may lose its leading space.
-        anchor = [] if self.model.config.is_encoder_decoder else draft.prompt.contexts[0][-1:]
+        anchor = [] if self.encoder.seq2seq else draft.prompt.contexts[0][-1:]
         decode = partial(self.tokenizer.decode, skip_special_tokens=not draft.writing.is_thought)
         skipped = len(decode(anchor))
         text = before_stop(decode(anchor + tokens)[skipped:], draft.stops)
@@ -182,16 +174,11 @@ class Generator:
             so_far = [decode(anchor + tokens[:count]) for count in range(len(tokens) + 1)]
             pieces = [now[len(before) :] for before, now in zip(so_far, so_far[1:], strict=False)]
             logprob = logprob_before_stop(list(zip(pieces, draft.logprobs, strict=True)), draft.stops)
-        return Written(
-            text.rstrip() if draft.writing.is_thought else text, not draft.ended, logprob, None, truncated
-        )
+        text = text.rstrip() if draft.writing.is_thought else text
+        return Written(text, cut=not draft.ended, logprob=logprob, truncated=truncated)
 
     def _most_rows(self, length: int) -> int:
         return max(1, min(self.passes.reads, STATE_PER_PASS_TOKEN * self.passes.tokens // length))
-
-
-def _inner(model: Any) -> Any:
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 @contextmanager
@@ -199,7 +186,7 @@ def _neutral(model: Any) -> Iterator[None]:
     """Keep the model's own generation config, with its top_k or penalties, out of the samples."""
     tokens = {name: getattr(model.generation_config, name, None) for name in SPECIAL_TOKENS}
     tokens["pad_token_id"] = tokens["pad_token_id"] or 0
-    owners = {model, _inner(model)}
+    owners = {model, without_peft(model)}
     with ExitStack() as stack:
         for owner in owners:
             stack.callback(setattr, owner, "generation_config", owner.generation_config)
@@ -212,8 +199,7 @@ def _run_once(memo: list[Any], forward: Callable[..., Any], **inputs: Any) -> An
     """For the first token every sample has the same input, so the model runs on one row, once."""
     rows = len(inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["decoder_input_ids"])
     if not memo:
-        memo.append(
-            forward(**recursively_apply(lambda x: x[:1] if x.ndim > 1 and len(x) == rows else x, inputs))
-        )
+        first_row = recursively_apply(lambda x: x[:1] if x.ndim > 1 and len(x) == rows else x, inputs)
+        memo.append(forward(**first_row))
     memo[0].logits = memo[0].logits[:1, -1:].expand(rows, -1, -1)
     return memo[0]

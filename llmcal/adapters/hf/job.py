@@ -33,7 +33,7 @@ class Pair:
 
     @property
     def question(self) -> range:
-        """Its positions. Models park their attention on the very first token, whose state says nothing."""
+        """Its positions, less the very first token: that is an attention sink, whose state says nothing."""
         return range(min(max(self.question_start, 1), len(self.context) - 1), len(self.context))
 
 
@@ -46,14 +46,17 @@ class Row:
     pairs: list[int]
 
 
+def question_row(options: Sequence[Row]) -> Row:
+    """The context that these rows share, with all of their pairs."""
+    return Row(options[0].context, [], [index for row in options for index in row.pairs])
+
+
 @dataclass
 class Job:
     pairs: Sequence[Pair]
     temperatures: Sequence[float]
     totals: np.ndarray = field(init=False)  # (pairs, G) log-probabilities
-    summaries: dict[int, np.ndarray] = field(
-        default_factory=dict
-    )  # by pair: (2, d), the last state and the mean
+    summaries: dict[int, np.ndarray] = field(default_factory=dict)  # by pair: (2, d), last state and mean
 
     def __post_init__(self) -> None:
         self.totals = np.zeros((len(self.pairs), len(self.temperatures)))
@@ -74,9 +77,8 @@ class Job:
         rows: dict[tuple[Any, ...], Row] = {}
         for index, pair in enumerate(self.pairs):
             forced = pair.continuation[:-1]
-            rows.setdefault((tuple(pair.context), tuple(forced)), Row(pair.context, forced, [])).pairs.append(
-                index
-            )
+            row = rows.setdefault((tuple(pair.context), tuple(forced)), Row(pair.context, forced, []))
+            row.pairs.append(index)
         return list(rows.values())
 
     def add_states(self, states: np.ndarray, index: int, ends_question: bool = True) -> None:
@@ -86,43 +88,43 @@ class Job:
         if ends_question:
             summary[0] = states[-1]
 
-    def add_batch_states(self, states: np.ndarray, batch: Sequence[Row], skipped: int = 0) -> None:
-        """`states` (B, L, d) are of a padded batch, whose contexts lack their first `skipped` tokens."""
-        for row, row_states in zip(batch, states, strict=True):
+    @contextmanager
+    def watching(self, stack: nn.Module, depth: int, batch: list[Row], skipped: int = 0) -> Iterator[None]:
+        """Around one pass over a padded batch, whose contexts lack their first `skipped` tokens."""
+        with tapping(stack, depth, self.watches) as tapped:
+            yield
+        if not tapped:
+            return
+        width = max(len(row.context) + len(row.forced) for row in batch)
+        for row, states in zip(batch, joined(tapped, width), strict=True):
             for index in row.pairs:
                 if self.pairs[index].watched:
                     question = self.pairs[index].question
-                    self.add_states(row_states[question.start - skipped : question.stop - skipped], index)
+                    self.add_states(states[question.start - skipped : question.stop - skipped], index)
 
 
-class Tap:
-    """Keeps what goes into five layers, from a third of the depth up, during one forward pass."""
+@contextmanager
+def tapping(stack: nn.Module, depth: int, wanted: bool) -> Iterator[list[Tensor]]:
+    """Collects what goes into five layers, from a third of the depth up, during one forward pass."""
+    tapped: list[Tensor] = []
 
-    def __init__(self) -> None:
-        self._inputs: list[Tensor] = []
-
-    @contextmanager
-    def on(self, stack: nn.Module, depth: int, wanted: bool) -> Iterator["Tap"]:
-        with ExitStack() as hooks:
-            layers = layers_of(stack, depth) if wanted else []
-            if wanted and not layers:
-                raise LlmcalError("cannot find this model's layers, to read their hidden states")
-            for place in (
-                np.unique(np.linspace(depth / 3, depth - 1, WATCHED_LAYERS).round()) if wanted else ()
-            ):
-                hooks.enter_context(
-                    layers[int(place)].register_forward_pre_hook(self._keep, with_kwargs=True)
-                )
-            yield self
-
-    def _keep(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def keep(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         states = (args[0] if args else kwargs["hidden_states"]).float()
         # Each token's state is scaled to one size, so that a few huge ones do not rule the mean.
-        self._inputs.append(nn.functional.rms_norm(states, states.shape[-1:]))
+        tapped.append(nn.functional.rms_norm(states, states.shape[-1:]))
 
-    def states(self, width: int) -> np.ndarray:
-        """(B, width, layers * d): the last `width` tokens, as prompt tuning adds some at the start."""
-        return torch.cat([states[:, -width:].cpu() for states in self._inputs], dim=-1).numpy()
+    with ExitStack() as hooks:
+        if wanted:
+            if not (layers := layers_of(stack, depth)):
+                raise LlmcalError("cannot find this model's layers, to read their hidden states")
+            for place in np.unique(np.linspace(depth / 3, depth - 1, WATCHED_LAYERS).round()):
+                hooks.enter_context(layers[int(place)].register_forward_pre_hook(keep, with_kwargs=True))
+        yield tapped
+
+
+def joined(tapped: list[Tensor], width: int) -> np.ndarray:
+    """(B, width, layers * d): the last `width` tokens, as prompt tuning adds some at the start."""
+    return torch.cat([states[:, -width:].cpu() for states in tapped], dim=-1).numpy()
 
 
 def layers_of(stack: nn.Module, depth: int) -> Sequence[nn.Module]:

@@ -10,7 +10,7 @@ from accelerate import PartialState
 from llmcal.adapters.hf import internals
 from llmcal.adapters.hf.causal import CausalAdapter
 from llmcal.adapters.hf.checkpoints import Checkpoint
-from llmcal.adapters.hf.classifier import ClassifierAdapter, is_classifier
+from llmcal.adapters.hf.classifier import ClassifierAdapter
 from llmcal.adapters.hf.seq2seq import Seq2SeqAdapter
 from llmcal.errors import LlmcalError, first_few, first_line
 from llmcal.settings.for_scoring import LocalFlags
@@ -53,15 +53,19 @@ def classifier_config(model: Any, settings: LocalFlags) -> Any:
     checkpoint = Checkpoint.named(model, settings)
     try:
         with checkpoint.explaining_failure():
-            tuned_as_one = (checkpoint.adapter or {}).get("task_type") == "SEQ_CLS"
-            return checkpoint.config if tuned_as_one or is_classifier(checkpoint.config) else None
-    except LlmcalError:  # the file's faults come first; this one comes again when the model is opened
+            return checkpoint.config if _is_classifier(checkpoint) else None
+    except LlmcalError:  # it is raised again when the model is opened, after any faults in the questions
         return None
 
 
 def default_dtype(place: Any) -> str:
     on_cuda = torch.cuda.is_available() if place == "auto" else place.type == "cuda"
     return "bfloat16" if on_cuda and torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+
+
+def _is_classifier(checkpoint: Checkpoint) -> bool:
+    kinds = checkpoint.config.architectures or ()
+    return checkpoint.tunes_a_classifier or any(kind.endswith("ForSequenceClassification") for kind in kinds)
 
 
 def _has_a_head(model: Any) -> bool:
@@ -103,8 +107,8 @@ def _load(checkpoint: Checkpoint, vocabulary: int, dtype: str, place: Any) -> An
 
 
 def _auto_class(checkpoint: Checkpoint, tuned_as_multimodal: bool) -> Any:
-    config, task = checkpoint.config, (checkpoint.adapter or {}).get("task_type")
-    if task == "SEQ_CLS" or is_classifier(config):
+    config = checkpoint.config
+    if _is_classifier(checkpoint):
         return transformers.AutoModelForSequenceClassification
     if any(kind.endswith(("ForMaskedLM", "Classification")) for kind in config.architectures or ()):
         raise LlmcalError(
@@ -114,8 +118,7 @@ def _auto_class(checkpoint: Checkpoint, tuned_as_multimodal: bool) -> Any:
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and (
-        tuned_as_multimodal or not is_causal
-    ):
+    is_multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if is_multimodal and (tuned_as_multimodal or not is_causal):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM

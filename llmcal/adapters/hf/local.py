@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from math import inf
 from typing import Any
 
@@ -85,23 +85,13 @@ class LocalAdapter(LoadedModel, ABC):
                 yield index, one
                 continue
             values, summary = job.totals[first : first + len(one.contexts)], job.summaries.get(first)
-            yield (
-                index,
-                Scored(
-                    values[:, 0],
-                    tempered=values[:, grid] if grid else None,
-                    shots_dropped=one.shots_dropped,
-                    truncated=one.truncated,
-                    hidden_state=None if summary is None else summary.ravel(),
-                ),
-            )
+            tempered = values[:, grid] if grid else None
+            state = None if summary is None else summary.ravel()
+            scored = Scored(values[:, 0], tempered, hidden_state=state)
+            yield index, replace(scored, shots_dropped=one.shots_dropped, truncated=one.truncated)
 
     def write(self, writings: Sequence[Writing]) -> Iterator[tuple[int, Written | Failed]]:
-        generator = Generator(self.model, self.encoder, self.passes)
-        for group in generator.groups(writings):
-            with scoring_mode(self.model, torch.empty(0)):
-                written = self.passes.within_memory(partial(generator.write, group))
-            yield from written
+        return Generator(self.model, self.encoder, self.passes).write(writings)
 
     def _length_limit(self) -> int:
         asked, window = self.max_length, context_window(self.config, self.tokenizer)
@@ -121,17 +111,11 @@ class LocalAdapter(LoadedModel, ABC):
 
     @cached_property
     def _identity(self) -> Provenance:
-        encoder = self.encoder
-        return checksums.describe(
-            self.model, self.tokenizer, self.name, self.revision, encoder.max_length, encoder.opening
-        )
+        length, opening = self.encoder.max_length, self.encoder.opening
+        return checksums.describe(self.model, self.tokenizer, self.name, self.revision, length, opening)
 
 
 def _pairs(encoded: Encoded, watched: bool) -> list[Pair]:
     """The first option's pair stands for the question in its hidden states."""
-    return [
-        Pair(context, continuation, encoded.question_start, watched and slot == 0)
-        for slot, (context, continuation) in enumerate(
-            zip(encoded.contexts, encoded.continuations, strict=True)
-        )
-    ]
+    options = enumerate(zip(encoded.contexts, encoded.continuations, strict=True))
+    return [Pair(*option, encoded.question_start, watched and slot == 0) for slot, option in options]

@@ -27,13 +27,13 @@ SMALLEST_EXPONENT = -80.0  # below this exp() is denormal: slow, and too small t
 
 class Passes:
     def __init__(self, model: Any, name: str) -> None:
-        self.model, self.name = model, name
+        self.model, self.name, self.config = model, name, model.config.get_text_config()
         self.tokens = CPU_PASS_TOKENS if model.device.type == "cpu" else ACCELERATOR_PASS_TOKENS
 
     @property
     def reads(self) -> int:
         """The most places at which one pass may compute logits."""
-        return max(1, self.tokens * LOGITS_PER_PASS_TOKEN // self.model.config.get_text_config().vocab_size)
+        return max(1, self.tokens * LOGITS_PER_PASS_TOKEN // self.config.vocab_size)
 
     def within_memory(self, work: Callable[[], Result]) -> Result:
         while True:
@@ -91,9 +91,8 @@ class Passes:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        sign in str(error) for sign in OUT_OF_MEMORY
-    )
+    says_so = any(sign in str(error) for sign in OUT_OF_MEMORY)
+    return says_so or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def context_window(config: Any, tokenizer: Any) -> int:

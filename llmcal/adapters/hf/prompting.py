@@ -43,9 +43,8 @@ class ChatTemplate:
         if not tokenizer.chat_template:
             raise LlmcalError("this model has no chat template: leave out --chat")
         self.tokenizer, self.given = tokenizer, arguments
-        self.source = _TODAY.sub(
-            lambda call: repr(FIXED_DAY.strftime(call[2])), tokenizer.get_chat_template()
-        )
+        source = tokenizer.get_chat_template()
+        self.source = _TODAY.sub(lambda call: repr(FIXED_DAY.strftime(call[2])), source)
         switches = self._switches()
         default = self._prompt(arguments)
         self.thinking_on = dict.fromkeys(switches, True) | arguments
@@ -159,11 +158,10 @@ class Frame:
         if template and template.thinking and (self.is_thought or request.thought is not None):
             start = template.before_thought(request.messages(context, shots))
             return start if self.is_thought else f"{start}{request.thought}{template.thinking.closing}"
-        text = (
-            template.before_answer(request.messages(context, shots))
-            if template
-            else request.text(context, shots)
-        )
+        if template:
+            text = template.before_answer(request.messages(context, shots))
+        else:
+            text = request.text(context, shots)
         if not self.thinks_by_steps:
             return text
         start = text + template.space + STEPS_OPENING if template else f"{text.rstrip()} {STEPS_OPENING}"
@@ -185,13 +183,9 @@ class Framer:
 
     def frame(self, request: Request, is_thought: bool = False) -> Frame:
         thinks = is_thought or request.thought is not None
+        can_chat = not request.chat and self.tokenizer.chat_template
         # A model's own thinking mode exists only in a chat.
-        if (
-            thinks
-            and not request.chat
-            and self.tokenizer.chat_template
-            and self.template(request.chat_args).thinking
-        ):
+        if thinks and can_chat and self.template(request.chat_args).thinking:
             request = replace(
                 request,
                 chat=True,

@@ -3,13 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
-from llmcal.adapters.hf.job import Job, Row, Tap
+from llmcal.adapters.hf.job import Job, Row, question_row
 from llmcal.adapters.hf.local import LocalAdapter
 from llmcal.adapters.hf.patches import linears, wrapped
 
@@ -18,18 +17,12 @@ class Seq2SeqAdapter(LocalAdapter):
     def run(self, job: Job) -> None:
         if not self.share_prefixes:
             for batch in self.passes.batches(job.rows()):
-                states, mask = self._encode(job, batch)
-                self._decode(
-                    job, batch, encoder_outputs=BaseModelOutput(last_hidden_state=states), attention_mask=mask
-                )
+                self._decode(job, batch, *self._encode(job, batch))
             return
         by_context = defaultdict(list)
         for row in job.rows():
             by_context[tuple(row.context)].append(row)
-        questions = [
-            Row(rows[0].context, [], [i for row in rows for i in row.pairs]) for rows in by_context.values()
-        ]
-        for asked in self.passes.batches(questions):
+        for asked in self.passes.batches([question_row(rows) for rows in by_context.values()]):
             states, mask = self._encode(job, asked)
             # Here a row's context is only the number of its question in the batch.
             options = [
@@ -42,12 +35,9 @@ class Seq2SeqAdapter(LocalAdapter):
 
     def _encode(self, job: Job, batch: Sequence[Row]) -> tuple[Tensor, Tensor]:
         ids, mask = self.passes.padded([row.context for row in batch])
-        encoder = self.model.get_encoder()
-        with Tap().on(encoder, self.model.config.num_hidden_layers, job.watches) as tap:
-            states = encoder(input_ids=ids, attention_mask=mask).last_hidden_state
-        if job.watches:
-            job.add_batch_states(tap.states(ids.shape[1]), batch)
-        return states, mask
+        encoder, questions = self.model.get_encoder(), [question_row([row]) for row in batch]
+        with job.watching(encoder, self.model.config.num_hidden_layers, questions):
+            return encoder(input_ids=ids, attention_mask=mask).last_hidden_state, mask
 
     def _decode_shared(self, job: Job, batch: Sequence[Row], states: Tensor, mask: Tensor) -> None:
         owners = torch.tensor([row.context[0] for row in batch])
@@ -61,17 +51,16 @@ class Seq2SeqAdapter(LocalAdapter):
         with ExitStack() as stack:
             for layer in linears(self.model.get_decoder()) if len(used) < len(batch) else ():
                 stack.enter_context(wrapped(layer, project_once))
-            encoded = BaseModelOutput(last_hidden_state=repeated)
-            self._decode(job, batch, encoder_outputs=encoded, attention_mask=mask[owners])
+            self._decode(job, batch, repeated, mask[owners])
 
-    def _decode(self, job: Job, batch: Sequence[Row], **inputs: Any) -> None:
+    def _decode(self, job: Job, batch: Sequence[Row], states: Tensor, unpadded: Tensor) -> None:
         ids, mask = self.passes.padded([[self._start_token, *row.forced] for row in batch])
-        self.passes.read(job, batch, mask, decoder_input_ids=ids, use_cache=False, **inputs)
+        encoded = {"encoder_outputs": BaseModelOutput(last_hidden_state=states), "attention_mask": unpadded}
+        self.passes.read(job, batch, mask, decoder_input_ids=ids, use_cache=False, **encoded)
 
     @property
     def _start_token(self) -> int:
-        sources = self.model.config, self.model.generation_config
-        tokens = [getattr(source, "decoder_start_token_id", None) for source in sources]
-        return next(
-            token for token in [*tokens, self.model.generation_config.bos_token_id] if token is not None
-        )
+        for source in (self.model.config, self.model.generation_config):
+            if (token := getattr(source, "decoder_start_token_id", None)) is not None:
+                return token
+        return self.model.generation_config.bos_token_id

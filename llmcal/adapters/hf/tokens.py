@@ -15,7 +15,7 @@ from llmcal.adapters.hf.prompting import Frame, Framer
 from llmcal.errors import LlmcalError
 from llmcal.record.request import Request
 
-# Put inside a special token, it hides that from the tokenizer, which takes it out again before it splits.
+# Put inside a special token, this mark keeps the tokenizer from matching it. A normalizer then removes it.
 MARK = "\ue000"
 # Text added to a long string changes only its last tokens, so only this much of it is tokenised again.
 TAIL_CHARACTERS = 80
@@ -75,18 +75,15 @@ class QuotingTokenizer:
             raise LlmcalError("it holds a special token, which this model's tokenizer cannot keep as text")
         spec = json.loads(self.tokenizer.backend_tokenizer.to_str())
         unmark = {"type": "Replace", "pattern": {"String": MARK}, "content": ""}
-        spec["normalizer"] = {
-            "type": "Sequence",
-            "normalizers": [unmark, *filter(None, [spec["normalizer"]])],
-        }
+        steps = [unmark, spec["normalizer"]] if spec["normalizer"] else [unmark]
+        spec["normalizer"] = {"type": "Sequence", "normalizers": steps}
         spec["truncation"] = spec["padding"] = None
         for token in spec["added_tokens"]:
             token["normalized"] &= token["content"] not in self.special
         if spec["model"]["type"] == "Unigram":  # which has the special tokens among its own pieces
-            pieces = spec["model"]["vocab"]
-            spec["model"]["vocab"] = [
-                [piece, -1e6 if piece in self.special else score] for piece, score in pieces
-            ]
+            for entry in spec["model"]["vocab"]:  # a piece and its score
+                if entry[0] in self.special:
+                    entry[1] = -1e6
         return Tokenizer.from_str(json.dumps(spec))
 
 

@@ -25,9 +25,9 @@ class Tuning:
 
     def head_settings(self, config: Any) -> dict[str, Any]:
         """For loading the base model with a classification head of the adapter's size."""
-        if (self.checkpoint.adapter or {}).get("task_type") != "SEQ_CLS":
+        if not self.checkpoint.tunes_a_classifier:
             return {}
-        sizes = [shape[0] for key, shape in self.shapes.items() if key.endswith(HEADS)]
+        sizes = self._rows_of(*HEADS)
         if sizes and min(sizes) != config.num_labels:
             return {"num_labels": min(sizes)}
         return {"id2label": config.id2label, "pad_token_id": config.pad_token_id}
@@ -51,17 +51,16 @@ class Tuning:
             )
         return tuned.eval()
 
+    def _rows_of(self, *endings: str) -> list[int]:
+        return [shape[0] for key, shape in self.shapes.items() if key.endswith(endings)]
+
     def _resize(self, model: Any, vocabulary: int) -> None:
         """Tuning may have added tokens."""
         embeddings = model.get_input_embeddings()
         path = next(name for name, module in model.named_modules() if module is embeddings)
-        saved = [
-            shape[0]
-            for key, shape in self.shapes.items()
-            if key.endswith((f"{path}.weight", f"{path}.base_layer.weight"))
-        ]
+        saved = self._rows_of(f"{path}.weight", f"{path}.base_layer.weight")
         size = saved[0] if saved else embeddings.num_embeddings
-        # PEFT then saves only the new rows. Otherwise a larger tokenizer is no sign of added tokens.
+        # With trainable_token_indices PEFT saves only the new rows, so the tokenizer gives the size.
         if not saved and (self.checkpoint.adapter or {}).get("trainable_token_indices"):
             size = max(vocabulary, size)
         if size != embeddings.num_embeddings:

@@ -127,10 +127,8 @@ class TriePass:
         self.layers_run += 1
         if self.known:
             past_key, past_value = self.cache[layer]
-            key, value = (
-                torch.cat([past_key[: self.known], key]),
-                torch.cat([past_value[: self.known], value]),
-            )
+            key = torch.cat([past_key[: self.known], key])
+            value = torch.cat([past_value[: self.known], value])
         self.path = self.path.to(key.device)
         self.cache[layer] = key.index_select(0, self.path), value.index_select(0, self.path)
         return key, value

@@ -9,18 +9,22 @@ import numpy as np
 import torch
 from transformers import DynamicCache
 
-from llmcal.adapters.hf.job import Job, Row, Tap, Unshareable
+from llmcal.adapters.hf.job import Job, Row, Unshareable, question_row
 from llmcal.adapters.hf.passes import Passes, logits_at, token_logprobs
 from llmcal.adapters.hf.tokens import Ids
 
 STATE_PER_PASS_TOKEN = 16  # tokens of copied state that a batch may hold, for each that a pass may compute
 WORTH_A_PASS = 32  # tokens; a question is computed apart from its options only if that saves more
+Tokens = tuple[int, ...]
+
+
+def without_peft(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def cache_argument(model: Any) -> str | None:
     """transformers has had several names for it."""
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-    names = inspect.signature(type(inner).forward).parameters
+    names = inspect.signature(type(without_peft(model)).forward).parameters
     return next((name for name in ("cache", "past_key_values", "cache_params") if name in names), None)
 
 
@@ -37,8 +41,7 @@ class CopiedStates:
     name = "copied states"
 
     def __init__(self, passes: Passes) -> None:
-        self.passes, self.model = passes, passes.model
-        self.config = self.model.config.get_text_config()
+        self.passes, self.model, self.config = passes, passes.model, passes.config
         self._argument = cache_argument(self.model)
         self._shots: Ids = []
         self._state: Any = None
@@ -46,9 +49,7 @@ class CopiedStates:
     def run(self, job: Job) -> None:
         if not self._argument:
             raise Unshareable("it takes no cache of its state")
-        by_shots: dict[tuple[int, ...], dict[tuple[int, ...], list[Row]]] = defaultdict(
-            lambda: defaultdict(list)
-        )
+        by_shots: dict[Tokens, dict[Tokens, list[Row]]] = defaultdict(lambda: defaultdict(list))
         for row in job.rows():
             start = min(job.pairs[index].question_start for index in row.pairs)
             question = row.context[start:]
@@ -83,30 +84,20 @@ class CopiedStates:
         longest = max((len(row.context) + len(row.forced) for row in rows), default=0)
         for batch in self.passes.batches(rows, most_rows=self._most_rows(longest)):
             ids, mask = self.passes.padded([row.context + row.forced for row in batch])
-            with self._tap(job) as tap:
+            with self._watching(job, batch):
                 self.passes.read(job, batch, mask, input_ids=ids, **self._with(self._after_shots(len(batch))))
-            if job.watches:
-                job.add_batch_states(tap.states(ids.shape[1]), batch, len(self._shots))
 
     def _run_branching(self, job: Job, questions: list[list[Row]]) -> None:
         """Each question once, for its options' first tokens; then their other tokens from its state."""
-        asked = [
-            Row(rows[0].context, [], [index for row in rows for index in row.pairs]) for rows in questions
-        ]
+        asked, count = [question_row(rows) for rows in questions], len(questions)
         ids, _ = self.passes.padded([row.context for row in asked])
-        state = self._after_shots(len(asked))
-        with self._tap(job) as tap:
-            logits = logits_at(
-                self.model, range(len(asked)), [-1] * len(asked), input_ids=ids, **self._with(state)
-            )
-        if job.watches:
-            job.add_batch_states(tap.states(ids.shape[1]), asked, len(self._shots))
-        numbers, owners = zip(
-            *((n, index) for n, row in enumerate(asked) for index in row.pairs), strict=True
-        )
-        firsts = [job.pairs[index].continuation[0] for index in owners]
-        np.add.at(job.totals, list(owners), token_logprobs(logits, numbers, firsts, job.temperatures))
-        question_of = dict(zip(owners, numbers, strict=True))
+        state = self._after_shots(count)
+        with self._watching(job, asked):
+            logits = logits_at(self.model, range(count), [-1] * count, input_ids=ids, **self._with(state))
+        question_of = {index: number for number, row in enumerate(asked) for index in row.pairs}
+        firsts = [job.pairs[index].continuation[0] for index in question_of]
+        values = token_logprobs(logits, list(question_of.values()), firsts, job.temperatures)
+        np.add.at(job.totals, list(question_of), values)
         options = [
             Row(row.forced[:1], row.forced[1:], row.pairs) for rows in questions for row in rows if row.forced
         ]
@@ -126,5 +117,5 @@ class CopiedStates:
     def _with(self, state: Any) -> dict[str, Any]:
         return {str(self._argument): state, "use_cache": True}
 
-    def _tap(self, job: Job) -> Any:
-        return Tap().on(self.model.get_decoder(), self.config.num_hidden_layers, job.watches)
+    def _watching(self, job: Job, batch: list[Row]) -> Any:
+        return job.watching(self.model.get_decoder(), self.config.num_hidden_layers, batch, len(self._shots))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llmcal.adapters.hf.job import Job, Tap, Unshareable, layers_of
+from llmcal.adapters.hf.job import Job, Unshareable, joined, layers_of, tapping
 from llmcal.adapters.hf.passes import Passes, logits_at, token_logprobs
 from llmcal.adapters.hf.patches import wrapped
 from llmcal.adapters.hf.sharing import trie
@@ -27,8 +27,7 @@ class PackedTrie:
     name = "shared prefixes"
 
     def __init__(self, passes: Passes) -> None:
-        self.passes, self.model = passes, passes.model
-        self.config = self.model.config.get_text_config()
+        self.passes, self.model, self.config = passes, passes.model, passes.config
         self.cache: PathCache = {}
         self.cached: Ids = []
         layers = layers_of(self.model.get_decoder(), self.config.num_hidden_layers)
@@ -55,13 +54,13 @@ class PackedTrie:
     def _run_pass(self, job: Job, tree: trie.Trie, start: int, stop: int) -> None:
         reads = tree.reads[slice(*np.searchsorted(tree.reads[:, 0], [start, stop]))]
         nodes, rows = np.unique(reads[:, 0], return_inverse=True)
-        with Tap().on(self.model.get_decoder(), self.config.num_hidden_layers, bool(tree.questions)) as tap:
+        with tapping(self.model.get_decoder(), self.config.num_hidden_layers, job.watches) as tapped:
             logits = self._forward(tree.tokens[start:stop], tree.depths[start:stop], nodes - start)
         if len(reads):
             values = token_logprobs(logits, rows.tolist(), reads[:, 1].tolist(), job.temperatures)
             np.add.at(job.totals, reads[:, 2], values)
         if tree.questions:
-            (states,) = tap.states(stop - start)
+            (states,) = joined(tapped, stop - start)
             for index, question in tree.questions.items():
                 if len(here := question[(question >= start) & (question < stop)]):
                     job.add_states(states[here - start], index, ends_question=question[-1] < stop)
@@ -69,9 +68,8 @@ class PackedTrie:
     def _forward(self, tokens: np.ndarray, depths: np.ndarray, read: np.ndarray) -> Tensor:
         device = self.model.device
         block_size = DEEP_BLOCK_SIZE if np.median(depths) >= DEEP_FROM else SHALLOW_BLOCK_SIZE
-        trie_pass = TriePass(
-            depths, self.cache, block_size if device.type == "cpu" else ACCELERATOR_BLOCK_SIZE
-        )
+        block_size = block_size if device.type == "cpu" else ACCELERATOR_BLOCK_SIZE
+        trie_pass = TriePass(depths, self.cache, block_size)
         read = read if len(read) else np.array([0])  # not every layer accepts an empty input
         with attending(self.config, trie_pass), self._last_mlp_only_at(torch.from_numpy(read)):
             logits = logits_at(

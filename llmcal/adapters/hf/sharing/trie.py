@@ -35,9 +35,8 @@ def build(pairs: Sequence[Pair], cached: Ids) -> Trie:
         path[shared:] = range(len(tokens), len(tokens) + len(sequence) - shared)
         tokens += sequence[shared:]
         depths += range(shared, len(sequence))
-        reads += [
-            (path[len(pair.context) - 1 + i], token, index) for i, token in enumerate(pair.continuation)
-        ]
+        for place, token in enumerate(pair.continuation, len(pair.context) - 1):
+            reads.append((path[place], token, index))
         if pair.watched:
             questions[index] = np.array(path[pair.question.start : pair.question.stop])
         previous = sequence
