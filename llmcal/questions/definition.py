@@ -3,16 +3,20 @@
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from jinja2 import TemplateSyntaxError
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from llmcal.errors import LlmcalError, suggestion
 from llmcal.questions.task import CLOZE_PROMPT, LETTER_PROMPT
 from llmcal.record.templates import compiled
 from llmcal.settings.for_scoring import AnswerFormat, Style
-from llmcal.tabular.yaml_files import AnyCase, CommaList, read_settings, validated
+from llmcal.settings.validation import as_list
+from llmcal.tabular.yaml_files import read_settings
+
+CommaList = Annotated[list[str], BeforeValidator(as_list)]
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 
 
 class TaskDefinition(BaseModel):
@@ -62,10 +66,23 @@ class TaskDefinition(BaseModel):
 
 
 def read_definition(path: Path) -> TaskDefinition:
-    definition = validated(TaskDefinition, read_settings(path), path)
+    try:
+        definition = TaskDefinition.model_validate(read_settings(path))
+    except ValidationError as error:
+        raise LlmcalError(f"{path}: " + "; ".join(map(_explained, error.errors()[:10]))) from error
     if not definition.file:
         return definition
     return definition.model_copy(update={"file": str(path.parent / definition.file)})
+
+
+def _explained(fault: Any) -> str:
+    key = ".".join(map(str, fault["loc"][:2]))
+    if fault["type"] == "extra_forbidden":
+        return f"unknown key {key}{suggestion(key, TaskDefinition.model_fields)}"
+    cause = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if isinstance(fault["input"], str):
+        cause += f", not {fault['input'][:40]!r}"
+    return f"{key}: {cause}" if key else cause
 
 
 def expand(name: str, definition: TaskDefinition) -> dict[str, TaskDefinition]:

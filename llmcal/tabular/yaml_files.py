@@ -1,28 +1,16 @@
-"""Read a YAML file of settings, and check it against a pydantic model."""
+"""Read a YAML file of settings."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Any
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ValidationError
 
-from llmcal.errors import LlmcalError, first_line, suggestion
+from llmcal.errors import LlmcalError, first_line
 from llmcal.record.files import PathLike, check_version, read_text
-from llmcal.settings.validation import as_list
 from llmcal.tabular.table import column_key
 
 FORMAT_VERSION = 1
 MAX_MEGABYTES = 1
 NULLS = ("", "null", "~", None)
-Model = TypeVar("Model", bound=BaseModel)
-
-
-def _folded(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-CommaList = Annotated[list[str], BeforeValidator(as_list)]
-AnyCase = BeforeValidator(_folded)
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -56,19 +44,3 @@ def read_settings(path: PathLike) -> dict[str, Any]:
     version = settings.pop("format_version", "1")
     check_version(path, int(version) if str(version).isdecimal() else None, FORMAT_VERSION)
     return settings
-
-
-def validated(model: type[Model], values: Mapping[str, Any], source: object = "") -> Model:
-    try:
-        return model.model_validate(values)
-    except ValidationError as error:
-        causes = []
-        for fault in error.errors():
-            key = ".".join(map(str, fault["loc"][:2]))
-            if fault["type"] == "extra_forbidden":
-                causes.append(f"unknown key {key}{suggestion(key, model.model_fields)}")
-            else:
-                given = f", not {fault['input'][:40]!r}" if isinstance(fault["input"], str) else ""
-                cause = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
-                causes.append(f"{key}: {cause}{given}".removeprefix(": "))
-        raise LlmcalError(f"{source}: ".removeprefix(": ") + "; ".join(causes[:10])) from error
