@@ -14,8 +14,7 @@ if TYPE_CHECKING:
     from llmcal.deploy.predictor import Predictor
     from llmcal.deploy.service.serving import serve
     from llmcal.evaluation.compare import compare
-    from llmcal.evaluation.evaluate import evaluate
-    from llmcal.evaluation.sweep import sweep
+    from llmcal.evaluation.evaluate import evaluate, sweep
     from llmcal.importers.sources import load_scores
     from llmcal.record.scores import Scores
     from llmcal.report.report import Report, load_report
@@ -39,7 +38,7 @@ _HOMES = {
     "preview": "scoring.preview",
     "score": "scoring.run",
     "serve": "deploy.service.serving",
-    "sweep": "evaluation.sweep",
+    "sweep": "evaluation.evaluate",
 }
 __all__ = [
     "Calibrator",

@@ -20,7 +20,7 @@ from llmcal.record.prompts import PromptFormat, are_positions
 from llmcal.record.provenance import Prompts, Provenance, TaskProvenance
 from llmcal.record.scores import Kind, Scores
 from llmcal.stats.batch import Batch, ConfidenceBatch, OptionBatch, log_softmax
-from llmcal.stats.drift import Traffic
+from llmcal.stats.promises import Traffic
 
 FORMAT_VERSION = 2
 # A digest covers these fields of each rule. The lists never change, so that a stored log stays its

@@ -23,7 +23,7 @@ from llmcal.record.health import inspect
 from llmcal.record.scores import Kind, Scores
 from llmcal.settings.for_results import FitSettings
 from llmcal.settings.validation import settled
-from llmcal.stats import drift
+from llmcal.stats import promises
 from llmcal.stats.batch import MIN_QUESTIONS, OptionBatch, Slots
 from llmcal.stats.metrics import headline
 from llmcal.stats.temperature import Likelihood, both_fits
@@ -149,11 +149,11 @@ def _notes(tried: Trial) -> list[str]:
     return notes
 
 
-def _traffic(fitted: Fit, tried: Trial, asked_per_answer: float) -> drift.Traffic:
+def _traffic(fitted: Fit, tried: Trial, asked_per_answer: float) -> promises.Traffic:
     """Every row counts in the shares, as it does in the service's log."""
     calibrated = tried.typical
     abstain = fitted.abstains(tried.batch.at_rows(calibrated.rows), calibrated)
     abstained = None if abstain is None else 1 - (1 - float(abstain.mean())) / asked_per_answer
     answers = calibrated.answers if isinstance(calibrated, OptionBatch) else None
     width = calibrated.values.shape[-1]
-    return drift.traffic(calibrated.confidence, answers, width, abstained, int(calibrated.once.sum()))
+    return promises.traffic(calibrated.confidence, answers, width, abstained, int(calibrated.once.sum()))

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri
 
-from llmcal.calibration.combined import Combined
-from llmcal.calibration.methods import Isotonic, Platt, Temperature, Vector
+from llmcal.calibration.methods import Combined, Isotonic, Platt, Temperature, Vector
 from llmcal.calibration.probes import AnswerProbe, LabelProbe
 from llmcal.calibration.steps import NORMALIZATIONS, Step, apply_all
 from llmcal.stats.batch import FOLDS, MIN_QUESTIONS, Batch, OptionBatch, Slots

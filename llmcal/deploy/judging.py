@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from typing import cast
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from llmcal.labels.readings import by_text
 from llmcal.record.answers import Answers
 from llmcal.record.prompts import option_name
 from llmcal.report.checked import Drift, Promise, Status
-from llmcal.stats import drift, promises
+from llmcal.stats import promises
 from llmcal.stats.batch import SEED
 from llmcal.stats.metrics import binned
 
@@ -187,20 +188,11 @@ class NewTraffic:
                 compared.append((task, "abstention", ["abstained"], [seen.abstained], now, sizes, 1))
         found = []
         for task, name, parts, before, now, sizes, unrelated in compared:
-            place, shift = drift.largest_shift(
+            place, shift = promises.largest_shift(
                 np.array(before), now, sizes, ALPHA / len(compared) / unrelated
             )
-            found.append(
-                Drift(
-                    name=name,
-                    task=task,
-                    part=parts[place],
-                    before=shift.before,
-                    now=shift.now,
-                    at_least=shift.at_least,
-                    drifted=shift.at_least > size,
-                )
-            )
+            moved = shift._asdict() | {"drifted": shift.at_least > size}
+            found.append(cast(Drift, {"name": name, "task": task, "part": parts[place], **moved}))
         return found
 
 

@@ -1,21 +1,23 @@
-"""From scores, or their files, to a report."""
+"""From scores, their files or a sweep to a report."""
 
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
-from llmcal.errors import LlmcalError, flag
+from llmcal.errors import LlmcalError, flag, require_choice
 from llmcal.evaluation import pairing
-from llmcal.evaluation.whole_run import RunEvaluation
+from llmcal.evaluation.whole_run import MAX_TASKS, RunEvaluation
 from llmcal.importers.sources import labelled_scores, load_runs
-from llmcal.record.files import PathLike
+from llmcal.record.files import PathLike, check_writable
 from llmcal.record.folder import RunFolder
 from llmcal.record.joining import concat
 from llmcal.record.scores import Scores
-from llmcal.report.report import FORMAT_VERSION, Report
+from llmcal.report.report import FIGURE_FORMATS, FORMAT_VERSION, Report
 from llmcal.report.schema import Settings
+from llmcal.scoring.combinations import combinations, run_all
 from llmcal.settings.flag import changed
 from llmcal.settings.for_results import ReportSettings, SourceSettings
+from llmcal.settings.for_scoring import ScoreSettings
 from llmcal.settings.validation import settled
 
 
@@ -70,3 +72,27 @@ def _runs(given: Any, settings: SourceSettings) -> tuple[Mapping[str, Scores], d
     loaded = load_runs(paths, settings)
     sources = {name: [*map(str, run.paths), *flags] for name, run in loaded.items()}
     return {name: run.scores for name, run in loaded.items()}, sources
+
+
+def sweep(
+    config: PathLike, out: PathLike | None = None, *, figures: str = "png", **settings: Unpack[ScoreSettings]
+) -> Report:
+    """Score every combination in a config, each into a folder of its own under `out`, and write one report.
+
+    `settings` win over the config's. A run that fails is named under the report's `failures`.
+    """
+    require_choice("figures", figures, FIGURE_FORMATS)
+    folder, runs = combinations(config, out, settings)
+    check_writable(folder / "report.json")
+    if any(run["unlabelled"] for run in runs.values()):
+        raise LlmcalError("a sweep is judged by its labels: leave out `unlabelled`")
+    swept = run_all(runs, MAX_TASKS)
+    if not swept.scores:
+        raise LlmcalError(f"every run failed. The first: {next(iter(swept.failures.values()))}")
+    report = evaluate(swept.scores)
+    for name in swept.scores:
+        run = report["runs"][name] if "runs" in report else report
+        run["source"] = [str(folder / name)]
+    report["failures"] = swept.failures
+    report.write(folder, figures=figures)
+    return report

@@ -9,7 +9,7 @@ import numpy as np
 from llmcal.calibration.methods import temperature_notes
 from llmcal.calibration.recipes import AUTO, Fitter, Method, Recipe, can_cross_fit, method_for, method_names
 from llmcal.calibration.steps import NORMALIZATIONS, apply_all
-from llmcal.evaluation import details, figures, sampling, verdicts
+from llmcal.evaluation import details, figures, verdicts
 from llmcal.evaluation.figures import decision
 from llmcal.record.health import inspect
 from llmcal.record.scores import Scores
@@ -167,8 +167,10 @@ class TaskEvaluation:
             return {"sampling": None}
         stored = "tempered_logprobs" in self.record.features or "votes" in self.record.features
         in_order = self.record.take(self.raw.rows) if stored else self.scores
-        found: dict[str, Any] = {"sampling": sampling.predicted(in_order, self.raw, self.settings["votes"])}
-        if votes := sampling.real_votes(in_order):
+        found: dict[str, Any] = {
+            "sampling": details.under_sampling(in_order, self.raw, self.settings["votes"])
+        }
+        if votes := details.real_votes(in_order):
             found["votes"] = votes
         return found
 

@@ -71,11 +71,13 @@ def evidence(
     base = baseline(batch, names)
     if base is None or not isinstance(batch, OptionBatch):
         return Evidence(len(batch), bins, None, 0.0, True, None, None)
-    p_skill = p_accuracy = significance.p_above(int(batch.correct.sum()), len(batch), base.accuracy)
+    p_skill = p_accuracy = significance.p_count(
+        int(batch.correct.sum()), len(batch), base.accuracy, "greater"
+    )
     if base.commonest is not None and base.accuracy > base.guessing + LOPSIDED:
         # With a rare class, a model can rank well and still never beat the commonest label.
         p_ranks = significance.p_ranks(batch.logp[:, base.commonest], batch.labels == base.commonest)
-        p_guessing = significance.p_above(int(batch.correct.sum()), len(batch), base.guessing)
+        p_guessing = significance.p_count(int(batch.correct.sum()), len(batch), base.guessing, "greater")
         p_skill = min(1.0, 2 * p_accuracy, 2 * max(p_ranks, p_guessing))
     if fitted is None:
         likelihood = Likelihood.of(batch)
@@ -110,7 +112,10 @@ def judge(tasks: Sequence[Evidence]) -> list[Judgement]:
 def far_below_chance(batch: Batch) -> list[str]:
     """A warning, where the labels may be off by one."""
     base = baseline(batch)
-    if not base or significance.p_below(int(batch.correct.sum()), len(batch), base.guessing) > FAR_BELOW:
+    if (
+        not base
+        or significance.p_count(int(batch.correct.sum()), len(batch), base.guessing, "less") > FAR_BELOW
+    ):
         return []
     if batch.correct.mean() > base.guessing / 2:
         return []

@@ -3,8 +3,7 @@
 from collections import Counter
 
 from llmcal.errors import first_few
-from llmcal.report.entries import Entry
-from llmcal.report.schema import Content, Outcome, Run, Verdict
+from llmcal.report.schema import Content, Entry, Outcome, Run, Verdict
 from llmcal.report.tables import temperature_name
 from llmcal.stats.batch import MIN_QUESTIONS
 

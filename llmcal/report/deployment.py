@@ -5,7 +5,7 @@ from scipy.special import expit
 from llmcal.calibration.calibrator import Calibrator, Fit
 from llmcal.calibration.recipes import AUTO
 from llmcal.report.cell_text import count, number, words
-from llmcal.report.entries import POOLED
+from llmcal.report.schema import POOLED
 from llmcal.report.text import paragraphs, terminal
 
 

@@ -16,8 +16,7 @@ from PIL.Image import Image
 
 from llmcal.record.files import file_stem
 from llmcal.report import canvas, plots
-from llmcal.report.entries import Entry, entries, overall, runs
-from llmcal.report.schema import Content
+from llmcal.report.schema import Content, Entry, entries, overall, runs
 
 TASK_PLOTS = ("reliability", "histogram", "risk_coverage")
 RUN_PLOTS = ("decision", "temperatures")

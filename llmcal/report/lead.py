@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from llmcal.errors import first_few
 from llmcal.report.advice import needs_t_per_task
-from llmcal.report.entries import Entry, leader, runs
-from llmcal.report.schema import Content, Outcome, Run, Share, Verdict
+from llmcal.report.schema import Content, Entry, Outcome, Run, Share, Verdict, leader, runs
 from llmcal.stats.batch import MIN_QUESTIONS
 
 WORTH_IT = 0.1  # the share answered from which a target is the one to suggest

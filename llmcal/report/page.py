@@ -6,10 +6,9 @@ from math import log
 
 from llmcal.calibration.recipes import STEPS
 from llmcal.report import advice, tables
-from llmcal.report.entries import Entry, entries, overall, runs
 from llmcal.report.gallery import TASK_PLOTS, Gallery
 from llmcal.report.lead import lead
-from llmcal.report.schema import Content
+from llmcal.report.schema import Content, Entry, entries, overall, runs
 from llmcal.report.templating import read_asset, render
 
 UNFOLDED_UP_TO = 4  # tasks

@@ -12,8 +12,7 @@ from matplotlib.figure import Figure
 from scipy.special import bdtrik
 
 from llmcal.report.canvas import DPI, STRIP, Frame, Key, Panel, shortened
-from llmcal.report.entries import Entry, overall
-from llmcal.report.schema import Bins, Content, Run, Stage
+from llmcal.report.schema import Bins, Content, Entry, Run, Stage, overall
 from llmcal.stats.intervals import wilson
 
 VERMILION, BLUE, GREEN, GREY = "#D55E00", "#0072B2", "#009E73", "#555555"

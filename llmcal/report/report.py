@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from llmcal.errors import LlmcalError, require_choice
 from llmcal.record.files import PathLike, read_versioned_json, write_json, write_whole
-from llmcal.report import entries, latex, tables, text
+from llmcal.report import latex, schema, tables, text
 from llmcal.report.schema import Content
 from llmcal.tabular.writing import write_table
 
@@ -53,7 +53,7 @@ class Report(dict[str, Any]):
         """A plot, of the tasks pooled unless one is named. `run` chooses among several runs."""
         from llmcal.report import canvas, plots
 
-        runs = entries.runs(self.content)
+        runs = schema.runs(self.content)
         require_choice("kind", kind, [*plots.PANELS, "transfer", "runs"])
         if kind == "runs":
             return plots.runs(self.content)
@@ -62,10 +62,10 @@ class Report(dict[str, Any]):
             if not runs[run]["transfer"]:
                 raise LlmcalError("the transfer matrix takes two or more tasks with a T")
             return plots.transfer(runs[run])
-        entry = next(entry for entry in entries.overall(self.content) if entry.run == run)
+        entry = next(entry for entry in schema.overall(self.content) if entry.run == run)
         if task is not None:
             require_choice("task", task, runs[run]["tasks"])
-            entry = entries.Entry(run, task, runs[run]["tasks"][task])
+            entry = schema.Entry(run, task, runs[run]["tasks"][task])
         if panels := plots.PANELS[kind](entry):
             return canvas.to_figure(panels)
         if kind == "decision":

@@ -1,11 +1,17 @@
-"""What report.json holds. Keys are only ever added, so older files may lack those that are not required."""
+"""What report.json holds, and how to find one's way in it, whether it has one run or several.
 
+Keys are only ever added, so older files may lack those that are not required.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
 Interval = list[float]
 StageName = Literal["before", "after"]
 STAGES: tuple[StageName, ...] = ("before", "after")
+POOLED = "All tasks, pooled"
 
 
 class Verdict(StrEnum):
@@ -279,3 +285,60 @@ class Content(TypedDict):
     paired: NotRequired[dict[str, dict[str, Paired]]]
     ranking: NotRequired[list[Rank]]
     failures: NotRequired[dict[str, str]]  # of a sweep's runs
+
+
+@dataclass(frozen=True)
+class Entry:
+    run: str  # empty if the report has one run
+    task: str | None  # None for the pooled figures
+    figures: Figures
+
+    @property
+    def name(self) -> str:
+        return POOLED if self.task is None else self.task
+
+    @property
+    def title(self) -> str:
+        return f"{self.run}: {self.name}" if self.run else self.name
+
+    @property
+    def method(self) -> str:
+        """The one to use."""
+        return self.figures["corrected"]["method"] if "corrected" in self.figures else "temperature"
+
+    @property
+    def corrected(self) -> Stage | None:
+        """The figures after that method."""
+        return self.figures["corrected"]["figures"] if "corrected" in self.figures else self.figures["after"]
+
+
+def runs(report: Content) -> dict[str, Run]:
+    return report.get("runs") or {"": cast(Run, report)}
+
+
+def entries(report: Content) -> Iterator[Entry]:
+    """Task by task, with the runs side by side. Then each run that has several tasks, pooled."""
+    for task in task_names(report):
+        for name, run in runs(report).items():
+            if task in run["tasks"]:
+                yield Entry(name, task, run["tasks"][task])
+    yield from (entry for entry in overall(report) if entry.task is None)
+
+
+def task_names(report: Content) -> list[str]:
+    return list(dict.fromkeys(task for run in runs(report).values() for task in run["tasks"]))
+
+
+def overall(report: Content) -> list[Entry]:
+    """What stands for each run: its only task, or its tasks pooled."""
+    found = []
+    for name, run in runs(report).items():
+        tasks = list(run["tasks"])
+        found.append(Entry(name, tasks[0] if len(tasks) == 1 else None, run["pooled"]))
+    return found
+
+
+def leader(report: Content) -> Entry:
+    """The only run, or the one that ranks first."""
+    first = report["ranking"][0]["run"] if report.get("ranking") else None
+    return next(entry for entry in overall(report) if first in (None, entry.run))

@@ -7,8 +7,18 @@ from typing import Any
 from llmcal.errors import first_few
 from llmcal.record.prompts import Asking
 from llmcal.report.cell_text import MISSING, Cell, Table, count, number, share, words
-from llmcal.report.entries import Entry, entries, runs, task_names
-from llmcal.report.schema import STAGES, Content, Difference, Figures, Run, Verdict
+from llmcal.report.schema import (
+    STAGES,
+    Content,
+    Difference,
+    Entry,
+    Figures,
+    Run,
+    Verdict,
+    entries,
+    runs,
+    task_names,
+)
 
 SHORT_VERDICTS = {
     Verdict.CHANCE: "at chance",

@@ -1,8 +1,10 @@
 """P-values: could a calibrated model, or one that knows nothing, have given these answers?"""
 
+from typing import Literal
+
 import numpy as np
 from scipy.special import bdtr, bdtrc, chdtrc
-from scipy.stats import binom, false_discovery_control, mannwhitneyu
+from scipy.stats import binom, binomtest, false_discovery_control, mannwhitneyu
 
 from llmcal.stats.metrics import Bins
 from llmcal.stats.temperature import Likelihood
@@ -52,12 +54,8 @@ def p_temperature(likelihood: Likelihood, plain: float) -> float:
     return float(chdtrc(1, max(2 * (likelihood.loss(1.0) - likelihood.loss(1 / plain)), 0)))
 
 
-def p_above(right: int, n: int, rate: float) -> float:
-    return float(bdtrc(right - 1, n, rate))
-
-
-def p_below(right: int, n: int, rate: float) -> float:
-    return float(bdtr(right, n, rate))
+def p_count(right: int, n: int, rate: float, side: Literal["greater", "less"]) -> float:
+    return float(binomtest(right, n, rate, alternative=side).pvalue)
 
 
 def p_ranks(scores: np.ndarray, positive: np.ndarray) -> float:

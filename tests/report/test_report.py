@@ -13,7 +13,7 @@ from playwright.sync_api import sync_playwright
 import llmcal
 from llmcal import Scores
 from llmcal.report import canvas, plots
-from llmcal.report.entries import overall
+from llmcal.report.schema import overall
 from tests.helpers import planted, planted_scores, read_csv
 
 NAMES = ["<script>alert(1)</script>", "$x^2$ and $\\bad{$", "=1+1", "../a|b"]

@@ -11,5 +11,5 @@ def test_discoveries_are_benjamini_and_hochberg_s():
 
 
 def test_the_binomial_tails():
-    assert significance.p_above(9, 10, 0.5) == pytest.approx(11 / 1024)
-    assert significance.p_below(1, 10, 0.5) == pytest.approx(11 / 1024)
+    assert significance.p_count(9, 10, 0.5, "greater") == pytest.approx(11 / 1024)
+    assert significance.p_count(1, 10, 0.5, "less") == pytest.approx(11 / 1024)
