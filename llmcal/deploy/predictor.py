@@ -11,7 +11,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from llmcal.adapters.contract import Adapter
-from llmcal.adapters.opening import open_adapter
+from llmcal.adapters.opening import open_adapter, traits_of
 from llmcal.calibration.calibrator import Calibrator
 from llmcal.calibration.stored import as_calibrator
 from llmcal.deploy.new_questions import Asked, as_tasks, new_question, prompt_for
@@ -20,7 +20,7 @@ from llmcal.record.answers import Answer, Answers
 from llmcal.record.files import PathLike
 from llmcal.record.joining import concat
 from llmcal.scoring.journal import Journal
-from llmcal.scoring.progress import Progress
+from llmcal.scoring.progress import Progress, announce_requests
 from llmcal.scoring.scorer import Scorer
 from llmcal.scoring.signals import UNREADABLE
 from llmcal.settings.for_results import PredictorSettings
@@ -52,9 +52,7 @@ class Predictor:
             )
         run = self.calibrator.run
         model = run.model if model is None else model
-        if "base_url" in run.settings and not (
-            options.get("base_url") or force or isinstance(model, Adapter)
-        ):
+        if run.is_served and not (options.get("base_url") or force or isinstance(model, Adapter)):
             raise LlmcalError(
                 "this calibrator belongs to a served model: give its --base-url, or pass --force"
             )
@@ -119,8 +117,11 @@ class Predictor:
             replace(one, question=replace(one.question, id=str(place))) for place, one in enumerate(asked)
         ]
         scorer, parts, places = Scorer(self.adapter, journal), [], []
+        tasks, traits = as_tasks(self.calibrator, numbered), traits_of(self.adapter)
+        if show_progress and traits.is_remote:
+            announce_requests([(task, task.questions) for task, _ in tasks], traits.url)
         with Progress(len(asked)) if show_progress else nullcontext() as progress:
-            for task, rows in as_tasks(self.calibrator, numbered):
+            for task, rows in tasks:
                 if progress:
                     progress.start(task)
                 parts.append(scorer.score(task, progress.add if progress else None))

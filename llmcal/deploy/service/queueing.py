@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from llmcal.adapters.opening import traits_of
 from llmcal.deploy.new_questions import Asked
 from llmcal.deploy.predictor import Predictor
 from llmcal.errors import LlmcalError
@@ -80,7 +81,7 @@ class Batcher:
         except Exception as error:  # it goes to the request's own thread, and this one lives on
             # A server that is down fails them all alike. A local fault may be one request's alone.
             if len(jobs) > 1 and not (
-                isinstance(error, LlmcalError) and "base_url" in predictor.calibrator.run.settings
+                isinstance(error, LlmcalError) and traits_of(predictor.adapter).is_remote
             ):
                 for job in jobs:
                     self._answer(predictor, [job])

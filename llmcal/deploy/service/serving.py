@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Unpack
 
+from llmcal.adapters.opening import traits_of
 from llmcal.calibration.calibrator import Calibrator
 from llmcal.calibration.stored import as_calibrator
 from llmcal.deploy.answer_files import Log
@@ -111,7 +112,7 @@ def _predictors(
     for name, calibrator in calibrators.items():
         try:
             # A server is probed in the way that it will be asked. A local model is loaded once.
-            if predictors and not options.get("base_url"):
+            if predictors and not traits_of(list(predictors.values())[0].adapter).is_remote:
                 predictors[name] = list(predictors.values())[0].with_calibrator(calibrator)
             else:
                 predictors[name] = Predictor(calibrator, model, **options)
