@@ -49,11 +49,12 @@ class Marker:
             self.settings["answer_format"],
             table_readings(shared) if shared and not self.prompt else READINGS | {"text": by_name},
             preferred=preferred,
-            unknown=OTHER if self.takes_unknown else None,
+            other_label=self.settings["other_label"],
+            takes_unknown=self.takes_unknown,
         )
-        _mind_unknown(
-            [one for one, slot in zip(written, slots[rows], strict=True) if slot == OTHER], len(rows)
-        )
+        others = [one for one, slot in zip(written, slots[rows], strict=True) if slot == OTHER]
+        expected = caseless(self.settings["other_label"] or "")
+        _mind_unknown([one for one in others if caseless(one.text) != expected], len(rows))
         return slots
 
     def outcomes(

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
+from itertools import compress
 from typing import NamedTuple
 
 from llmcal.errors import LlmcalError, first_few
+from llmcal.record.features import OTHER
 from llmcal.record.prompts import option_name
 from llmcal.tabular.cells import caseless, truth, whole
 from llmcal.tabular.table import Table
@@ -96,18 +98,28 @@ def answer_indexes(
     allowed: Mapping[str, Reading] = READINGS,
     *,
     preferred: Sequence[str] = (),
-    unknown: int | None = None,
+    other_label: str | None = None,
+    takes_unknown: bool = False,
 ) -> list[int]:
     """Each answer's index, by the reading that fits most rows. Refuses the table if it has any problem.
 
-    Where several readings fit and disagree, the first `preferred` one among them decides. An answer that is
-    none of its options is a problem, unless `unknown` gives its index.
+    Where several readings fit and disagree, the first `preferred` one among them decides. The
+    `other_label` reads as OTHER. Any other answer that is no option is a problem, or OTHER if that is taken.
     """
     if chosen:
         allowed = {chosen: allowed.get(chosen, READINGS[chosen])}
+    is_other = [
+        bool(other_label) and caseless(answer.text) == caseless(other_label or "") for answer in answers
+    ]
+    if other_label and any(
+        by_text(other_label, options) is not None for options in {one.options for one in answers}
+    ):
+        raise LlmcalError(
+            f"--other-label {other_label} is one of the options: it names the rows that fit none"
+        )
     given = []
-    for answer in answers:
-        if answer.text in ("", "-1") and answer.text not in answer.options and unknown is None:
+    for answer in compress(answers, [not other for other in is_other]):
+        if answer.text in ("", "-1") and answer.text not in answer.options and not takes_unknown:
             hidden = " (-1 hides a label)" if answer.text else ""
             table.problems.append((answer.row, f"it has no answer{hidden}"))
         else:
@@ -117,7 +129,7 @@ def answer_indexes(
     fitting = [name for name, indexes in readings.items() if indexes.count(None) == fewest]
     best = next((name for name in preferred if name in fitting), fitting[0])
     for answer, index in zip(given, readings[best], strict=True):
-        if index is None and unknown is None:
+        if index is None and not takes_unknown:
             cause = _cause(answer, best, others_fit=fewest < len(given))
             table.problems.append((answer.row, cause + _hint(given, chosen, allowed, table)))
     table.refuse_problems()
@@ -126,7 +138,8 @@ def answer_indexes(
             f"{table.path}: each answer could be {' or '.join(DESCRIPTIONS[name] for name in fitting)}. "
             f"Say which with --answer-format {'|'.join(fitting)}"
         )
-    return [int(unknown or 0) if index is None else index for index in readings[best]]
+    indexes = (OTHER if index is None else index for index in readings[best])
+    return [OTHER if other else next(indexes) for other in is_other]
 
 
 def _read_all(read: Reading, answers: Sequence[Label]) -> list[int | None]:
@@ -142,6 +155,9 @@ def _hint(answers: Sequence[Label], chosen: str | None, allowed: Mapping[str, Re
     for name, read in () if chosen or table.problems else READINGS.items():
         if name not in allowed and None not in _read_all(read, answers):
             return f". If each is {DESCRIPTIONS[name]}, pass --answer-format {name}"
+    others = [one.text for one in answers if caseless(one.text) in ("other", "none", "oos", "off_topic")]
+    if others and not table.problems:
+        return f". If {others[0]} marks the rows that fit no option, pass --other-label {others[0]}"
     return ""
 
 

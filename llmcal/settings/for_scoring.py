@@ -92,6 +92,7 @@ class LabelFlags(TypedDict, total=False):
 
     id_column: Annotated[str | None, Flag("default: id; none numbers the rows from 0", "NAME")]
     answer_format: Annotated[AnswerFormat | None, Flag("where the answers leave a doubt")]
+    other_label: Annotated[str | None, Flag("the label of rows that fit none of the options", "NAME")]
 
 
 class SignalFlags(TypedDict, total=False):
