@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from llmcal.calibration.fitting import fit
     from llmcal.calibration.stored import load_calibrator
     from llmcal.deploy.check import check
+    from llmcal.deploy.labelling import label
     from llmcal.deploy.predict import predict
     from llmcal.deploy.predictor import Predictor
     from llmcal.deploy.service.serving import serve
@@ -31,6 +32,7 @@ _HOMES = {
     "compare": "evaluation.compare",
     "evaluate": "evaluation.evaluate",
     "fit": "calibration.fitting",
+    "label": "deploy.labelling",
     "load_calibrator": "calibration.stored",
     "load_report": "report.report",
     "load_scores": "importers.sources",
@@ -51,6 +53,7 @@ __all__ = [
     "compare",
     "evaluate",
     "fit",
+    "label",
     "load_calibrator",
     "load_report",
     "load_scores",

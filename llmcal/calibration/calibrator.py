@@ -1,15 +1,15 @@
 """A fitted calibrator, and applying it."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import NonNegativeInt, PositiveInt
 
 from llmcal.calibration.methods import Temperature
-from llmcal.calibration.rules import Abstention, Conformal, Costs
+from llmcal.calibration.rules import UNFAMILIAR, Abstention, Conformal, Costs, Familiarity
 from llmcal.calibration.samples import DOUBTFUL, checked_temperature, doubts, to_batch
 from llmcal.calibration.steps import Normalization, apply_all, normalised
 from llmcal.errors import LlmcalError, first_few, warn
@@ -19,10 +19,11 @@ from llmcal.record.files import PathLike, digest, write_json
 from llmcal.record.prompts import PromptFormat, are_positions
 from llmcal.record.provenance import Prompts, Provenance, TaskProvenance
 from llmcal.record.scores import Kind, Scores
+from llmcal.settings.for_results import Guarantee
 from llmcal.stats.batch import Batch, ConfidenceBatch, OptionBatch, log_softmax
 from llmcal.stats.promises import Traffic
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # A digest covers these fields of each rule. The lists never change, so that a stored log stays its
 # calibrator's.
 DIGESTED: dict[type, tuple[str, ...]] = {
@@ -46,6 +47,9 @@ class Fit:
     conformal: Conformal | None = None
     option_names: list[str] | None = None  # where all of its questions had the same
     seen: Traffic | None = None  # what `check` holds new traffic against
+    guarantee: Guarantee = "exact"
+    familiarity: Familiarity | None = None
+    sheet: Literal["random", "surest"] | None = None  # whose rows tested the threshold, validly at every look
 
     @property
     def calibration_temperature(self) -> float | None:
@@ -56,10 +60,23 @@ class Fit:
     def rule(self) -> Abstention | Costs | None:
         return self.abstention or self.costs
 
+    @property
+    def can_abstain(self) -> bool:
+        return bool(self.rule or self.familiarity)
+
+    @property
+    def reads_states(self) -> bool:
+        return any(step.reads_states for step in self.steps) or bool(
+            self.familiarity and self.familiarity.centre
+        )
+
     def abstains(self, raw: Batch, calibrated: Batch) -> np.ndarray | None:
-        if not self.rule:
+        if not self.can_abstain:
             return None
-        return self.rule.abstains(normalised(self.steps, raw), calibrated) | raw.features.get(DOUBTFUL, False)
+        abstain = raw.features.get(DOUBTFUL, np.zeros(len(raw), bool))
+        if self.rule:
+            abstain = abstain | self.rule.abstains(normalised(self.steps, raw), calibrated)
+        return abstain | self.familiarity.rejects(calibrated) if self.familiarity else abstain
 
 
 @dataclass(frozen=True)
@@ -85,9 +102,10 @@ class Calibrator:
     def digest(self) -> str:
         """Marks its predictions, so that they are never calibrated twice or judged as another's."""
         parts = [
-            ([*map(asdict, fit.steps)], _rule_text(fit.rule), _rule_text(fit.conformal)) for fit in self.fits
+            ([*map(_fields, fit.steps)], _rule_text(fit.rule), _rule_text(fit.conformal)) for fit in self.fits
         ]
-        return "c" + digest(parts)[:11]
+        tests = [asdict(fit.familiarity) for fit in self.fits if fit.familiarity]
+        return "c" + digest([*parts, *tests])[:11]
 
     @property
     def fits(self) -> list[Fit]:
@@ -151,13 +169,14 @@ class Calibrator:
             confidence=np.full(n, np.nan),
             probabilities=np.zeros((n, width)),
             problems=doubts(scores),
-            abstain=np.ones(n, bool) if self.fits[0].rule else None,
+            abstain=np.ones(n, bool) if self.fits[0].can_abstain else None,
             answer_sets=np.zeros((n, width), bool) if self.fits[0].conformal else None,
             options=scores.options,
             texts=scores.features.get("answer") if self.kind is Kind.CONFIDENCE else None,
             questions=scores.questions,
             question_keys=scores.question_keys(),
             labels=scores.labels,
+            other_label=scores.run.columns.get("other_label", "other"),
         )
         answered = scores.answered
         for task, rows in scores.task_rows().items():
@@ -207,7 +226,7 @@ class Calibrator:
 
     def to_json(self) -> dict[str, Any]:
         def stored(fit: Fit) -> dict[str, Any]:
-            steps = [{"step": step.name, **asdict(step)} for step in fit.steps]
+            steps = [{"step": step.name, **_fields(step)} for step in fit.steps]
             return asdict(replace(fit, steps=[])) | {"steps": steps}
 
         return {
@@ -279,8 +298,17 @@ def _fill(result: Answers, rows: np.ndarray, columns: np.ndarray, fit: Fit, batc
     result.confidence[rows] = probabilities[np.arange(len(rows)), answers]
     if result.abstain is not None:
         result.abstain[rows] = fit.abstains(batch, calibrated)
+    if fit.familiarity:
+        result.problems[rows[fit.familiarity.rejects(calibrated) & ~result.problems[rows].astype(bool)]] = (
+            UNFAMILIAR
+        )
     if result.answer_sets is not None and fit.conformal:
         result.answer_sets[np.ix_(rows, columns)] = fit.conformal.sets(calibrated)
+
+
+def _fields(step: Any) -> dict[str, Any]:
+    """`asdict` would copy each of a probe's many weights."""
+    return {one.name: getattr(step, one.name) for one in fields(step)} if step.reads_states else asdict(step)
 
 
 def _rule_text(rule: Abstention | Costs | Conformal | None) -> str:

@@ -9,19 +9,21 @@ import numpy as np
 
 from llmcal.calibration import guarantees
 from llmcal.calibration.calibrator import Calibrator, Fit
+from llmcal.calibration.drawn import Pool, labels_used, usable_labels
 from llmcal.calibration.methods import Temperature, temperature_notes
 from llmcal.calibration.recipes import AUTO, Fitter, method_for, method_names
 from llmcal.calibration.rules import Costs
 from llmcal.calibration.samples import labelled
 from llmcal.calibration.steps import NORMALIZATIONS, apply_all, normalised, options_of
 from llmcal.calibration.stored import is_calibrator
-from llmcal.calibration.trials import Trial, trial
+from llmcal.calibration.trials import Plan, Trial, trial
 from llmcal.errors import LlmcalError, require_choice, warn
 from llmcal.importers.sources import Source, paths_among, pooled_scores
 from llmcal.record.files import PathLike, check_writable, keep_inputs
 from llmcal.record.health import inspect
 from llmcal.record.scores import Kind, Scores
-from llmcal.settings.for_results import FitSettings
+from llmcal.settings.flag import changed
+from llmcal.settings.for_results import DecisionFlags, FitSettings, IncludedTemperature, NormalizeFlag
 from llmcal.settings.validation import settled
 from llmcal.stats import promises
 from llmcal.stats.batch import MIN_QUESTIONS, OptionBatch, Slots
@@ -50,62 +52,89 @@ def _calibrator(record: Scores, settings: FitSettings) -> Calibrator:
         raise LlmcalError(
             "with only confidence and correct, use --method platt or isotonic, and no --coverage"
         )
-    batches = labelled(record, settings["sampling_temperature"])
-    rows = record.task_rows()
-    for task, part in record.by_task().items():
+    batches = labelled(record := usable_labels(record), settings["sampling_temperature"])
+    parts = record.by_task()
+    for task, part in parts.items():
         for warning in inspect(part).warnings:
             warn(f"{task}: {warning}")
-    pooled, tasks = None, {}
-    if not settings["per_task"]:
-        pooled, _ = fit_one(Fitter(batches.pooled), record, np.arange(len(record)), settings)
-        for note in pooled.notes:
-            warn(note)
-    for task, batch in batches.tasks.items() if settings["per_task"] else ():
+    fits = {}
+    for task, batch in (batches.tasks if settings["per_task"] else {"": batches.pooled}).items():
+        name = f"{task}: " if task else ""
         try:
-            tasks[task], _ = fit_one(Fitter(batch), record, rows[task], settings)
+            fits[task], _ = fit_one(Fitter(batch), parts[task] if task else record, settings)
         except LlmcalError as error:
-            raise LlmcalError(f"{task}: {error}") from error
-        for note in tasks[task].notes:
-            warn(f"{task}: {note}")
+            raise LlmcalError(f"{name}{error}") from error
+        for note in fits[task].notes:
+            warn(name + note)
+    pooled, tasks = fits.get(""), {task: one for task, one in fits.items() if task}
+    prompts = {task: record.prompts[task] for task in batches.tasks} if tasks else record.prompts
     return Calibrator(
-        settings["method"], settings["normalize"], record.kind, pooled, tasks, record.run, record.prompts
+        settings["method"], settings["normalize"], record.kind, pooled, tasks, record.run, prompts
     )
 
 
-def fit_one(fitter: Fitter, record: Scores, rows: np.ndarray, settings: FitSettings) -> tuple[Fit, Trial]:
-    """The one fitting procedure.
-
-    These `rows` of the record are the fitter's, with any that were set aside.
-    """
+def fit_one(fitter: Fitter, scores: Scores, settings: FitSettings) -> tuple[Fit, Trial]:
+    """The one fitting procedure. `scores` are the fitter's questions, with any unlabelled or set aside."""
     batch, max_error, coverage = fitter.batch, settings["max_error"], settings["coverage"]
-    scores = record if len(rows) == len(record) else record.take(rows)
+    pool = Pool(scores, settings["normalize"], settings["sampling_temperature"])
     method = method_for(settings["method"], settings["normalize"], settings["guard"])
-    tried = trial(fitter, method, tests_threshold=bool(max_error), tests_sets=bool(coverage))
-    asked_per_answer = len(scores) / len(batch)
-    notes, names = _notes(tried), scores.option_names
+    _check_picking(pool, settings, method.learns_ranking(batch))
+    plan = Plan(bool(max_error), bool(coverage), settings["reject_unfamiliar"], settings["guarantee"])
+    tried = trial(fitter, method, plan)
+    chosen = bool(pool.sheet and pool.sheet.max_error)
+    asked_per_answer = int(scores.labelled.sum()) / len(batch)
+    notes, names = [*labels_used(scores), *_notes(tried, pool)], scores.option_names
     result = Fit(
         tried.steps, len(batch), len(tried.fitting), None, costs=_costs(settings), option_names=names
     )
-    if tried.judged:
+    result = replace(result, guarantee=tried.guarantee, familiarity=tried.familiarity)
+    if tried.judged and not chosen:
         before = apply_all(NORMALIZATIONS[method.normalize], batch.at_rows(tried.judged.rows))
         result = replace(result, out_of_sample={"before": headline(before), "after": headline(tried.judged)})
     if max_error:
-        evidence = guarantees.Evidence(tried)
+        evidence = guarantees.Evidence(tried, pool)
         rule = evidence.abstention(max_error, settings["delta"], asked_per_answer)
-        result = replace(result, abstention=rule)
+        result = replace(
+            result, abstention=rule, sheet=("surest" if chosen else "random") if evidence.strata else None
+        )
         if rule.threshold is None:
             notes.append(evidence.out_of_reach(rule, method))
         elif names and isinstance(batch, OptionBatch):
             notes += evidence.uneven_labels(rule, names)
         if rule.threshold is not None and len(scores.prompts) > 1:
-            notes += evidence.uneven_tasks(rule, record.tasks)
+            notes += evidence.uneven_tasks(rule, scores.tasks)
     if coverage:
-        result = replace(result, conformal=(sets := guarantees.answer_sets(tried, coverage)))
+        result = replace(result, conformal=(sets := guarantees.answer_sets(tried, pool, coverage)))
         if not sets.threshold:
             notes.append(
                 f"{sets.n} held-out questions are too few for that coverage: every set holds every option"
             )
-    return replace(result, notes=notes, seen=_traffic(result, tried, asked_per_answer)), tried
+    if pool.draws and (coverage or (max_error and not result.sheet)):
+        notes.append(
+            "this guarantee is valid at one look only. If you label more and fit again until it passes, "
+            "divide --delta by the number of fits"
+        )
+    return replace(result, notes=notes, seen=_traffic(result, tried, pool, asked_per_answer)), tried
+
+
+def _check_picking(pool: Pool, settings: FitSettings, learns_ranking: bool) -> None:
+    """A promise about a pool needs rows drawn at random from it, or chosen for that very promise."""
+    if pool.sheet and (target := pool.sheet.max_error):
+        others = changed(settings, DecisionFlags, NormalizeFlag, IncludedTemperature).keys() - {
+            "max_error",
+            "delta",
+        }
+        if settings["max_error"] != target or others or learns_ranking or settings["per_task"]:
+            raise LlmcalError(
+                f"these rows were chosen for --max-error {target:g}, and are no random sample. They serve "
+                "that promise alone, with --method temperature, platt or isotonic. For anything else, draw a "
+                "random sheet"
+            )
+    elif (settings["max_error"] or settings["coverage"]) and (bias := pool.bias):
+        raise LlmcalError(
+            f"the labelled rows are no random sample of the others ({bias}), so nothing can be promised for "
+            "those. Draw the rows to label with `llmcal label`"
+        )
 
 
 def _check_out(out: Path, inputs: list[PathLike]) -> None:
@@ -128,7 +157,7 @@ def _costs(settings: FitSettings) -> Costs | None:
     return Costs(wrong, abstain)
 
 
-def _notes(tried: Trial) -> list[str]:
+def _notes(tried: Trial, pool: Pool) -> list[str]:
     batch, last, notes = tried.batch, tried.steps[-1], []
     if len(tried.fitting) < MIN_QUESTIONS:
         notes.append(f"only {len(tried.fitting)} questions fit the calibrator, so it is rough")
@@ -143,17 +172,26 @@ def _notes(tried: Trial) -> list[str]:
             "every question has the same label, so these figures say nothing of the others. If the file is "
             "sorted by label, score it with --subset in place of --limit"
         )
+    if bias := pool.bias:
+        notes.append(f"the labelled rows are no random sample ({bias}), so the figures describe them alone")
+    if tried.familiarity and not tried.familiarity.centre:
+        notes.append("without hidden states, --reject-unfamiliar has only a floor on confidence to go by")
     if isinstance(last, Temperature):
         likelihood = Likelihood.of(options_of(normalised(tried.steps, tried.fitting)))
         notes += temperature_notes(both_fits(likelihood, last.calibration_temperature))
     return notes
 
 
-def _traffic(fitted: Fit, tried: Trial, asked_per_answer: float) -> promises.Traffic:
+def _traffic(fitted: Fit, tried: Trial, pool: Pool, asked_per_answer: float) -> promises.Traffic:
     """Every row counts in the shares, as it does in the service's log."""
     calibrated = tried.typical
-    abstain = fitted.abstains(tried.batch.at_rows(calibrated.rows), calibrated)
+    raw, n = tried.batch.at_rows(calibrated.rows), int(calibrated.once.sum())
+    if not pool.scores.labelled.all() and (not tried.learns_ranking or pool.bias):
+        # The whole pool shows the traffic, however its labelled rows were picked.
+        raw, calibrated = pool.batch, apply_all(tried.steps, pool.batch)
+        keys = pool.scores.question_keys()
+        n, asked_per_answer = len(raw) if keys is None else len(set(keys)), len(pool.scores) / len(raw)
+    abstain = fitted.abstains(raw, calibrated)
     abstained = None if abstain is None else 1 - (1 - float(abstain.mean())) / asked_per_answer
     answers = calibrated.answers if isinstance(calibrated, OptionBatch) else None
-    width = calibrated.values.shape[-1]
-    return promises.traffic(calibrated.confidence, answers, width, abstained, int(calibrated.once.sum()))
+    return promises.traffic(calibrated.confidence, answers, calibrated.values.shape[-1], abstained, n)

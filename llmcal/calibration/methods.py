@@ -12,7 +12,7 @@ from llmcal.errors import LlmcalError
 from llmcal.record.features import SIGNAL
 from llmcal.stats.batch import EDGE, Batch, OptionBatch, Slots, log_odds, log_softmax
 from llmcal.stats.regression import logistic, minimise
-from llmcal.stats.temperature import Likelihood, TemperatureFit, fit_temperature
+from llmcal.stats.temperature import Likelihood, TemperatureFit, best_sharpness, fit_temperature
 
 VECTOR_SIGMA = 0.25  # of the prior on each slot's bias, and on its scale relative to 1 / T
 UNEVEN_LAYOUT = 1e-3  # the p-value below which right answers do not lie evenly over the slots
@@ -74,11 +74,19 @@ class Vector(Step):
 
     @classmethod
     def fit(cls, batch: Batch, guard: bool = True) -> Self:
-        options = options_of(batch)
-        sharpness = 1 / Temperature.fit(options).calibration_temperature
-        x = np.where(options.present, options.logp, 0) * sharpness
-        padding = np.where(options.present, 0, -np.inf)
-        rows, width = np.arange(len(options)), x.shape[1]
+        options = options_of(batch).on_topic()
+        present, rows = options.present, np.arange(len(options))
+        scores, padding = np.where(present, options.logp, 0), np.where(present, 0, -np.inf)
+        # A strong liking for some labels makes the best T flatten everything, and the prior would keep it so.
+        # The prior is therefore centred on the better of two fits: T alone, or T after taking that liking
+        # off.
+        liking = scores.sum(axis=0) / np.maximum(present.sum(axis=0), 1)  # (K,)
+        starts = [
+            (offset, *best_sharpness(scores - offset + padding, options.labels))
+            for offset in (0 * liking, liking)
+        ]
+        offset, sharpness, _ = min(starts, key=lambda start: start[2])
+        x, width = np.where(present, scores - offset, 0) * sharpness, len(liking)
         precision = VECTOR_SIGMA**-2 if guard else 1e-3
 
         def objective(shifts: np.ndarray) -> tuple[float, np.ndarray]:
@@ -90,7 +98,8 @@ class Vector(Step):
             return loss / len(rows), gradient / len(rows)
 
         shifts, _ = minimise(objective, 2 * width)
-        return cls(((1 + shifts[:width]) * sharpness).tolist(), shifts[width:].tolist())
+        scales = (1 + shifts[:width]) * sharpness
+        return cls(scales.tolist(), (shifts[width:] - scales * offset).tolist())
 
     def apply(self, batch: Batch) -> Batch:
         options = options_of(batch)
@@ -102,6 +111,7 @@ class Vector(Step):
 
 def layout_obstacle(batch: OptionBatch) -> str | None:
     """A method with a bias for each slot must not learn where the data happen to keep the right answer."""
+    batch = batch.on_topic()
     counts = np.bincount(batch.labels, minlength=batch.logp.shape[1])
     if np.count_nonzero(counts) == 1:
         return (

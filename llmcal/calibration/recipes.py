@@ -1,17 +1,26 @@
 """Which steps a method stands for, fitting them on some of the folds, and choosing among methods."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import ndtri
 
 from llmcal.calibration.methods import Combined, Isotonic, Platt, Temperature, Vector
-from llmcal.calibration.probes import AnswerProbe, LabelProbe
+from llmcal.calibration.probes import AnswerProbe, LabelProbe, LabelProbeWithOther
 from llmcal.calibration.steps import NORMALIZATIONS, Step, apply_all
 from llmcal.stats.batch import FOLDS, MIN_QUESTIONS, Batch, OptionBatch, Slots
 
 # The one list of methods, the simplest first. Each step declares the rest itself.
-STEPS: list[type[Step]] = [Temperature, Platt, Vector, Combined, Isotonic, LabelProbe, AnswerProbe]
+STEPS: list[type[Step]] = [
+    Temperature,
+    Platt,
+    Vector,
+    Combined,
+    Isotonic,
+    LabelProbeWithOther,
+    LabelProbe,
+    AnswerProbe,
+]
 AUTO = "auto"
 FALSE_GAIN = 0.05  # the chance that `auto` leaves the simplest method for nothing
 ALL_FOLDS = frozenset(range(FOLDS))
@@ -106,6 +115,7 @@ class Fitter:
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
+        self.on_part: Fitter | None = None  # for the part that is not held out, once a trial has made it
         self._steps: dict[tuple[Recipe, frozenset[int]], list[Step]] = {}
         self._choices: dict[tuple[Auto, frozenset[int]], Recipe] = {}
 
@@ -120,33 +130,44 @@ class Fitter:
     def steps(self, method: Method, folds: frozenset[int] = ALL_FOLDS) -> list[Step]:
         recipe = self.recipe(method, folds)
         if (recipe, folds) not in self._steps:
-            self._steps[recipe, folds] = recipe.fit(self._within(folds))
+            self._steps[recipe, folds] = recipe.fit(self._within(folds, recipe))
         return self._steps[recipe, folds]
 
-    def out_of_fold(self, method: Method, folds: frozenset[int] = ALL_FOLDS) -> Batch:
-        """The questions of these folds, each calibrated by a fit on the others among them."""
+    def out_of_fold(self, method: Method) -> Batch:
+        """Each question calibrated by a fit on the other folds."""
+        return self.batch.with_values(self._out_of_fold(method, ALL_FOLDS).values)
+
+    def _out_of_fold(self, method: Method, folds: frozenset[int]) -> Batch:
         batch = self._within(folds)
         values = np.empty_like(batch.values)
         for fold in np.unique(batch.folds).tolist():
-            held_out = batch.folds == fold
-            values[held_out] = apply_all(self.steps(method, folds - {fold}), batch.take(held_out)).values
+            held_out = self._within(frozenset({fold}), self.recipe(method, folds - {fold}))
+            values[batch.folds == fold] = apply_all(self.steps(method, folds - {fold}), held_out).values
         return batch.with_values(values)
 
-    def _within(self, folds: frozenset[int]) -> Batch:
-        return self.batch if folds == ALL_FOLDS else self.batch.take(np.isin(self.batch.folds, list(folds)))
+    def _within(self, folds: frozenset[int], reader: Recipe | None = None) -> Batch:
+        """Hidden states are large, so they are copied only for a recipe that reads them."""
+        batch = self.batch
+        if not (reader and reader.main_step(batch).reads_states):
+            batch = replace(
+                batch, features={name: v for name, v in batch.features.items() if name != "hidden_state"}
+            )
+        return batch if folds == ALL_FOLDS else batch.take(np.isin(batch.folds, list(folds)))
 
     def _choose(self, auto: Auto, folds: frozenset[int]) -> Recipe:
         """The simplest, unless another is clearly better; then the simplest that is as good as the best."""
-        batch = self._within(folds)
+        batch = self._within(folds, Recipe("probe"))
         simplest, *others = candidates = auto.candidates(batch)
         if not others or not can_cross_fit(batch):
             return simplest
-        losses = {recipe: self.out_of_fold(recipe, folds).log_losses()[batch.once] for recipe in candidates}
+        losses = {recipe: self._out_of_fold(recipe, folds).log_losses()[batch.once] for recipe in candidates}
         clear = ndtri(1 - FALSE_GAIN / len(others))
         better = [recipe for recipe in others if _lead(losses[recipe], losses[simplest]) > clear]
         if not better:
             return simplest
         best = min(better, key=lambda recipe: losses[recipe].mean())
+        if best.main_step(batch).reads_states:  # it gains most from the labels that each fold lacked
+            return best
         return next(recipe for recipe in better if _lead(losses[best], losses[recipe]) < 1)
 
 

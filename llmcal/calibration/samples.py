@@ -18,7 +18,7 @@ FEW_OPTIONS = 32
 
 @dataclass(frozen=True)
 class Labelled:
-    """A record's answered questions, in an order and in folds that do not depend on that of its rows."""
+    """A record's answered and labelled questions, in an order and folds that its own order leaves alone."""
 
     pooled: Batch
     tasks: dict[str, Batch]
@@ -27,13 +27,16 @@ class Labelled:
 def labelled(scores: Scores, sampling_temperature: float = 1.0) -> Labelled:
     if not len(scores):
         raise LlmcalError("there are no questions")
-    answered = scores.answered
-    if unlabelled := np.sum(answered & ~scores.labelled):
+    if not scores.labelled.any():
         raise LlmcalError(
-            f"{unlabelled:,} of the {len(scores):,} questions have no label: only `predict` takes those"
+            f"the {len(scores):,} questions have no label: only `predict` takes those. `llmcal label` draws "
+            "some to label, and --answer-key gives the labels"
         )
+    answered = scores.answered & scores.labelled
     if not answered.any():
         raise LlmcalError(f"every question was set aside: {first_few(set(scores.features['set_aside']), 2)}")
+    if not (scores.labels[answered] >= 0).any():
+        raise LlmcalError("no question has one of the options as its label")
     usable = scores if answered.all() else scores.take(answered)
     whole = replace(to_batch(usable, sampling_temperature), rows=np.flatnonzero(answered))
     if (found := usable.question_keys()) is not None:

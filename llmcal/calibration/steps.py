@@ -25,6 +25,11 @@ class Step:
     # A fit of it can change which of two questions is the surer, beyond what the raw scores say.
     learns_ranking: ClassVar[bool] = False
 
+    @property
+    def reads_scores(self) -> bool:
+        """If no step of a calibrator does, new questions' options are not scored."""
+        return True
+
     @classmethod
     def suits(cls, batch: Batch) -> bool:
         """Of the steps that serve one method, the first that suits the questions is taken."""

@@ -48,7 +48,7 @@ def load_calibrator(path: PathLike) -> Calibrator:
         raise LlmcalError(
             f"{path} is not a sound calibrator: it must hold one pooled fit, or one for each task"
         )
-    if len({(bool(fit.rule), bool(fit.conformal)) for fit in calibrator.fits}) > 1:
+    if len({(fit.can_abstain, bool(fit.conformal)) for fit in calibrator.fits}) > 1:
         raise LlmcalError(f"{path} is not a sound calibrator: only some of its tasks have a rule")
     if stated_temperature != calibrator.calibration_temperature:
         raise LlmcalError(f"{path}: calibration_temperature differs from the one among its steps")
@@ -85,7 +85,11 @@ def _with_steps(fit: Fit) -> Fit:
         raise LlmcalError("a fit has no steps")
     _check_figures(fit)
     biases = getattr(steps[-1], "biases", None)
-    if biases and fit.option_names and len(biases) != len(fit.option_names):
+    if (
+        biases
+        and fit.option_names
+        and len(biases) - getattr(steps[-1], "extra_classes", 0) != len(fit.option_names)
+    ):
         raise LlmcalError(f"it has {len(fit.option_names)} option names for {len(biases)} options")
     return replace(fit, steps=steps)
 

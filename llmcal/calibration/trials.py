@@ -4,16 +4,24 @@ A threshold may be tested only on labels that did not shape the ranking. A guara
 that were tested, so steps that were fitted on a part of the questions are never refitted on all of them.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from llmcal.calibration.recipes import Fitter, Method, can_cross_fit
+from llmcal.calibration.probes import states_of
+from llmcal.calibration.recipes import ALL_FOLDS, Fitter, Method, can_cross_fit
+from llmcal.calibration.rules import Familiarity
 from llmcal.calibration.steps import Step, apply_all
 from llmcal.errors import LlmcalError
-from llmcal.stats.batch import FOLDS, QUESTION_KEY, SEED, Batch
+from llmcal.settings.for_results import Guarantee
+from llmcal.stats.batch import FOLDS, MIN_QUESTIONS, QUESTION_KEY, SEED, Batch
+from llmcal.stats.regression import share_with_twin
 
 FITTING_FOLDS = 2  # of five. The rest set the guarantees: T needs few questions, and they need many.
+# Where cross-validation is refused. docs/statistics.md gives the simulations.
+FEWEST_CROSS_VALIDATED = 90  # so that a hundred labels do, also with some repeats among them
+FEWEST_FOR_EACH_LABEL = 3
+MOST_TWINS = 0.1
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,10 @@ class Trial:
     learns_ranking: bool  # else the raw scores rank the questions, and every label can test a threshold
     judged: Batch | None  # calibrated by steps that never saw them; None if there are too few
     pilot: Batch | None = None  # other questions, out of sample, which show where a test had best start
+    guarantee: Guarantee = "exact"
+    as_chosen: Batch | None = None  # out of fold under the deployed method alone, which must pass too
+    familiarity: Familiarity | None = None
+    rejected_rows: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # by it, out of sample
 
     @property
     def typical(self) -> Batch:
@@ -41,44 +53,112 @@ class Trial:
         counts of every row take that part in: out of fold, and as the deployed steps answer it.
         """
         assert self.judged
+        once = [one.distinct() for one in (self.judged, self.as_chosen) if one]
         if self.batch.once.all():
-            return [self.judged]
+            return once
         deployed = apply_all(self.steps, self.batch)
         values = deployed.values.copy(order="K")
         place = np.zeros(self.batch.rows.max() + 1, int)
         place[self.batch.rows] = np.arange(len(self.batch))
         for part in filter(None, [self.pilot, self.judged]):
             values[place[part.rows]] = part.values
-        return [self.judged.distinct(), deployed.with_values(values), deployed]
+        return [*once, deployed.with_values(values), deployed]
 
 
-def trial(fitter: Fitter, method: Method, *, tests_threshold: bool, tests_sets: bool = False) -> Trial:
+@dataclass(frozen=True)
+class Plan:
+    """What a calibrator is to have beside its steps."""
+
+    has_threshold: bool = False
+    has_sets: bool = False
+    rejects_unfamiliar: bool = False
+    guarantee: Guarantee = "exact"
+
+
+def trial(fitter: Fitter, method: Method, plan: Plan) -> Trial:
     if obstacle := method.obstacle(fitter.batch):
         raise LlmcalError(obstacle)
-    if tests_sets or (tests_threshold and method.learns_ranking(fitter.batch)):
-        return _held_out(fitter.batch, method)
-    return _on_every_label(fitter, method)
+    # The tests of familiarity are set from labels too, so they make any ranking a learned one.
+    learns_ranking = method.learns_ranking(fitter.batch) or plan.rejects_unfamiliar
+    needs_unseen_labels = plan.has_sets or (plan.has_threshold and learns_ranking)
+    if not needs_unseen_labels:
+        found = _on_every_label(fitter, method, learns_ranking)
+    elif plan.guarantee == "exact":
+        found = _held_out(fitter, method, learns_ranking)
+    else:
+        found = _cross_validated(fitter, method, learns_ranking)
+    return _with_familiarity(found) if plan.rejects_unfamiliar else found
 
 
-def _on_every_label(fitter: Fitter, method: Method) -> Trial:
+def _on_every_label(fitter: Fitter, method: Method, learns_ranking: bool) -> Trial:
     """Every label fits the steps. The figures come from five other fits, each on four of the folds."""
-    batch = fitter.batch
-    judged = fitter.out_of_fold(method) if can_cross_fit(batch) else None
-    return Trial(batch, fitter.steps(method), batch, method.learns_ranking(batch), judged)
+    judged = fitter.out_of_fold(method) if can_cross_fit(fitter.batch) else None
+    return Trial(fitter.batch, fitter.steps(method), fitter.batch, learns_ranking, judged)
 
 
-def _held_out(batch: Batch, method: Method) -> Trial:
+def _held_out(fitter: Fitter, method: Method, learns_ranking: bool) -> Trial:
     """Two folds choose the method and fit it. The other three are only ever tested on."""
+    batch = fitter.batch
     is_fitting = batch.folds < FITTING_FOLDS
     if is_fitting.all() or not is_fitting.any():
         raise LlmcalError(f"{len(batch)} questions are too few to set some apart for a guarantee")
-    fitting, held_out = _refolded(batch.take(is_fitting)), batch.take(~is_fitting)
-    fitter = Fitter(fitting)
-    if obstacle := method.obstacle(fitting):
-        raise LlmcalError(f"among the {len(fitting)} questions that are not held out, {obstacle}")
-    steps = fitter.steps(method)
-    pilot = fitter.out_of_fold(fitter.recipe(method)) if can_cross_fit(fitting) else None
-    return Trial(batch, steps, fitting, method.learns_ranking(batch), apply_all(steps, held_out), pilot)
+    fitter.on_part = inner = fitter.on_part or Fitter(_refolded(batch.take(is_fitting)))
+    if obstacle := method.obstacle(inner.batch):
+        raise LlmcalError(f"among the {len(inner.batch)} questions that are not held out, {obstacle}")
+    steps = inner.steps(method)
+    pilot = inner.out_of_fold(inner.recipe(method)) if can_cross_fit(inner.batch) else None
+    return Trial(batch, steps, inner.batch, learns_ranking, apply_all(steps, batch.take(~is_fitting)), pilot)
+
+
+def _cross_validated(fitter: Fitter, method: Method, learns_ranking: bool) -> Trial:
+    """Every label fits the steps, and tests the threshold as the fit on the other four folds ranks it.
+
+    This is approximate. The threshold carries over only if the fit on all five folds is much like those on
+    four (Bayle, Bayle, Janson and Mackey 2020), so it is refused where there is reason to doubt that.
+    """
+    if reason := _reason_to_doubt(fitter, method):
+        raise LlmcalError(
+            f"a cross-validated guarantee cannot be trusted here: {reason}. Use --guarantee exact"
+        )
+    found = replace(_on_every_label(fitter, method, learns_ranking), guarantee="cross-validated")
+    # Where auto's choice is unstable, the folds may have tested a better method than the one that is
+    # deployed.
+    chosen = fitter.recipe(method)
+    is_stable = all(
+        fitter.recipe(method, ALL_FOLDS - {fold}) == chosen for fold in set(fitter.batch.folds.tolist())
+    )
+    return found if is_stable else replace(found, as_chosen=fitter.out_of_fold(chosen))
+
+
+def _reason_to_doubt(fitter: Fitter, method: Method) -> str | None:
+    batch = fitter.batch.distinct()
+    if len(batch) < FEWEST_CROSS_VALIDATED or not can_cross_fit(batch):
+        return f"it takes about 100 distinct labelled questions, and there are {len(batch)}"
+    chosen = fitter.recipe(method)
+    classes = batch.values.shape[-1]
+    if chosen.main_step(batch).by_slot and len(batch) < FEWEST_FOR_EACH_LABEL * classes:
+        return (
+            f"{len(batch)} questions are fewer than {FEWEST_FOR_EACH_LABEL} for each of the {classes} labels"
+        )
+    if "hidden_state" in batch.features and (share := share_with_twin(states_of(batch))) > MOST_TWINS:
+        return (
+            f"{share:.0%} of the questions have a near-duplicate among the others, which gives their labels "
+            "away. Held-out labels are flattered by those too, so keep one of each, unless new questions "
+            "repeat them"
+        )
+    return None
+
+
+def _with_familiarity(found: Trial) -> Trial:
+    """Its cut-offs come from the out-of-fold values of the questions that fitted the steps."""
+    out_of_fold = found.pilot if len(found.fitting) < len(found.batch) else found.judged
+    if not out_of_fold or not can_cross_fit(out_of_fold.on_topic()):
+        raise LlmcalError(f"--reject-unfamiliar needs {MIN_QUESTIONS} questions or more to fit on")
+    rule, is_rejected = Familiarity.fit(out_of_fold)
+    rejected = out_of_fold.rows[is_rejected]
+    if found.judged and found.judged is not out_of_fold:
+        rejected = np.append(rejected, found.judged.rows[rule.rejects(found.judged)])
+    return replace(found, familiarity=rule, rejected_rows=rejected)
 
 
 def _refolded(batch: Batch) -> Batch:

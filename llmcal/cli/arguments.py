@@ -134,6 +134,17 @@ def parser() -> ArgumentParser:
     add("--out", metavar="DIR", help=REPORT_OUT)
     figures(add)
 
+    example = "runs/pile --n 100 --out sheet.csv"
+    add = command("label", "draw rows to label, onto a sheet", example, for_results.LabelSettings)
+    add(
+        "sources",
+        metavar="SOURCE",
+        nargs="+",
+        help="a file of questions, scores, a table, or the service's logs",
+    )
+    add("--n", type=int, required=True, help="how many rows to add; 0 only says where things stand")
+    add("--out", metavar="SHEET.csv", required=True, help="or .xlsx; the same command adds to it")
+
     example = "runs/smol --max-error 0.1 --out calibrator.json"
     add = command("fit", "fit a calibrator to deploy", example, for_results.FitSettings)
     add("sources", metavar="SOURCE", nargs="+", help=SOURCE)

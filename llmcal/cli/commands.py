@@ -74,6 +74,10 @@ def compare(source: str, out: str | None = None, figures: str = "png", **flags: 
     _show(result, comparison(result.content), out, figures)
 
 
+def label(sources: list[str], **flags: Any) -> None:
+    _say(str(llmcal.label(sources, **flags)))
+
+
 def fit(sources: list[str], out: str, **flags: Any) -> None:
     from llmcal.report.deployment import describe
 
@@ -136,7 +140,8 @@ def _show(result: "llmcal.Report", printed: str, out: str | None, figures: str =
     if out:
         result.write(out, figures=figures)
         _say(
-            f"\nWrote {Path(out, 'report.html')}\n  and beside it report.json, .csv, .md and .tex, and plots/"
+            f"\nWrote {Path(out, 'report.html')}\n  and beside it report.json, .csv, .md and .tex, "
+            "suspect_labels.csv and plots/"
         )
     else:
         _say("\nAdd --out DIR to write report.html, report.json and the plots.")
@@ -152,5 +157,5 @@ def _run_folder(sources: list[str]) -> str | None:
 
 def _check_out(out: str | None, inputs: list[str]) -> None:
     if out:
-        keep_inputs([Path(out, name) for name in ("report.csv", "report.json")], inputs)
+        keep_inputs([Path(out, name) for name in ("report.csv", "report.json", "suspect_labels.csv")], inputs)
         check_writable(Path(out, "report.json"))

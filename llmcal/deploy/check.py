@@ -15,12 +15,12 @@ from llmcal.deploy.predict import answers_to, asks_a_model
 from llmcal.errors import LlmcalError, flag, warn
 from llmcal.importers.sources import Source, paths_among
 from llmcal.labels.keys import CORRECT, LABEL, Key, Labels, read_keys
-from llmcal.labels.marking import Marker, option_texts
+from llmcal.labels.marking import Marker, name_skipped, option_texts
 from llmcal.questions.layout import ANSWER
 from llmcal.record.answers import CALIBRATOR_COLUMN, Answers, joined
 from llmcal.record.features import OTHER, UNLABELLED
 from llmcal.record.files import PathLike, check_writable, keep_inputs
-from llmcal.record.scores import Kind
+from llmcal.record.scores import Kind, repeat_keys
 from llmcal.report.checked import FORMAT_VERSION, Check, Drift, Promise, Status
 from llmcal.settings.flag import changed, without_effect
 from llmcal.settings.for_results import CheckSettings, IncludedTemperature, TableColumns
@@ -51,10 +51,15 @@ def check(
         keep_inputs([Path(out, "check.json")], paths_among([calibrator, *sources]))
         check_writable(Path(out, "check.json"))
     fitted, keys = as_calibrator(calibrator), read_keys(settings)
+    if chosen := [key.path for key in keys if key.is_chosen]:
+        raise LlmcalError(
+            f"the rows of {chosen[0]} were chosen for a fit, and are no random sample: draw them without "
+            "--max-error"
+        )
     if keys:
         without_effect([name for name in LABEL_FLAGS if settings.get(name)], "with --answer-key")
     prompt = next(iter(fitted.prompts_for(None)), None)
-    marker = Marker(settings, prompt, fitted.run.columns.get("answer_format"), takes_unknown=True)
+    marker = Marker(settings, prompt, fitted.run.columns, takes_unknown=True)
     traffic, in_keys, marked = NewTraffic(fitted), [], []
     for answers, table in _parts(fitted, sources, model, tokenizer, settings):
         traffic.add(answers)
@@ -162,11 +167,12 @@ def _in_keys(answers: Answers, keys: list[Key]) -> np.ndarray:
 
 def _by_keys(answers: Answers, keys: list[Key], marker: Marker) -> list[Answers]:
     """An answer that stands in two keys, or in two logs, has one id and so counts as one question."""
-    labels = [key.for_rows(list(answers.tasks), key.places(answers.tasks, answers.ids)) for key in keys]
-    answers = replace(
-        answers, question_keys=answers.ids if answers.question_keys is None else answers.question_keys
-    )
-    return [_marked(answers, one, marker) for one in labels]
+    labels = [
+        key.for_rows(list(answers.tasks), key.places(answers.tasks, answers.ids, answers.questions))
+        for key in keys
+    ]
+    marked = joined([_marked(answers, one, marker) for one in labels])
+    return [replace(marked, question_keys=repeat_keys(marked.tasks, marked.ids, marked.question_keys))]
 
 
 def _label_column(table: Table, calibrator: Calibrator, settings: CheckSettings) -> Labels | None:
@@ -199,4 +205,14 @@ def _marked(answers: Answers, labels: Labels | None, marker: Marker) -> Answers:
         # Right or wrong does not say which option is right, so it cannot show whether a set holds that.
         answers = replace(answers, answers=np.zeros(len(answers), int), answer_sets=None)
         slots = np.where(correct == UNLABELLED, UNLABELLED, 1 - correct)
+    if (
+        labels
+        and labels.key
+        and labels.key.is_sheet
+        and any(skipped := labels.lined_up(labels.key.skipped, False))
+    ):
+        name_skipped(labels, np.array(skipped))
+        # Its confidence is left out, so that the row counts as an error and leaves the ECE alone.
+        answers = replace(answers, confidence=np.where(skipped, np.nan, answers.confidence))
+        slots = np.where(skipped, OTHER, slots)
     return replace(answers, labels=slots).take(slots != UNLABELLED)

@@ -8,6 +8,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from llmcal.calibration.calibrator import Calibrator
+from llmcal.calibration.rules import UNFAMILIAR
 from llmcal.calibration.stored import as_calibrator
 from llmcal.deploy.answer_files import holds_answers
 from llmcal.deploy.new_questions import read_new_questions
@@ -70,7 +71,7 @@ def answers_to(
         answers = _to_questions(calibrator, source, model, tokenizer, settings, journal)
     else:
         answers = _to_scores(calibrator, source, settings)
-    if (marked := answers.problems.astype(bool)).any():
+    if (marked := answers.problems.astype(bool) & (answers.problems != UNFAMILIAR)).any():
         outcome = "and abstain" if answers.abstain is not None else "and are not to be trusted"
         warn(
             f"{marked.sum():,} question(s) are marked in the column `problem`, {outcome} (ids "

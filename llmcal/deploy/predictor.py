@@ -13,6 +13,7 @@ import numpy as np
 from llmcal.adapters.contract import Adapter
 from llmcal.adapters.opening import open_adapter, traits_of
 from llmcal.calibration.calibrator import Calibrator
+from llmcal.calibration.rules import UNFAMILIAR
 from llmcal.calibration.stored import as_calibrator
 from llmcal.deploy.new_questions import Asked, as_tasks, new_question, prompt_for
 from llmcal.errors import LlmcalError, warn
@@ -74,7 +75,7 @@ class Predictor:
         ).row(0)
         if not answer.has_answer and answer.problem != UNREADABLE:
             raise LlmcalError(f"cannot ask this question: {answer.problem}")
-        if answer.problem:
+        if answer.problem and answer.problem != UNFAMILIAR:
             warn(f"this answer is not to be trusted: {answer.problem}")
         return answer
 

@@ -8,7 +8,7 @@ import numpy as np
 from llmcal.calibration.recipes import Fitter, Recipe, can_cross_fit
 from llmcal.calibration.samples import labelled
 from llmcal.calibration.steps import options_of
-from llmcal.record.features import SIGNAL
+from llmcal.record.features import OTHER, SIGNAL
 from llmcal.record.prompts import option_name
 from llmcal.record.scores import SAMPLING_GRID, Kind, Scores
 from llmcal.report.schema import (
@@ -27,14 +27,23 @@ from llmcal.stats.intervals import auroc_interval, wilson
 from llmcal.stats.metrics import headline
 from llmcal.stats.temperature import Likelihood, fit_temperature
 
-WRONG_ANSWERS_SHOWN, CONFUSIONS_SHOWN = 5, 10
+WRONG_ANSWERS_SHOWN, CONFUSIONS_SHOWN, SUSPECTS_SHOWN = 5, 10, 100
 
 
 def wrong_answers(scores: Scores, batch: Batch) -> list[WrongAnswer]:
     """`scores` is the whole record, into which the batch's rows point."""
+    return _listed(scores, batch, -batch.confidence, WRONG_ANSWERS_SHOWN)
+
+
+def suspects(scores: Scores, out_of_fold: Batch) -> list[WrongAnswer]:
+    """The rows whose label is least likely, under a fit that never saw it."""
+    return _listed(scores, out_of_fold, -out_of_fold.log_losses(), SUSPECTS_SHOWN)
+
+
+def _listed(scores: Scores, batch: Batch, order: np.ndarray, most: int) -> list[WrongAnswer]:
     wrong = np.flatnonzero(~batch.correct)
     shown: list[WrongAnswer] = []
-    for i in wrong[np.argsort(-batch.confidence[wrong], kind="stable")[:WRONG_ANSWERS_SHOWN]]:
+    for i in wrong[np.argsort(order[wrong], kind="stable")[:most]]:
         row = batch.rows[i]
         texts = {
             name: scores.features[name][row]
@@ -42,10 +51,11 @@ def wrong_answers(scores: Scores, batch: Batch) -> list[WrongAnswer]:
             if name in scores.features
         }
         if scores.kind is Kind.OPTIONS:
-            options = texts.get("options")
+            names = dict(enumerate(texts.get("options") or ())) | {
+                OTHER: scores.run.columns.get("other_label", "other")
+            }
             given, right = (
-                options[slot] if options else option_name(slot)
-                for slot in (batch.answers[i], batch.labels[i])
+                names.get(slot) or option_name(slot) for slot in (batch.answers[i], batch.labels[i])
             )
         else:
             given, right = texts.get("answer"), (texts.get("accepted") or [None])[0]

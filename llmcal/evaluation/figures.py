@@ -4,20 +4,12 @@ from typing import Any, cast
 
 import numpy as np
 
-from llmcal.calibration import recipes
-from llmcal.calibration.guarantees import Evidence
-from llmcal.calibration.recipes import Fitter
-from llmcal.calibration.steps import NORMALIZATIONS, apply_all
-from llmcal.calibration.trials import trial
-from llmcal.errors import LlmcalError
-from llmcal.report.schema import Decision, Gain, Method, Share, Stage
+from llmcal.report.schema import Gain, Method, Stage
 from llmcal.stats import metrics
 from llmcal.stats.batch import Batch
 from llmcal.stats.intervals import auroc_interval, ece_floor, ece_interval, holding, mean_interval
 
 HISTOGRAM_BINS = 20
-TARGETS = (0.05, 0.1, 0.2)  # of the error among the answers
-DELTA = 0.05
 
 
 def stage(batch: Batch, bins: int, binning: str) -> Stage:
@@ -85,35 +77,3 @@ def method(before: Batch, after: Batch, changes_answer: bool, bins: int, binning
         "auroc": metrics.auroc(after.confidence, after.correct),
     }
     return cast(Method, metrics.headline(after, bins, binning) | extras)
-
-
-def decision(fitter: Fitter, chosen: recipes.Method, asked: int) -> Decision | None:
-    """What `fit --max-error` would certify, beside the best threshold in hindsight.
-
-    `asked` counts the questions that were set aside too. None if too few can be held out.
-    """
-    try:
-        evidence = Evidence(trial(fitter, chosen, tests_threshold=True))
-    except LlmcalError:
-        return None
-    if evidence.trial.learns_ranking:
-        ranked = fitter.out_of_fold(chosen)
-        ranks = ranked.confidence
-    else:
-        ranked = apply_all(NORMALIZATIONS[chosen.normalize], fitter.batch)
-        ranks = ranked.log_odds()
-    scale = len(ranked) / asked
-    every_share, every_risk = metrics.risk_coverage(ranks, ~ranked.correct, len(ranks))
-    shares: list[Share] = [
-        {
-            "max_error": target,
-            "guaranteed": scale * evidence.certify(target, DELTA).answered / evidence.n,
-            "hindsight": scale * float(np.max(every_share[every_risk <= target], initial=0)),
-        }
-        for target in TARGETS
-    ]
-    coverage, risk = metrics.risk_coverage(ranks, ~ranked.correct)
-    return {
-        "curve": {"coverage": (scale * coverage).round(4).tolist(), "risk": risk.round(4).tolist()},
-        "shares": shares,
-    }

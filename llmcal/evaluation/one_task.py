@@ -6,11 +6,12 @@ from typing import Any, cast
 
 import numpy as np
 
+from llmcal.calibration.drawn import Pool, labels_used
 from llmcal.calibration.methods import temperature_notes
 from llmcal.calibration.recipes import AUTO, Fitter, Method, Recipe, can_cross_fit, method_for, method_names
 from llmcal.calibration.steps import NORMALIZATIONS, apply_all
-from llmcal.evaluation import details, figures, verdicts
-from llmcal.evaluation.figures import decision
+from llmcal.evaluation import details, figures, recommending, verdicts
+from llmcal.evaluation.estimates import estimates
 from llmcal.record.health import inspect
 from llmcal.record.scores import Scores
 from llmcal.report.schema import Figures, Outcome, Settings
@@ -26,9 +27,11 @@ Tick = Callable[[float], object]  # told of each share of the work that is done
 
 class TaskEvaluation:
     def __init__(self, record: Scores, rows: np.ndarray, raw: Batch, settings: Settings) -> None:
-        """`rows` of the record are this task's, with those that were set aside. `raw` has the others."""
+        """`rows` of the record are this task's, with any unlabelled or set aside. `raw` has the others."""
         self.record, self.raw, self.settings = record, raw, settings
-        self.scores = record if len(rows) == len(record) else record.take(rows)
+        self.pool = Pool(record if len(rows) == len(record) else record.take(rows), settings["normalize"])
+        whole = self.pool.scores
+        self.scores = whole if whole.labelled.all() else whole.take(whole.labelled)
         self.batch = apply_all(NORMALIZATIONS[settings["normalize"]], raw)
         self.has_options = isinstance(raw, OptionBatch)
         self._binning = settings["bins"], settings["binning"]
@@ -68,6 +71,12 @@ class TaskEvaluation:
         content |= self._methods(content, stands_for_run, tick)
         content |= self._sampling() | self._details()
         tick(0.25)
+        estimated, withheld = estimates(self.pool)
+        content |= {"estimates": estimated} if estimated else {}
+        content["warnings"] += withheld
+        content["notes"] += labels_used(self.pool.scores)
+        if others := int(np.sum(batch.labels < 0)):
+            content["notes"].append(f"{others:,} row(s) fit no label, and any answer to them counts as wrong")
         if repeats := len(batch) - len(distinct):
             content["repeats"] = repeats
             content["notes"].append(
@@ -119,15 +128,51 @@ class TaskEvaluation:
             lifts = vector["accuracy"] > content["accuracy_interval"][1]
             found["favours_options"] = bool(lifts and vector["nll"] < content["after"]["nll"])
         to_use = self._method_to_use(names, found.get("favours_options", False))
-        if to_use != "temperature":
-            after = self.fitter.out_of_fold(self._method(to_use))
-            stage = figures.stage(after, *self._binning)
-            found["corrected"] = {"method": to_use, "accuracy": float(after.correct.mean()), "figures": stage}
         if stands_for_run:
-            shown = [name for name in names if name in (self.plainest, to_use) or self._may_be_advised(name)]
-            decisions = {name: decision(self.fitter, self._method(name), len(self.scores)) for name in shown}
-            found["decisions"] = {name: shares for name, shares in decisions.items() if shares}
-        return found
+            return found | self._recommendation(to_use, names)
+        return found | self.corrected(
+            to_use, None if to_use == "temperature" else self.fitter.out_of_fold(self._method(to_use))
+        )
+
+    def _recommendation(self, to_use: str, names: list[str]) -> dict[str, Any]:
+        """Every figure of the recommended calibrator comes from the trial that `fit` will make of it."""
+        shown = [name for name in names if name in (self.plainest, to_use) or self._may_be_advised(name)]
+        has_states = to_use == AUTO and "probe" in names
+        trials, decisions = {}, {}
+        for name in () if self.pool.bias else shown:
+            if tried := recommending.tested(self.fitter, name, self.pool, has_states and name == to_use):
+                trials[name], decisions[name] = (
+                    tried,
+                    recommending.decision(self.fitter, name, tried, self.pool),
+                )
+        settings = recommending.settings_for(to_use, trials.get(to_use), decisions.get(to_use))
+        out_of_fold = self.fitter.out_of_fold(self._method(to_use))
+        judged = trials[to_use].judged if "max_error" in settings else out_of_fold
+        found = {
+            "decisions": decisions,
+            "recommended": settings,
+            "suspects": details.suspects(self.record, out_of_fold),
+        }
+        return found | self.corrected(to_use, None if to_use == "temperature" else judged)
+
+    def corrected(self, method: str, after: Batch | None) -> dict[str, Any]:
+        if not after:
+            return {}
+        found = {
+            "method": method,
+            "accuracy": float(after.correct.mean()),
+            "figures": figures.stage(after, *self._binning),
+        }
+        if len(after) < len(self.batch):
+            found["before"] = figures.stage(self.batch.at_rows(after.rows), *self._binning)
+        return {"corrected": found | self._by_label(after)}
+
+    def _by_label(self, batch: Batch) -> dict[str, Any]:
+        names = self.scores.option_names
+        if not self.has_options or not names or all(len(name) == 1 and name.isalpha() for name in names):
+            return {}
+        batch = batch.on_topic()
+        return {"labels": details.label_errors(batch, names), "confusions": details.confusions(batch, names)}
 
     def _method_to_use(self, names: list[str], favours_options: bool) -> str:
         if AUTO in names:
@@ -166,10 +211,9 @@ class TaskEvaluation:
         if not isinstance(self.raw, OptionBatch):
             return {"sampling": None}
         stored = "tempered_logprobs" in self.record.features or "votes" in self.record.features
-        in_order = self.record.take(self.raw.rows) if stored else self.scores
-        found: dict[str, Any] = {
-            "sampling": details.under_sampling(in_order, self.raw, self.settings["votes"])
-        }
+        raw = self.raw.on_topic()
+        in_order = self.record.take(raw.rows) if stored else self.scores
+        found: dict[str, Any] = {"sampling": details.under_sampling(in_order, raw, self.settings["votes"])}
         if votes := details.real_votes(in_order):
             found["votes"] = votes
         return found
@@ -183,10 +227,4 @@ class TaskEvaluation:
         asked_for_logits = all(not p or "logits" in p.asking.confidence for p in self.scores.prompts.values())
         if signals := details.signals(self.batch, self.has_options and asked_for_logits, *self._binning):
             found["signals"] = signals
-        names = self.scores.option_names
-        if self.has_options and names and not all(len(name) == 1 and name.isalpha() for name in names):
-            found |= {
-                "labels": details.label_errors(self.batch, names),
-                "confusions": details.confusions(self.batch, names),
-            }
-        return found
+        return found | self._by_label(self.batch)

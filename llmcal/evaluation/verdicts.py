@@ -52,7 +52,7 @@ def baseline(batch: Batch, names: Sequence[str] | None = None) -> Baseline | Non
     if not isinstance(batch, OptionBatch):
         return None
     guessing = float(np.mean(1 / batch.present.sum(axis=1)))
-    shares = np.bincount(batch.labels) / len(batch)
+    shares = np.bincount(batch.on_topic().labels, minlength=1) / len(batch)
     label = int(shares.argmax())
     # Where the model does not see the order, as in TruthfulQA's cloze form, a common place is only layout.
     if batch.slots is Slots.NOTHING or shares[label] == 1 or shares[label] <= guessing:

@@ -7,13 +7,16 @@ import numpy as np
 from scipy.special import ndtri
 from tqdm import tqdm
 
+from llmcal.calibration.drawn import Pool, usable_labels
 from llmcal.calibration.samples import labelled
 from llmcal.calibration.steps import options_of
 from llmcal.errors import LlmcalError, first_few
 from llmcal.evaluation import verdicts
+from llmcal.evaluation.estimates import estimates
 from llmcal.evaluation.one_task import TaskEvaluation
 from llmcal.evaluation.verdicts import ALPHA
 from llmcal.record.scores import Scores
+from llmcal.report.advice import needs_t_per_task
 from llmcal.report.schema import Figures, Harm, Run, Settings, Transfer
 from llmcal.stats.batch import Batch
 from llmcal.stats.intervals import mean_interval
@@ -29,7 +32,12 @@ class RunEvaluation:
     def __init__(self, scores: Scores, settings: Settings) -> None:
         if len(scores.prompts) > MAX_TASKS:
             raise LlmcalError(f"{len(scores.prompts):,} tasks are over a report's limit of {MAX_TASKS}")
-        self.scores = scores
+        self.scores = scores = usable_labels(scores)
+        if (sheet := Pool(scores).sheet) and sheet.max_error:
+            raise LlmcalError(
+                f"these rows were chosen for --max-error {sheet.max_error:g}, so their accuracy is not the "
+                "pool's. `llmcal fit` takes them with that flag. For a report, draw a random sheet"
+            )
         batches, rows = labelled(scores), scores.task_rows()
         several = len(batches.tasks) > 1
         self.tasks: dict[str, TaskEvaluation] = {}
@@ -48,8 +56,13 @@ class RunEvaluation:
             else:
                 self.pooled = TaskEvaluation(scores, np.arange(len(scores)), batches.pooled, settings)
                 (pooled,) = _judged([self.pooled.figures(True, _ticking(bar, len(batches.pooled)))])
-                pooled["warnings"] = []  # they stand with their tasks
-        if lost := [name for name in scores.prompts if name not in self.tasks]:
+                # The others stand with their tasks.
+                pooled["warnings"] = estimates(self.pooled.pool)[1]
+        if lost := [
+            name
+            for name in scores.prompts
+            if name not in self.tasks and name in scores.tasks[scores.labelled]
+        ]:
             pooled["warnings"].append(f"every question of {first_few(lost)} was set aside")
         self.content: Run = {
             "tasks": figures,
@@ -57,8 +70,24 @@ class RunEvaluation:
             "transfer": self._transfer(figures),
             "provenance": {name: asdict(facts) for name, facts in scores.provenance.items()},
         }
+        self._recommend_per_task(pooled)
         if scores.run.stopped:
             self.content["stopped"] = scores.run.stopped
+
+    def _recommend_per_task(self, pooled: Figures) -> None:
+        """Where that is clearly better than one T. A promised share is of one fit, and so keeps to that."""
+        if pooled.get("recommended") != {} or not needs_t_per_task(self.content) or not self.pooled.scaled:
+            return
+        scaled = [task.scaled for task in self.tasks.values()]
+        if not all(scaled):
+            return
+        values, place = self.pooled.scaled.values.copy(), np.argsort(self.pooled.scaled.rows)
+        for one in filter(None, scaled):
+            values[place[np.searchsorted(self.pooled.scaled.rows, one.rows, sorter=place)]] = one.values
+        pooled["recommended"] = {"per_task": True}
+        pooled["corrected"] = self.pooled.corrected("temperature", self.pooled.scaled.with_values(values))[
+            "corrected"
+        ]
 
     def _transfer(self, figures: dict[str, Figures]) -> Transfer | None:
         scaled = {name: task.scaled for name, task in self.tasks.items() if task.scaled}
@@ -123,7 +152,7 @@ def _changes(batch: Batch, sharpness: np.ndarray) -> np.ndarray:
     """(2, tasks): the mean change in this task's NLL under each sharpness, and its standard error."""
     from scipy.interpolate import CubicSpline
 
-    likelihood, before = Likelihood.of(options_of(batch)), batch.log_losses()
+    likelihood, before = Likelihood.of(options_of(batch)), batch.on_topic().log_losses()
     exact = len(np.unique(sharpness)) <= EXACT_UP_TO
     knots = np.unique(sharpness) if exact else np.geomspace(sharpness.min(), sharpness.max(), EXACT_UP_TO)
     values = []

@@ -39,6 +39,11 @@ class PredictionTable:
     has_ids: bool
     unused: list[str]  # the keys of its other columns
 
+    @property
+    def questions(self) -> list[str] | None:
+        column = self.table.find(None, (("question",), ("text",)))
+        return written_texts(self.table, column) if column else None
+
     def own_labels(self) -> Labels | None:
         if not self.score_columns:
             return confidence_table.own_labels(self.table, self.settings, self.predicted)

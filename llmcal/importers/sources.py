@@ -64,6 +64,10 @@ def labelled_scores(source: Source, settings: SourceSettings) -> Scores:
     if isinstance(found, PredictionTable):
         in_key = [any(labels.texts[row] for labels in matched) for row in range(len(scores))] if keys else []
         scores = scores if keys and all(in_key) else _with_own_labels(found, bool(keys), in_key)
+    else:
+        in_key = [False] * len(scores)
+    if any(key.is_sheet for key in keys) and (scores.labelled | in_key).all():
+        scores = scores.without_labels()  # a sheet of rows that all have labels is there to replace those
     for labels in matched:
         scores = with_labels(scores, labels, settings)
     scores = found.finished(scores) if isinstance(found, PredictionTable) else scores
@@ -93,8 +97,7 @@ def pooled_scores(sources: Sequence[Source], settings: SourceSettings) -> Scores
         ]
         labels = key.for_rows([task for part in parts for task in part.tasks], places)
         for index, (part, end) in enumerate(zip(parts, ends, strict=True)):
-            if any((own := replace(labels, places=places[end - len(part) : end])).texts):
-                parts[index] = with_labels(part, own, settings)
+            parts[index] = with_labels(part, replace(labels, places=places[end - len(part) : end]), settings)
     pairs = zip(found, parts, strict=True)
     return pool([part if isinstance(one, Scores) else one.finished(part) for one, part in pairs])
 
@@ -139,7 +142,7 @@ def read_source(
         found = read_predictions(path, settings, keys, remembered or {})
     except NoHeaderError as error:
         advice = "add --model" if keys is None else "run `llmcal score` on them first"
-        raise LlmcalError(f"{error}. If these are questions, {advice}") from error
+        raise NoHeaderError(f"{error}. If these are questions, {advice}") from error
     if keys is not None and found.table.column([CALIBRATOR_COLUMN]):
         warn(f"{path} is calibrated already. To judge its calibrator as it is, use `llmcal check`")
     return found
@@ -164,13 +167,13 @@ def load_runs(sources: Sequence[PathLike], settings: SourceSettings) -> dict[str
 
 def _places(key: Key, found: Scores | PredictionTable, needs_labels: bool = True) -> list[int | None]:
     if isinstance(found, Scores):
-        return key.places(found.tasks, found.ids)
-    if needs_labels and not found.has_ids and not found.settings["id_column"]:
+        return key.places(found.tasks, found.ids, found.questions)
+    if needs_labels and not key.is_sheet and not found.has_ids and not found.settings["id_column"]:
         raise LlmcalError(
             f"--answer-key matches rows by id, and {found.table.path} has no id column: pass --id-column "
             "NAME, or --id-column none to number its rows from 0"
         )
-    return key.places(found.scores.tasks, found.scores.ids)
+    return key.places(found.scores.tasks, found.scores.ids, found.questions)
 
 
 def _with_own_labels(found: PredictionTable, has_key: bool, in_key: list[bool]) -> Scores:

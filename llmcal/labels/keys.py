@@ -1,14 +1,19 @@
 """Labels as people wrote them, and answer keys: tables of `id` and `label` for rows kept elsewhere."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from llmcal.errors import LlmcalError, first_few, warn
+from llmcal.labels.sheets import DRAWN, Draw, is_same_text
 from llmcal.record.files import PathLike
 from llmcal.settings.for_results import KeyFlag
+from llmcal.tabular.cells import whole
 from llmcal.tabular.reading import read_table
 from llmcal.tabular.table import Table
 from llmcal.tabular.writing import written_texts
@@ -30,6 +35,7 @@ class Labels:
     column: str
     are_marks: bool  # they say right or wrong, and do not give the right answer
     places: Sequence[int | None]  # for each row, where its label stands in the table
+    key: "Key | None" = None
 
     @classmethod
     def beside(cls, table: Table, column: str, are_marks: bool = False) -> "Labels":
@@ -51,31 +57,74 @@ class Labels:
 
 
 class Key:
-    def __init__(self, path: PathLike) -> None:
+    def __init__(self, path: PathLike, may_be_blank: bool = False) -> None:
         table = read_table(
             path, lambda keys: not set(keys).isdisjoint(sum(ID, ())), "the columns id and label"
         )
         id_column = table.find(None, ID)
-        column = table.find(None, (LABEL[0], (*LABEL[1], "answer"), ("correct", "is_correct")))
+        found = [
+            table.column(names) for names in (LABEL[0], (*LABEL[1], "answer"), ("correct", "is_correct"))
+        ]
+        columns = [key for key in found if key]
+        column = next((key for key in columns if any(table.texts(key))), columns[0] if columns else None)
         if not id_column or not column:
             raise LlmcalError(f"{path} needs the columns id and label; it has {table.listing}")
         self.path, self.table = table.path, table
         self.labels = Labels.beside(table, column, are_marks=column in sum(CORRECT, ()))
-        self.names_tasks = bool(table.column(["task"]))
+        self.is_sheet, self.names_tasks = bool(table.column([DRAWN])), bool(table.column(["task"]))
+        self.draws = [Draw.read(text) for text in table.texts(DRAWN)] if self.is_sheet else []
+        table.flag(
+            np.array([draw is None for draw in self.draws]), f"its {DRAWN} was changed: put it back as it was"
+        )
         tasks = written_texts(table, "task") if self.names_tasks else [""] * len(table)
-        texts = self.labels.texts
+        texts, self._ids = self.labels.texts, written_texts(table, id_column)
+        self._questions = table.texts("question") if self.is_sheet and table.column(["question"]) else None
         self._places: dict[tuple[str, str], int] = {}
-        for place, key in enumerate(zip(tasks, written_texts(table, id_column), strict=True)):
-            if texts[self._places.setdefault(key, place)] != texts[place]:
-                table.problems.append((table.numbers[place], f"the id {key[1]} has two different labels"))
+        self._other_text: set[int] = set()  # places whose id was found beside another question
+        for place, (task, name) in enumerate(zip(tasks, self._ids, strict=True)):
+            if texts[self._places.setdefault((task, self._spelt(name)), place)] != texts[place]:
+                table.problems.append((table.numbers[place], f"the id {name} has two different labels"))
         table.refuse_problems()
-        if not any(texts):
+        if not may_be_blank and not any(texts):
             raise LlmcalError(f"{path} holds no label yet: fill in its column {table.names[column]}")
+        if not may_be_blank and self.deleted:
+            raise LlmcalError(
+                f"{path} lacks draw {first_few(self.deleted)}. Leaving out hard rows would flatter the "
+                "model: the same `llmcal label` puts them back"
+            )
 
-    def places(self, tasks: Iterable[str], ids: Iterable[object]) -> list[int | None]:
-        """Where each of these rows stands in the key."""
+    @property
+    def deleted(self) -> list[int]:
+        """The numbers of a sheet's draws that are gone, though a later one has a label."""
+        return sorted(set(range(1, self._last_filled)) - {draw.number for draw in self.draws if draw})
+
+    @property
+    def is_chosen(self) -> bool:
+        return any(draw and draw.max_error for draw in self.draws)
+
+    @cached_property
+    def skipped(self) -> list[bool]:
+        """For each of its rows: it is blank, though one that was drawn later is filled."""
+        pairs = zip(self.draws, self.labels.texts, strict=False)
+        return [not text and bool(draw and draw.number < self._last_filled) for draw, text in pairs]
+
+    def places(
+        self, tasks: Iterable[str], ids: Iterable[object], questions: Iterable[str | None] | None = None
+    ) -> list[int | None]:
+        """Where each of these rows stands in the key. A sheet's row must have the same text too."""
         pairs = zip(tasks, ids, strict=True)
-        return [self._places.get((task if self.names_tasks else "", str(name))) for task, name in pairs]
+        found = [
+            self._places.get((task if self.names_tasks else "", self._spelt(name))) for task, name in pairs
+        ]
+        for row, text in enumerate(questions) if questions is not None and self._questions else ():
+            if (
+                (place := found[row]) is not None
+                and text
+                and not is_same_text((self._questions or [])[place], text)
+            ):
+                self._other_text.add(place)
+                found[row] = None
+        return found
 
     def for_rows(self, tasks: Sequence[str], places: Sequence[int | None]) -> Labels:
         """Its labels for the rows at these `places`. An id may repeat within a task, as copies do."""
@@ -83,24 +132,39 @@ class Key:
         for task, place in zip(tasks, places, strict=True):
             if place is not None:
                 owners[place].add(task)
-        names = {place: name for (_, name), place in self._places.items()}
+        for place in self._other_text - owners.keys():
+            cause = f"its question is not that of the id {self._ids[place]}: is this the sheet of these rows?"
+            self.table.problems.append((self.table.numbers[place], cause))
+        self.table.refuse_problems()
         if not owners:
-            raise LlmcalError(
-                f"{self.path} has no label for these rows: its ids are {first_few(names.values())}"
-            )
+            raise LlmcalError(f"{self.path} has no label for these rows: its ids are {first_few(self._ids)}")
         if shared := [place for place, found in owners.items() if len(found) > 1]:
             raise LlmcalError(
-                f"several tasks use the same ids ({names[shared[0]]} fits a row of each of "
+                f"several tasks use the same ids ({self._ids[shared[0]]} fits a row of each of "
                 f"{first_few(sorted(owners[shared[0]]))}), so {self.path} needs a task column too"
             )
-        if strays := [name for place, name in names.items() if place not in owners]:
+        if strays := [self._ids[place] for place in self._places.values() if place not in owners]:
             warn(
                 f"{self.path}: {len(strays):,} of its ids match no question to label, such as "
                 f"{first_few(strays, 3)}"
             )
-        return replace(self.labels, places=places)
+        return replace(self.labels, places=places, key=self)
+
+    @cached_property
+    def _last_filled(self) -> int:
+        return max(
+            (draw.number for draw, text in zip(self.draws, self.labels.texts, strict=False) if draw and text),
+            default=0,
+        )
+
+    def _spelt(self, name: object) -> str:
+        """A spreadsheet saves the id 007 as 7, or as 7.0."""
+        return re.sub(r"^0+(?=\d+$)", "", whole(str(name))) if self.is_sheet else str(name)
 
 
 def read_keys(settings: KeyFlag) -> list[Key]:
     paths = settings["answer_key"]
-    return [Key(path) for path in paths] if isinstance(paths, list) else []
+    keys = [Key(path) for path in paths] if isinstance(paths, list) else []
+    return sorted(
+        keys, key=lambda key: key.is_chosen
+    )  # a row that is also on a random sheet counts as random

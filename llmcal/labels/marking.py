@@ -1,13 +1,14 @@
 """The one way to mark an answer right or wrong, for a report, a fit and a check alike."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.labels.grading import is_accepted
-from llmcal.labels.keys import Labels
+from llmcal.labels.keys import Key, Labels
 from llmcal.labels.readings import READINGS, Label, answer_indexes, by_name, table_readings
 from llmcal.record.arrays import SMALLEST_PROBABILITY
 from llmcal.record.features import OTHER, UNLABELLED
@@ -25,7 +26,7 @@ class Marker:
 
     settings: LabelFlags
     prompt: PromptFormat | None = None  # None for imported scores
-    usual_format: str | None = None  # that of the file which was scored, to settle a doubt
+    remembered: Mapping[str, Any] = field(default_factory=dict)  # the flags of the file that was scored
     takes_unknown: bool = False  # a label that is no option makes the answer wrong, and is no error
 
     def right_options(self, labels: Labels, options: Sequence[Options]) -> np.ndarray:
@@ -38,7 +39,8 @@ class Marker:
         numbers = labels.numbers
         written = [Label(numbers[row], labels.texts[row], options[row]) for row in rows]
         shared = options[0] if all(listed is options[0] or listed == options[0] for listed in options) else ()
-        preferred = [self.usual_format] if self.usual_format else []
+        preferred = [self.remembered.get("answer_format", "")]
+        other_label = self.settings["other_label"] or self.remembered.get("other_label")
         names = set(map(caseless, shared))
         if self.prompt and not are_positions(shared) and any(caseless(one.text) in names for one in written):
             preferred.append("text")  # the labels' own names are what was meant, even if they are 1 to 5
@@ -49,11 +51,11 @@ class Marker:
             self.settings["answer_format"],
             table_readings(shared) if shared and not self.prompt else READINGS | {"text": by_name},
             preferred=preferred,
-            other_label=self.settings["other_label"],
+            other_label=other_label,
             takes_unknown=self.takes_unknown,
         )
         others = [one for one, slot in zip(written, slots[rows], strict=True) if slot == OTHER]
-        expected = caseless(self.settings["other_label"] or "")
+        expected = caseless(other_label or "")
         _mind_unknown([one for one in others if caseless(one.text) != expected], len(rows))
         return slots
 
@@ -61,7 +63,9 @@ class Marker:
         self, labels: Labels, answers: np.ndarray | None, options: Sequence[Options] | None = None
     ) -> tuple[np.ndarray, list[list[str] | None]]:
         """For answers that are text: (n,) 1 if right and 0 if wrong, and the answers that would be right."""
-        if labels.are_marks:
+        # With no answer to hold it against, a label can only say whether the answer was right.
+        only_marks = answers is None and all(truth(text) is not None for text in set(labels.texts) if text)
+        if labels.are_marks or only_marks:
             return _marks(labels), [None] * len(labels.places)
         if answers is None:
             raise LlmcalError(
@@ -99,9 +103,16 @@ class Marker:
 
 def with_labels(scores: Scores, labels: Labels, settings: LabelFlags, headers: Sequence[str] = ()) -> Scores:
     """A row that these labels do not cover keeps its own. `headers` are those of a table's scores."""
+    if all(place is None for place in labels.places):
+        return scores
     prompt = next(filter(None, scores.prompts.values()), None)
-    marker = Marker(settings, prompt, scores.run.columns.get("answer_format"))
+    marker = Marker(settings, prompt, scores.run.columns)
+    if settings["other_label"]:
+        columns = scores.run.columns | {"other_label": settings["other_label"]}
+        scores = replace(scores, run=replace(scores.run, columns=columns))
     is_given = np.array(labels.texts, object) != ""
+    if labels.key and labels.key.is_sheet:
+        scores = _with_draws(scores, labels, labels.key)
     if scores.kind is Kind.OPTIONS:
         slots = marker.right_options(labels, option_texts(scores.options, scores.mask.shape))
         has_score = scores.mask[np.arange(len(scores)), slots.clip(0)] | ~scores.answered
@@ -123,6 +134,24 @@ def with_labels(scores: Scores, labels: Labels, settings: LabelFlags, headers: S
     rows = np.flatnonzero(is_given & (scores.labels >= 0))
     warn_of_zeros(np.sum(scores.logprobs[rows, scores.labels[rows]] == np.log(SMALLEST_PROBABILITY)))
     return scores
+
+
+def _with_draws(scores: Scores, labels: Labels, sheet: Key) -> Scores:
+    """The marks of a sheet, for the rows that have no label yet."""
+    drawn = np.array(labels.lined_up(list(map(str, sheet.draws)), None), object)
+    is_new = drawn.astype(bool) & ~scores.labelled
+    skipped = np.where(is_new, labels.lined_up(sheet.skipped, False), scores.features.get("skipped", False))
+    name_skipped(labels, skipped & is_new)
+    return scores.with_features(drawn=np.where(is_new, drawn, scores.features.get("drawn")), skipped=skipped)  # type: ignore[arg-type]
+
+
+def name_skipped(labels: Labels, is_skipped: np.ndarray) -> None:
+    if lines := sorted(set(np.array(labels.numbers)[is_skipped].tolist())):
+        warn(
+            f"{labels.table.path}: {len(lines):,} row(s) are blank, though later ones are filled "
+            f"({labels.table.unit} {first_few(lines, 20)}). Skipping hard rows flatters the model, so a "
+            "promise counts them as errors"
+        )
 
 
 def option_texts(options: np.ndarray | None, shape: tuple[int, ...]) -> list[Options]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from llmcal.record.features import UNLABELLED
+from llmcal.record.features import OTHER, UNLABELLED
 from llmcal.record.prompts import option_name
 from llmcal.record.scores import Kind
 
@@ -58,6 +58,7 @@ class Answers:
     questions: np.ndarray | None = None
     question_keys: np.ndarray | None = None  # equal for repeats of a question
     labels: np.ndarray | None = None  # as in Scores
+    other_label: str = "other"  # what OTHER is called
     others: dict[str, np.ndarray] = field(default_factory=dict)  # the input's other columns, by header
 
     def __len__(self) -> int:
@@ -138,7 +139,8 @@ class Answers:
             return {}
         if self.kind is Kind.CONFIDENCE:
             return {"correct": [None if label == UNLABELLED else bool(label == 0) for label in self.labels]}
-        return {"label": [names[slot] if slot >= 0 else None for slot in self.labels]}
+        no_option = {UNLABELLED: None, OTHER: self.other_label}
+        return {"label": [names[slot] if slot >= 0 else no_option[slot] for slot in self.labels]}
 
     @cached_property
     def _shared_options(self) -> list[str] | None:

@@ -52,6 +52,8 @@ FEATURES = {
     "options": TEXTS,
     "lengths": _counts(OPTION),  # characters
     "accepted": TEXTS,  # the right answers of an open question
+    "drawn": TEXT,  # how it came onto a sheet for labelling
+    "skipped": _flags(),  # it was left blank there, though a later row has a label
     # How it was put.
     "prompt_digest": TEXT,
     "shots_dropped": _counts(),

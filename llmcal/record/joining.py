@@ -63,5 +63,8 @@ def pool(parts: Sequence[Scores]) -> Scores:
             warn(f"scores that were made in two ways are pooled: {doubt}")
     counts = Counter(task for part in parts for task in part.prompts)
     if twice := [task for task, count in counts.items() if count > 1]:
-        raise LlmcalError(f"{first_few(twice)} is given twice, and two runs of one task are never pooled")
+        raise LlmcalError(
+            f"{first_few(twice)} is given twice, and two runs of one task are never pooled. If they hold "
+            "other questions, give their files different names before they are scored"
+        )
     return concat(parts)

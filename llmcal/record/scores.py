@@ -16,7 +16,7 @@ from llmcal.record.features import OPTION, OTHER, SIGNAL, UNLABELLED, as_array, 
 from llmcal.record.files import PathLike, digest
 from llmcal.record.provenance import Prompts, Provenance, TaskProvenance
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SAMPLING_GRID = (0.0, 0.3, 0.7, 1.0, 1.5, 2.0)  # sampling temperatures; 0 is greedy
 
 
@@ -92,7 +92,7 @@ class Scores:
 
     @property
     def labels(self) -> np.ndarray:
-        """(n,): the column of `logprobs` that is true, or UNLABELLED."""
+        """(n,): the column of `logprobs` that is true; UNLABELLED; or OTHER where none is."""
         if self.kind is Kind.OPTIONS:
             return self.features["label"]
         correct = self.features["correct"]
@@ -152,6 +152,10 @@ class Scores:
             for name, values in features.items()
         }
         return replace(self, features=self.features | added)
+
+    def without_labels(self, rows: np.ndarray | bool = True) -> "Scores":
+        name = "label" if self.kind is Kind.OPTIONS else "correct"
+        return self.with_features(**{name: np.where(rows, UNLABELLED, self.features[name])})
 
     def take(self, rows: np.ndarray | Sequence[int]) -> "Scores":
         """The questions at these indexes, or under this boolean mask."""

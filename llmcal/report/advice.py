@@ -8,6 +8,13 @@ from llmcal.report.tables import temperature_name
 from llmcal.stats.batch import MIN_QUESTIONS
 
 EXAMPLE_SAMPLING_TEMPERATURE = 0.7
+GUARANTEES = {
+    "exact": "The guarantee is exact: it is tested on labels that did not shape the ranking.",
+    "cross-validated": (
+        "The guarantee is cross-validated, and so approximate: the same labels fit the calibrator and test "
+        "it. Confirm it on fresh labels with `llmcal check`."
+    ),
+}
 
 
 def tally(run: Run) -> list[str]:
@@ -41,17 +48,11 @@ def scaling(entry: Entry) -> list[str]:
         return [f"No T is fitted: that takes {MIN_QUESTIONS} distinct questions or more."]
     low, high = task["gain"]["intervals"]["nll"] or (0, 0)
     effect = "helps" if low > 0 else "hurts" if high < 0 else "makes no clear difference"
-    lines = [
-        f"Scaling by T = {task['calibration_temperature']:.2f} {effect}: out of sample, ECE goes from "
+    return [
+        f"Scaling by T = {task['calibration_temperature']:.2f} alone {effect}: out of sample, ECE goes from "
         f"{task['before']['ece']:.3f} to {task['after']['ece']:.3f}, and the gain in NLL is "
         f"{task['gain']['nll']:z.3f} ({low:z.3f} to {high:z.3f})."
     ]
-    if task.get("favours_options"):
-        lines.append(
-            "The model favours some options over others: `llmcal fit --method vector` corrects that, and "
-            f"lifts accuracy to {task['calibrators']['vector']['accuracy']:.1%} out of sample."
-        )
-    return lines
 
 
 def asking(entry: Entry) -> list[str]:
@@ -92,7 +93,7 @@ def transfer(run: Run) -> list[str]:
         return []
     _, high = found["per_task_gain_interval"]
     choice = (
-        "fit one for each task (`llmcal fit --per-task`)"
+        "a T for each task (--per-task) does clearly better"
         if needs_t_per_task(run)
         else "the pooled T does better"
         if high < 0

@@ -4,6 +4,7 @@ from scipy.special import expit
 
 from llmcal.calibration.calibrator import Calibrator, Fit
 from llmcal.calibration.recipes import AUTO
+from llmcal.report.advice import GUARANTEES
 from llmcal.report.cell_text import count, number, words
 from llmcal.report.schema import POOLED
 from llmcal.report.text import paragraphs, terminal
@@ -16,6 +17,11 @@ def describe(calibrator: Calibrator) -> str:
     lines = [
         "The figures after calibration are out of sample." if judged else "Too few questions to judge it."
     ]
+    if calibrator.fits[0].sheet == "surest":
+        lines = [
+            "The labelled rows are the surest ones, so they do not show the accuracy, and calibrate only "
+            "high confidence."
+        ]
     if len(fits) > 1 and calibrator.fits[0].abstention:
         lines.append("Each task's promise holds on its own: among many tasks, some may well be missed.")
     if calibrator.normalize != "none":
@@ -54,24 +60,43 @@ def _rules(fit: Fit) -> list[str]:
             if threshold < 0.999
             else f"1 - {expit(-rule.threshold) if is_raw else 1 - threshold:.2g}"
         )
-        policy = f"abstains where {which} is below {shown}" if threshold else "never abstains"
+        policy = f"abstains where {which} is below {shown}"
+        if not threshold:
+            policy = "answers every familiar question" if fit.familiarity else "never abstains"
         lines.append(
             f"It {policy}. With probability {1 - rule.delta:.3g}, at most {100 * rule.max_error:.3g}% of its "
-            f"answers are wrong. Of the {rule.n:,} questions that tested this, it answered {rule.answered:,} "
-            f"({rule.answered / rule.n:.0%}), with {rule.errors:,} wrong."
+            "answers are wrong."
         )
+        if fit.sheet and fit.seen:
+            lines.append(
+                f"It answers about {1 - (fit.seen.abstained or 0):.0%} of the pool. Of the {rule.answered:,} "
+                f"labelled rows that tested this, {rule.errors:,} were wrong. The test is valid however "
+                "often you looked."
+            )
+        else:
+            lines.append(
+                f"Of the {rule.n:,} questions that tested this, it answered {rule.answered:,}, with "
+                f"{rule.errors:,} wrong: expect it to answer about {rule.answered / rule.n:.0%}."
+            )
     elif rule:
         lines.append("It abstains on everything: these questions cannot guarantee the target.")
     if sets := fit.conformal:
         lines.append(
-            f"Its answer sets hold the right option at least {100 * sets.coverage:.3g}% of the time."
+            f"Its answer sets hold the right option at least {100 * sets.coverage:.3g}% of the time, on "
+            "average."
         )
-    if fit.n_fitted < fit.n:
+    if fit.familiarity:
+        lines.append(
+            "It also abstains on questions unlike those that it was fitted on, which costs about 5% of "
+            "ordinary ones. That catches most messages on other topics, but few near misses."
+        )
+    if 0 < fit.n_fitted < fit.n:
         lines.append(
             f"{fit.n_fitted:,} questions fitted the calibrator; the other {fit.n - fit.n_fitted:,} give the "
             "figures above."
         )
-    if fit.abstention or fit.conformal:
+    if (fit.abstention and fit.abstention.threshold is not None) or fit.conformal:
+        lines.append(GUARANTEES[fit.guarantee])
         lines.append(
             "A guarantee assumes that new questions are drawn like these, independently, and put to the same "
             "model with the same prompt. `llmcal check` tells whether it still holds."

@@ -3,12 +3,14 @@
 import shlex
 from dataclasses import dataclass
 
-from llmcal.errors import first_few
-from llmcal.report.advice import needs_t_per_task
-from llmcal.report.schema import Content, Entry, Outcome, Run, Share, Verdict, leader, runs
+from llmcal.calibration.guarantees import SUSPECTS_FILE
+from llmcal.errors import first_few, flag
+from llmcal.report.advice import GUARANTEES
+from llmcal.report.schema import Content, Entry, Estimate, Outcome, Run, Share, Verdict, leader, runs
 from llmcal.stats.batch import MIN_QUESTIONS
 
-WORTH_IT = 0.1  # the share answered from which a target is the one to suggest
+WORTH_IT = 0.1  # the share answered in hindsight from which more labels may help
+TRUSTED_GAP = 0.05  # the most that ECE may be, at the top of its interval, for confidence to be trusted
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Lead:
     trust: str
     cure: str
     automation: str
+    whole: str  # what a partly labelled source's labels say of all its rows
     command: str  # empty where more labels must come first
     purpose: str  # of the command
 
@@ -25,7 +28,16 @@ class Lead:
 def lead(report: Content) -> Lead:
     entry = leader(report)
     command, purpose = _next_step(entry, runs(report)[entry.run], report["settings"]["normalize"])
-    return Lead(entry, _ranking(report), _trust(entry), _cure(entry), _automation(entry), command, purpose)
+    return Lead(
+        entry,
+        _ranking(report),
+        _trust(entry),
+        _cure(entry),
+        _automation(entry),
+        _whole(entry),
+        command,
+        purpose,
+    )
 
 
 def _ranking(report: Content) -> str:
@@ -53,8 +65,13 @@ def _trust(entry: Entry) -> str:
         Verdict.OVER: "The model is overconfident",
         Verdict.UNDER: "The model is underconfident",
         Verdict.BOTH: "The model is too sure of some answers and too timid about others",
-        Verdict.CALIBRATED: f"As far as {task['n']:,} questions show, the model's confidence can be trusted",
+        Verdict.CALIBRATED: "The model's confidence can be trusted",
     }
+    if (widest := (task["before"]["intervals"]["ece"] or [0, 1])[1]) > TRUSTED_GAP:
+        openings[Verdict.CALIBRATED] = (
+            f"These {task['n']:,} questions show no clear gap between confidence and accuracy, but cannot "
+            f"rule out one of {100 * widest:.0f} points"
+        )
     if not entry.corrected:
         too_few = f"With {task['n']:,} question(s), there are too few to judge the model"
         openings |= {Verdict.CALIBRATED: too_few, Verdict.CHANCE: too_few}
@@ -66,7 +83,9 @@ def _cure(entry: Entry) -> str:
     if not after:
         return f"No calibration is fitted on fewer than {MIN_QUESTIONS} distinct questions."
     how = f"A calibrator (--method {entry.method})"
-    if "corrected" not in task:
+    if task.get("recommended", {}).get("per_task"):
+        how = "A calibration temperature for each task"
+    elif "corrected" not in task:
         how = f"A calibration temperature of {task['calibration_temperature']:.2f}"
     gain = task["calibrators"][entry.method]["gain"]["intervals"]["nll"]
     accuracy = task["corrected"]["accuracy"] if "corrected" in task else task["accuracy"]
@@ -75,9 +94,9 @@ def _cure(entry: Entry) -> str:
         if abs(accuracy - task["accuracy"]) >= 0.01
         else "takes "
     )
-    before, now = (f"{100 * stage['ece']:.1f}" for stage in (task["before"], after))
+    before, now = (f"{100 * stage['ece']:.1f}" for stage in (entry.before, after))
     gap = "the mean gap between confidence and accuracy (ECE)"
-    if not gain or gain[0] <= 0:
+    if (not gain or gain[0] <= 0) and not task.get("recommended", {}).get("per_task"):
         return f"{how} brings no clear gain: {gap} is {before} points before it, and {now} after."
     return f"{how} {lifts}{gap} from {before} to {now} points, on questions that the fit never saw."
 
@@ -90,35 +109,56 @@ def _shares(entry: Entry) -> list[Share]:
 def _automation(entry: Entry) -> str:
     if not (shares := _shares(entry)):
         return ""
+    doubt = ""
+    if blocked := [found for found in shares if "sure_errors" in found]:
+        doubt = (
+            f" What blocks a promise of {blocked[-1]['max_error']:.0%} is {blocked[-1]['sure_errors']} sure "
+            f"answers that disagree with their labels. The labels may be the wrong ones: see {SUSPECTS_FILE}."
+        )
     if reached := [found for found in shares if found["guaranteed"]]:
         parts = [
-            f"{found['guaranteed']:.0%} with at most {found['max_error']:.0%} wrong" for found in reached
+            f"about {found['guaranteed']:.0%} with at most {found['max_error']:.0%} wrong"
+            for found in reached
         ]
-        return f"Of such questions you can automate {', or '.join(parts)}, with a guarantee."
+        kind = GUARANTEES[entry.figures["decisions"][entry.method].get("guarantee", "exact")]
+        return f"Of such questions you can automate {', or '.join(parts)}. {kind}{doubt}"
     last = shares[-1]
     outlook = (
         f"In hindsight {last['hindsight']:.0%} would do, so more labels may help."
         if last["hindsight"] >= WORTH_IT
         else "Even its surest answers are wrong too often."
     )
-    return f"Nothing can be automated with a guarantee yet, even at {last['max_error']:.0%} wrong. {outlook}"
+    return f"Nothing can be automated with a guarantee yet, even at {last['max_error']:.0%} wrong." + (
+        doubt or f" {outlook}"
+    )
+
+
+def _whole(entry: Entry) -> str:
+    if not (found := entry.figures.get("estimates")):
+        return ""
+
+    def share(estimate: Estimate) -> str:
+        low, high = estimate["interval"]
+        return f"{estimate['value']:.1%} ({low:.1%} to {high:.1%})"
+
+    shares = [f"{name} {share(estimate)}" for name, estimate in found["shares"].items()]
+    return (
+        f"If the {found['labelled']:,} labelled rows are a random sample of all {found['n']:,}, the model is "
+        f"right on {share(found['accuracy'])} of those"
+        + (f", and the true shares are {first_few(shares, 4)}." if shares else ".")
+    )
 
 
 def _next_step(entry: Entry, run: Run, normalize: str) -> tuple[str, str]:
     task = entry.figures
+    # An older report holds no recommendation.
     method = entry.method if task["outcome"] == Outcome.OPTIONS or "corrected" in task else "platt"
+    settings = task.get("recommended", {} if method == "temperature" else {"method": method})
     words = ["llmcal", "fit", *run.get("source", ["SOURCE"])]
-    words += [] if method == "temperature" else ["--method", method]
-    words += [] if normalize == "none" else ["--normalize", normalize]
-    reached = [found for found in _shares(entry) if found["guaranteed"]]
-    target = next(
-        (found for found in reached if found["guaranteed"] >= WORTH_IT), reached[-1] if reached else None
-    )
-    words += ["--max-error", f"{target['max_error']:g}"] if target else []
-    # The shares that were quoted hold for one fit on all tasks, so a target keeps to that.
-    per_task = not target and method == "temperature" and needs_t_per_task(run)
-    words += ["--per-task"] if per_task else []
+    for name, value in (settings | ({} if normalize == "none" else {"normalize": normalize})).items():
+        words += [flag(name)] if value is True else [flag(name), str(value)]
     command = shlex.join([*words, "--out", "calibrator.json"])
+    target, per_task = settings.get("max_error"), settings.get("per_task")
     if target:
         return (
             command,

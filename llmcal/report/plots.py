@@ -75,7 +75,7 @@ def _uprights(x: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def histogram(entry: Entry) -> list[Panel]:
     shares = {
-        name: np.array(stage["histogram"]) / entry.figures["n"] for name, stage in _stages(entry).items()
+        name: np.array(stage["histogram"]) / sum(stage["histogram"]) for name, stage in _stages(entry).items()
     }
 
     def draw(axes: Axes) -> None:
@@ -233,7 +233,7 @@ def runs(report: Content) -> Figure:
 
 
 def _stages(entry: Entry) -> dict[str, Stage]:
-    return {"before": entry.figures["before"]} | ({"after": entry.corrected} if entry.corrected else {})
+    return {"before": entry.before} | ({"after": entry.corrected} if entry.corrected else {})
 
 
 def _ceiling(highest: float) -> float:

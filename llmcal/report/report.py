@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from llmcal.calibration.guarantees import SUSPECTS_FILE
 from llmcal.errors import LlmcalError, require_choice
 from llmcal.record.files import PathLike, read_versioned_json, write_json, write_whole
 from llmcal.report import latex, schema, tables, text
@@ -28,12 +29,14 @@ class Report(dict[str, Any]):
         return cast(Content, self)
 
     def write(self, folder: PathLike, *, figures: str = "png") -> None:
-        """Write report.html, .json, .csv, .md and .tex, and plots/ as PNG, PDF or SVG."""
+        """Write report.html, .json, .csv, .md and .tex, the suspect labels, and plots/ as PNG, PDF or SVG."""
         from llmcal.report import gallery, page
 
         require_choice("figures", figures, FIGURE_FORMATS)
         write_json(Path(folder, "report.json"), self)
         write_table(Path(folder, "report.csv"), tables.flat_summary(self.content))
+        if suspects := tables.suspects(self.content):
+            write_table(Path(folder, SUSPECTS_FILE), suspects)
         write_whole(Path(folder, "report.md"), text.markdown(self.content))
         write_whole(Path(folder, "report.tex"), latex.document(self.content))
         drawn, plots = gallery.draw(self.content, figures), Path(folder, "plots")

@@ -74,22 +74,41 @@ class Method(TypedDict):
 
 
 class Corrected(TypedDict):
-    """Where the method to use is not the temperature."""
+    """The recommended calibrator, where that is not one T for all the questions."""
 
     method: str
     accuracy: float
     figures: Stage
+    before: NotRequired[Stage]  # where it is judged on held-out questions: on those
+    labels: NotRequired[list["LabelErrors"]]
+    confusions: NotRequired[list["Confusion"]]
 
 
 class Share(TypedDict):
     max_error: float
     guaranteed: float  # the share answered
     hindsight: float
+    sure_errors: NotRequired[int]  # if these block the promise, and look like wrong labels
 
 
 class Decision(TypedDict):
     curve: RiskCoverage
     shares: list[Share]
+    guarantee: NotRequired[str]  # exact, or cross-validated
+
+
+class Estimate(TypedDict):
+    value: float
+    interval: Interval
+
+
+class Estimates(TypedDict):
+    """Of all n questions, from those that are labelled."""
+
+    n: int
+    labelled: int
+    accuracy: Estimate
+    shares: dict[str, Estimate]  # by label
 
 
 class SampledRow(TypedDict):
@@ -220,6 +239,9 @@ class Figures(TypedDict):
     confusions: NotRequired[list[Confusion]]
     corrected: NotRequired[Corrected]
     decisions: NotRequired[dict[str, Decision]]  # by method
+    recommended: NotRequired[dict[str, Any]]  # the settings of `fit` that the lead describes
+    estimates: NotRequired[Estimates]
+    suspects: NotRequired[list[WrongAnswer]]  # the labels that the fit disputes most, out of sample
 
 
 class Harm(TypedDict):
@@ -310,6 +332,12 @@ class Entry:
     def corrected(self) -> Stage | None:
         """The figures after that method."""
         return self.figures["corrected"]["figures"] if "corrected" in self.figures else self.figures["after"]
+
+    @property
+    def before(self) -> Stage:
+        """The figures before it, on the questions that judged it."""
+        corrected = self.figures.get("corrected")
+        return corrected["before"] if corrected and "before" in corrected else self.figures["before"]
 
 
 def runs(report: Content) -> dict[str, Run]:

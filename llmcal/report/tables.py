@@ -16,6 +16,7 @@ from llmcal.report.schema import (
     Run,
     Verdict,
     entries,
+    overall,
     runs,
     task_names,
 )
@@ -29,6 +30,11 @@ SHORT_VERDICTS = {
 }
 LOSSES = {"ece": "ECE", "nll": "NLL", "brier": "Brier"}
 LABELS_SHOWN = 30
+SECOND_LOOK = (
+    "If only the labels that the model disputes get a second look, the measured error falls too far, as the "
+    "wrong labels that it agrees with stay. For a promise, have all the labels checked, without showing its "
+    "answers."
+)
 
 
 def temperature_name(sampling_temperature: float) -> str:
@@ -165,7 +171,7 @@ def details(entry: Entry) -> Table:
 def decisions(entry: Entry) -> Table:
     rows = []
     for method, decision in entry.figures.get("decisions", {}).items():
-        row = {"method": words(method)}
+        row = {"method": words(method), "guarantee": words(decision.get("guarantee", "exact"))}
         for found in decision["shares"]:
             row[f"≤ {found['max_error']:.0%} wrong: guaranteed"] = share(found["guaranteed"])
             row[f"≤ {found['max_error']:.0%} wrong: hindsight"] = share(found["hindsight"])
@@ -205,6 +211,36 @@ def signals(entry: Entry) -> Table:
     ]
 
 
+def estimates(entry: Entry) -> Table:
+    if not (found := entry.figures.get("estimates")):
+        return []
+    named = {"answers that are right": found["accuracy"]} | {
+        f"label {n}": one for n, one in found["shares"].items()
+    }
+    return [
+        {"share of": words(name), "estimate": number(one["value"], one["interval"])}
+        for name, one in named.items()
+    ]
+
+
+def suspects(report: Content) -> list[dict[str, Any]]:
+    """With `id` and `label`, so that the file can serve as an answer key once it is corrected."""
+    rows = [
+        ({"run": entry.run} if entry.run else {})
+        | {"task": one["task"], "id": one["id"], "question": one["question"], "label": one["right_answer"]}
+        | {"model_says": one["answer"], "model_confidence": round(one["confidence"], 4), "caution": None}
+        for entry in overall(report)
+        for one in entry.figures.get("suspects", [])
+    ]
+    return [rows[0] | {"caution": SECOND_LOOK}, *rows[1:]] if rows else []
+
+
+def _answers(entry: Entry) -> Mapping[str, Any]:
+    """The figures that hold the recommended calibrator's answers."""
+    corrected = entry.figures.get("corrected")
+    return corrected if corrected and "labels" in corrected else entry.figures
+
+
 def labels(entry: Entry) -> Table:
     return [
         {
@@ -214,7 +250,7 @@ def labels(entry: Entry) -> Table:
             "times given": count(label["given"]),
             "given wrongly": share(label["wrongly_given"] / label["given"] if label["given"] else None),
         }
-        for label in entry.figures.get("labels", [])[:LABELS_SHOWN]
+        for label in _answers(entry).get("labels", [])[:LABELS_SHOWN]
     ]
 
 
@@ -225,7 +261,7 @@ def confusions(entry: Entry) -> Table:
             "answered": words(pair["answer"]),
             "times": count(pair["count"]),
         }
-        for pair in entry.figures.get("confusions", [])
+        for pair in _answers(entry).get("confusions", [])
     ]
 
 

@@ -64,7 +64,7 @@ def markdown(report: Content) -> str:
         )
 
     first = lead(report)
-    answer = [first.ranking, f"{first.entry.title}. {first.trust}", first.cure, first.automation]
+    answer = [first.ranking, f"{first.entry.title}. {first.trust}", first.whole, first.cure, first.automation]
     parts = [_escaped(" ".join(filter(None, answer)))]
     parts.append(f"Next:\n\n    {printable(first.command)}" if first.command else f"Next: {first.purpose}")
     parts += [_escaped(f"{name} failed: {cause}") for name, cause in report.get("failures", {}).items()]
@@ -83,7 +83,7 @@ def summary(report: Content) -> str:
     first = lead(report)
     name = f"{first.entry.title}. "
     parts = [
-        paragraphs([first.ranking, name + first.trust, first.cure, first.automation]),
+        paragraphs([first.ranking, name + first.trust, first.whole, first.cure, first.automation]),
         _command(first.command) if first.command else f"Next: {first.purpose}",
     ]
     parts += [terminal(ranks, intervals=True)] if (ranks := tables.ranking(report)) else []

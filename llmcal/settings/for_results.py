@@ -10,6 +10,7 @@ from llmcal.settings.for_scoring import AnswerColumn, LabelFlags, ModelSettings,
 
 Share = Annotated[float, Interval(gt=0, lt=1)]
 ScoreType = Literal["logit", "logprob", "prob"]
+Guarantee = Literal["exact", "cross-validated"]
 SAMPLED = ("sample",)
 
 
@@ -110,6 +111,15 @@ class DecisionFlags(TypedDict, total=False):
 
     max_error: Annotated[Share | None, Flag("abstain so that at most this share of answers is wrong", "E")]
     delta: Annotated[Share, Flag("the chance that this guarantee fails", "D", 0.05, ("max_error",))]
+    guarantee: Annotated[
+        Guarantee,
+        Flag(
+            "exact holds labels out; cross-validated fits on all of them, and is approximate",
+            default="exact",
+            needs=("max_error", "coverage"),
+        ),
+    ]
+    reject_unfamiliar: Annotated[bool, Flag("also abstain on questions unlike those that it was fitted on")]
     coverage: Annotated[Share | None, Flag("give answer sets that hold the right option so often", "C")]
     cost_wrong: Annotated[float | None, Flag("abstain by cost: that of a wrong answer", "COST")]
     cost_abstain: Annotated[float | None, Flag("and that of abstaining", "COST")]
@@ -118,6 +128,19 @@ class DecisionFlags(TypedDict, total=False):
 class FitSettings(
     MethodFlags, NormalizeFlag, IncludedTemperature, DecisionFlags, SourceSettings, total=False
 ):
+    pass
+
+
+class DrawFlags(TypedDict, total=False):
+    """the draw"""
+
+    max_error: Annotated[
+        Share | None, Flag("pick from the surest rows, to promise this error with fewer labels", "E")
+    ]
+    seed: Annotated[int, Ge(0), Flag("of the random order", "N", 0)]
+
+
+class LabelSettings(DrawFlags, QuestionColumns, TableColumns, LabelFlags, total=False):
     pass
 
 

@@ -29,7 +29,7 @@ class Slots(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Batch(ABC):
-    labels: np.ndarray  # (n,)
+    labels: np.ndarray  # (n,); negative where the right answer is none of the options
     folds: np.ndarray  # (n,) in range(FOLDS)
     rows: np.ndarray  # (n,) where each question stands in its record
     features: dict[str, np.ndarray] = field(default_factory=dict)  # each (n, …)
@@ -103,12 +103,17 @@ class Batch(ABC):
     def distinct(self) -> Self:
         return self if self.once.all() else self.take(self.once)
 
+    def on_topic(self) -> Self:
+        """The questions whose right answer is one of their options."""
+        return self if (self.labels >= 0).all() else self.take(self.labels >= 0)
+
 
 @dataclass(frozen=True, kw_only=True)
 class OptionBatch(Batch):
     """A probability for each option. The label is the index of the right one."""
 
-    logp: np.ndarray  # (n, K) normalised over the options; -inf where a question lacks one
+    # (n, K); -inf where a question lacks an option. They sum to 1, less any probability that none is right.
+    logp: np.ndarray
     slots: Slots = Slots.LABELS
 
     @cached_property
@@ -131,11 +136,16 @@ class OptionBatch(Batch):
         return np.maximum(np.exp(self.logp), np.finfo(float).tiny * self.present)
 
     def log_losses(self) -> np.ndarray:
-        return -self.logp[np.arange(len(self)), self.labels]
+        """Where no option is right, the loss is that of the answer being wrong."""
+        losses = -self.logp[np.arange(len(self)), self.labels]
+        if (off_topic := self.labels < 0).any():
+            losses[off_topic] = -np.log1p(-self.confidence[off_topic].clip(max=1 - EDGE))
+        return losses
 
     def brier_scores(self) -> np.ndarray:
         squares = 2 * self.logp
-        return np.exp(squares, out=squares).sum(axis=1) - 2 * np.exp(-self.log_losses()) + 1
+        right = np.where(self.labels < 0, 0, np.exp(-self.log_losses()))
+        return np.exp(squares, out=squares).sum(axis=1) - 2 * right + 1
 
     def with_confidence(self, confidence: np.ndarray) -> Self:
         """The other options share the rest in proportion, and the runner-up never overtakes the answer."""

@@ -137,3 +137,27 @@ def ece_difference(first: Batch, second: Batch, bins: int, binning: str) -> tupl
     # Noise adds more to a small ECE than to a large one. The resamples show by how much, which widens it.
     reach = Z_95 * np.std(draws) + abs(np.mean(draws) - observed)
     return observed, [observed - reach, observed + reach]
+
+
+def prediction_powered(
+    truth: np.ndarray, predicted: np.ndarray, others: np.ndarray, distinct: float = 1.0
+) -> tuple[float, Interval]:
+    """The share of ones in a whole, from a random sample's `truth` and a prediction for every row.
+
+    This is PPI++ (Angelopoulos, Duchi and Zrnic 2023): the sample's mean, moved by as much as its predictions
+    differ from the others', times the weight that gives the least variance. The interval is Wilson's at the
+    effective number of labels, as Wald's falls short near 0 and 1. Only the `distinct` share of the
+    sample counts in that number, as the rest repeat a question.
+    """
+    n, spread = len(truth), np.concatenate([predicted, others]).var()
+    covariance = np.mean((truth - truth.mean()) * (predicted - predicted.mean()))
+    weight = (
+        max(covariance / (max(spread, predicted.var()) * (1 + n / len(others))), 0) if spread > 1e-12 else 0
+    )
+    value = float(np.clip(truth.mean() + weight * (others.mean() - predicted.mean()), 0, 1))
+    # One more error allows for a judge that happens to make none in the sample.
+    residual = (np.var(truth - weight * predicted) * n + 1) / max(n - 2, 1)
+    effective = distinct * max(
+        value * (1 - value) / (residual / n + weight**2 * others.var() / len(others)), n
+    )
+    return value, wilson(value * effective, effective).tolist()

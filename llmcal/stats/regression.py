@@ -1,56 +1,128 @@
 """Regularised linear models."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import numpy as np
+from scipy.linalg import cho_solve, cholesky, solve_triangular
+from scipy.linalg.lapack import strtri
 from scipy.special import expit
 from threadpoolctl import ThreadpoolController
 
-from llmcal.stats.batch import log_softmax
+from llmcal.stats.batch import SEED, log_softmax
 
 PENALTIES = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)  # of a ridge regression, for each standardised feature
+FIRST_PENALTY = 0.3
+MOST_LEFT_OUT = 1500
+TWIN_COSINE = 0.9
+
+
+class Standardiser:
+    """Each feature's mean and spread."""
+
+    def __init__(self, x: np.ndarray) -> None:
+        self.centre = x.mean(axis=0)
+        spread = np.sqrt(np.einsum("ij,ij->j", deviations := x - self.centre, deviations) / len(x))
+        self.scale = np.where(spread > 1e-6, spread, np.inf)  # a constant feature counts for nothing
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        deviations = x - self.centre
+        return np.divide(deviations, self.scale, out=deviations)
+
+
+def share_with_twin(x: np.ndarray) -> float:
+    """Of a sample of the rows: those that point nearly the same way as another, once standardised."""
+    x = x.astype(np.float32)
+    x = Standardiser(x)(x)
+    x /= np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-9)
+    sample = np.random.default_rng(SEED).permutation(len(x))[:500]
+    cosines = x[sample] @ x.T
+    cosines[np.arange(len(sample)), sample] = 0
+    # In few dimensions, unrelated rows point the same way by chance.
+    return float(np.mean(cosines.max(axis=1) > TWIN_COSINE)) if x.shape[1] >= 32 else 0.0
 
 
 class Ridge:
-    """Ridge regression on standardised features, with exact leave-one-out predictions for each penalty."""
+    """Ridge regression on standardised features, with exact leave-one-out predictions.
+
+    The smaller of the two Gram matrices serves every penalty. Each then costs one Cholesky factorisation,
+    a small part of what an eigendecomposition would.
+    """
 
     def __init__(self, x: np.ndarray, y: np.ndarray) -> None:
         """x (n, d), y (n, K)"""
         x = x.astype(np.float32)
-        self.centre, spread = x.mean(axis=0), x.std(axis=0)
-        self.scale = np.where(spread > 1e-6, spread, np.inf)  # a constant feature gets no weight
-        self.x = (x - self.centre) / self.scale
-        self.y = y - y.mean(axis=0)
+        self.standardiser = Standardiser(x)
+        self.x, self.y = self.standardiser(x), (y - y.mean(axis=0)).astype(np.float32)
         n, d = self.x.shape
-        # The smaller of the two Gram matrices has all that is needed.
-        gram = self.x @ self.x.T if n <= d else self.x.T @ self.x
-        energy, vectors = np.linalg.eigh(gram.astype(float))
-        kept = energy > 1e-5 * energy.max()
-        self.energy, vectors = energy[kept], vectors[:, kept]
-        self.basis = vectors if n <= d else self.x @ (vectors / np.sqrt(self.energy))  # (n, rank)
-        self.projected = self.basis.T @ self.y
+        self.is_dual = n <= d
+        self.gram = self.x @ self.x.T if self.is_dual else self.x.T @ self.x
+        # The rows that get leave-one-out predictions: enough to set a penalty and a few weights.
+        self.rows = np.sort(np.random.default_rng(SEED).permutation(n)[:MOST_LEFT_OUT])
+        self._solutions: dict[float, np.ndarray] = {}
 
-    def left_out(self) -> Iterator[tuple[float, np.ndarray]]:
-        """Each penalty, and what a fit on the other rows predicts for each row (n, K), less their mean."""
+    def left_out(self, penalty: float) -> np.ndarray:
+        """(rows, K): what a fit on the other rows predicts for each, less their mean."""
         n, d = self.x.shape
-        for penalty in PENALTIES:
-            kept = self.energy / (self.energy + penalty * d)
-            leverage = self.basis**2 @ kept + 1 / n
-            residuals = self.y - self.basis @ (kept[:, None] * self.projected)
-            predicted = self.y - residuals / (1 - leverage)[:, None]
-            yield penalty, predicted + self.y / (n - 1)
+        penalised = self.gram.copy().T  # symmetric, and so in LAPACK's order
+        penalised[np.diag_indices_from(penalised)] += penalty * d
+        factor = cholesky(penalised, lower=True, overwrite_a=True, check_finite=False)
+        right_side = self.y if self.is_dual else self.x.T @ self.y
+        self._solutions[penalty] = solution = cho_solve((factor, True), right_side, check_finite=False)
+        y = self.y[self.rows]
+        if self.is_dual:
+            inverse = strtri(factor, lower=True, overwrite_c=True)[0]
+            residuals = penalty * d * solution[self.rows]
+            leverage = 1 - penalty * d * np.einsum("ij,ij->j", inverse, inverse)[self.rows]
+        else:
+            whitened = solve_triangular(factor, self.x[self.rows].T, lower=True, check_finite=False)
+            residuals, leverage = y - self.x[self.rows] @ solution, np.einsum("ij,ij->j", whitened, whitened)
+        # The intercept adds 1 / n to each leverage.
+        return (y - residuals / (1 - leverage - 1 / n)[:, None] + y / (n - 1)).astype(float)
+
+    def best(self, loss: Callable[[np.ndarray], float]) -> tuple[float, np.ndarray]:
+        """The penalty whose leave-one-out predictions have the least loss, by descent; and those."""
+        predictions = cache(self.left_out)
+        loss_at = cache(lambda place: loss(predictions(PENALTIES[place])))
+        place = PENALTIES.index(FIRST_PENALTY)
+        for step in (-1, 1):
+            while 0 <= place + step < len(PENALTIES) and loss_at(place + step) < loss_at(place):
+                place += step
+        return PENALTIES[place], predictions(PENALTIES[place])
 
     def weights(self, penalty: float) -> tuple[np.ndarray, np.ndarray]:
-        """(K, d) and (K,), on the features as they were given."""
-        dual = self.basis @ (self.projected / (self.energy + penalty * self.x.shape[1])[:, None])
-        weights = (dual.T @ self.x) / self.scale
-        return weights, -weights @ self.centre
+        """(K, d) and (K,), on the features as they were given, for a penalty that `left_out` has had."""
+        solution = self._solutions[penalty].T
+        weights = (solution @ self.x if self.is_dual else solution).astype(float) / self.standardiser.scale
+        return weights, -weights @ self.standardiser.centre
 
 
-def blend(terms: np.ndarray, labels: np.ndarray, bias_sigma: float) -> tuple[np.ndarray, np.ndarray, float]:
-    """Weights of 0 or more (m,) and biases (K,) for logits made of m terms (m, n, K); and the loss."""
+def discriminant(x: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Linear discriminant analysis of K scores for K classes (n, K), with the covariance shrunk halfway.
+
+    Gives weights (K, K), offsets (K,), and each row's logits (n, K) with itself left out of its class's mean.
+    """
+    n, width = x.shape
+    members = np.eye(width)[labels]
+    counts = members.sum(axis=0)
+    means = members.T @ x / np.maximum(counts, 1)[:, None]
+    residuals = x - means[labels]
+    covariance = residuals.T @ residuals / n
+    precision = np.linalg.inv(covariance + (np.trace(covariance) / width + 1e-12) * np.eye(width))
+    weights = means @ precision
+    offsets = -np.vecdot(weights, means) / 2
+    logits = x @ weights.T + offsets
+    own_mean = means[labels] - residuals / np.maximum(counts[labels] - 1, 1)[:, None]
+    own_mean[counts[labels] == 1] = 0
+    logits[np.arange(n), labels] = np.vecdot(own_mean @ precision, x - own_mean / 2)
+    return weights, offsets, logits
+
+
+def blend(
+    terms: np.ndarray, labels: np.ndarray, bias_sigma: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Weights of 0 or more (m,) and biases (K,) for logits made of m terms (m, n, K); and each row's loss."""
     count, n, width = terms.shape
     rows = np.arange(n)
     spread = np.maximum(terms.std(axis=2).mean(axis=1), 1e-9)
@@ -67,8 +139,9 @@ def blend(terms: np.ndarray, labels: np.ndarray, bias_sigma: float) -> tuple[np.
         return loss / n, (gradient + precision * values) / n
 
     bounds = [(0, None)] * count + [(None, None)] * width
-    found, loss = minimise(objective, count + width, bounds=bounds)
-    return found[:count] / spread, found[count:], loss
+    found, _ = minimise(objective, count + width, bounds=bounds, tol=1e-6)
+    logp = log_softmax(np.tensordot(found[:count], terms, 1) + found[count:])
+    return found[:count] / spread, found[count:], -logp[rows, labels]
 
 
 def logistic(x: np.ndarray, y: np.ndarray, sigma: float = 1.0) -> tuple[np.ndarray, float, float]:

@@ -4,7 +4,7 @@ from typing import Literal
 
 import numpy as np
 from scipy.special import bdtr, bdtrc, chdtrc
-from scipy.stats import binom, binomtest, false_discovery_control, mannwhitneyu
+from scipy.stats import binom, binomtest, chi2_contingency, false_discovery_control, mannwhitneyu
 
 from llmcal.stats.metrics import Bins
 from llmcal.stats.temperature import Likelihood
@@ -63,6 +63,17 @@ def p_ranks(scores: np.ndarray, positive: np.ndarray) -> float:
     if positive.all() or not positive.any() or np.ptp(scores) == 0:
         return 1.0
     return float(mannwhitneyu(scores[positive], scores[~positive], alternative="greater").pvalue)
+
+
+def p_same_shares(first: np.ndarray, second: np.ndarray) -> float:
+    """The chi-squared test that two samples have their values in the same shares.
+
+    Rare values are left out.
+    """
+    _, values, totals = np.unique(np.concatenate([first, second]), return_inverse=True, return_counts=True)
+    counts = np.array([np.bincount(side, minlength=len(totals)) for side in np.split(values, [len(first)])])
+    counts = counts[:, totals * min(len(first), len(second)) >= 5 * len(values)]
+    return float(chi2_contingency(counts).pvalue) if counts.shape[1] > 1 and counts.sum(axis=1).all() else 1.0
 
 
 def discoveries(p_values: np.ndarray, level: float) -> np.ndarray:

@@ -41,6 +41,7 @@ class Likelihood:
 
     @classmethod
     def of(cls, batch: OptionBatch) -> "Likelihood":
+        batch = batch.on_topic()
         return cls(batch.logp, batch.labels)
 
     def losses(self, sharpness: float) -> np.ndarray:
@@ -115,6 +116,13 @@ def fit_temperature(likelihood: Likelihood, guard: bool = True) -> float:
 
     low, high = (1 / likelihood.highest, 1.0) if overconfident else (1.0, 1 / LOWEST)
     return 1 / _crossing(penalised_slope, low, high, start=1 / _pilot(likelihood))
+
+
+def best_sharpness(logits: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
+    """1 / T, and the loss at it."""
+    likelihood = Likelihood(logits, labels)
+    sharpness = 1 / fit_temperature(likelihood)
+    return sharpness, likelihood.loss(sharpness)
 
 
 def _pilot(likelihood: Likelihood) -> float:

@@ -9,6 +9,8 @@ from scipy.special import bdtr, bdtrin
 
 # The search starts at each of these shares of the surest questions, with this share of delta.
 STARTS = {0.05: 0.2, 0.25: 0.6, 0.5: 0.2}
+# A learned ranking leaves few errors at the top, so it does best with nearly all of delta in one early start.
+LEARNED_STARTS = {0.1: 0.1, 0.25: 0.9}
 BELOW_ALL = -1e9  # the threshold that every question passes
 
 

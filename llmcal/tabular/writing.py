@@ -30,12 +30,14 @@ def table_suffix(path: PathLike) -> str:
     return suffix
 
 
-def write_table(path: PathLike, rows: Rows) -> None:
+def write_table(path: PathLike, rows: Rows, for_spreadsheet: bool = False) -> None:
     suffix = table_suffix(path)
     if suffix in (".csv", ".tsv"):
         writer = csv.writer(text := io.StringIO(), delimiter="\t" if suffix == ".tsv" else ",")
         writer.writerows(map(_inert, cells) for cells in _grid(rows))
-        write_whole(path, text.getvalue())
+        # Without this mark, Excel does not take a file for UTF-8.
+        mark = "\ufeff" if for_spreadsheet and not text.getvalue().isascii() else ""
+        write_whole(path, mark + text.getvalue())
         return
     rows = [_plain(row) for row in rows]
     if suffix == ".json":

@@ -35,7 +35,7 @@ def test_ridge_and_its_left_out_predictions_equal_scikit_learns(width):
     rng = np.random.default_rng(0)
     x, y = rng.normal(3, 2, (30, width)), rng.normal(size=(30, 2))
     ridge, standard = Ridge(x, y), (x - x.mean(axis=0)) / x.std(axis=0)
-    penalty, left_out = next(ridge.left_out())
+    left_out = ridge.left_out(penalty := 0.1)
     weights, offsets = ridge.weights(penalty)
     whole = Oracle(penalty * width).fit(standard, y)
     np.testing.assert_allclose(x @ weights.T + offsets + y.mean(axis=0), whole.predict(standard), atol=1e-4)

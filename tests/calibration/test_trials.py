@@ -11,7 +11,7 @@ from llmcal.calibration import recipes
 from llmcal.calibration.recipes import Auto, Fitter, method_for
 from llmcal.calibration.samples import labelled
 from llmcal.calibration.steps import Step
-from llmcal.calibration.trials import FITTING_FOLDS, trial
+from llmcal.calibration.trials import FITTING_FOLDS, Plan, trial
 from llmcal.record.files import digest
 from tests.helpers import ROUGH_FIT, allowing, planted, with_states
 
@@ -89,7 +89,7 @@ def test_answer_sets_cover_every_row_of_traffic():
 def test_the_counts_of_every_row_score_the_fitted_part_out_of_fold():
     scores = with_states(200)
     batch = labelled(scores.take(np.arange(200).repeat(2))).pooled
-    tried = trial(Fitter(batch), method_for("probe"), tests_threshold=True)
+    tried = trial(Fitter(batch), method_for("probe"), Plan(has_threshold=True))
     once, out_of_fold, deployed = tried.counts()
     assert (len(once), len(out_of_fold), len(deployed)) == (len(tried.judged) // 2, 400, 400)
     assert (out_of_fold.at_rows(tried.pilot.rows).values == tried.pilot.values).all()

@@ -1,10 +1,12 @@
+import re
 import shlex
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 
 from llmcal import Scores
-from tests.helpers import planted
+from tests.helpers import assert_lead_is_of_its_command, planted, planted_scores, with_states, write_csv
 
 
 @pytest.fixture
@@ -36,3 +38,36 @@ def test_the_next_command_fits_each_task_where_that_is_clearly_better(
 def test_the_next_command_keeps_to_the_pooled_rule_whose_share_was_quoted(follow_the_advice):
     command = follow_the_advice((1, 8), spread=4)
     assert "--max-error" in command and "--per-task" not in command
+
+
+def strong_likings(n):
+    logits, labels = planted(n, spread=4)
+    return Scores.from_logits(logits + [6, 0, 0, -3], labels)
+
+
+@pytest.mark.parametrize(
+    ("make", "flags"),
+    [
+        (lambda: with_states(300), "--method auto.*cross-validated --reject-unfamiliar"),
+        (lambda: with_states(2100), r"--method auto --max-error \S+ --reject-unfamiliar"),
+        (lambda: strong_likings(400), "--method vector.*cross-validated"),
+        (lambda: planted_scores(500, 3, spread=4), r"parquet --max-error \S+ --out"),
+    ],
+)
+def test_the_lead_describes_the_calibrator_that_its_command_writes(make, flags, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make().save("scores.parquet")
+    command = assert_lead_is_of_its_command(
+        cli("report", "scores.parquet", "--out", "report").out, cli, "report"
+    )
+    assert re.search(flags, command)
+
+
+def test_so_does_that_of_a_table(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    logits, labels = planted(600, 3, spread=4)
+    rows = zip(softmax(logits, axis=1).max(axis=1), logits.argmax(axis=1) == labels, strict=True)
+    write_csv("table.csv", [["sure", "correct"], *rows])
+    assert_lead_is_of_its_command(
+        cli("report", "table.csv", "--confidence-column", "sure", "--out", "r").out, cli, "r"
+    )

@@ -140,7 +140,7 @@ def test_the_terminal_leads_with_the_answer_and_fits_100_columns(cli, tmp_path):
     printed = str(llmcal.evaluate(tmp_path / "scores.parquet"))
     assert "overconfident" in printed.splitlines()[0]
     assert max(len(line) for line in printed.splitlines() if str(tmp_path) not in line) <= 100
-    share, error = re.search(r"automate (\d+)% with at most (\d+)%", " ".join(printed.split())).groups()
+    share, error = re.search(r"automate about (\d+)% with at most (\d+)%", " ".join(printed.split())).groups()
     rule = llmcal.fit(scores, max_error=int(error) / 100).fits[0].abstention
     assert int(share) == round(100 * rule.answered / rule.n)
 
@@ -153,3 +153,9 @@ def test_the_lead_claims_no_more_than_the_questions_show(n, temperature, said):
     lead = " ".join(str(llmcal.evaluate(planted_scores(n, temperature))).partition("\n\n---")[0].split())
     assert said in lead
     assert ("llmcal fit" in lead) == (n >= 30)
+
+
+@pytest.mark.parametrize(("n", "is_trusted"), [(100, False), (20_000, True)])
+def test_only_many_questions_show_that_confidence_can_be_trusted(n, is_trusted):
+    lead = " ".join(str(llmcal.evaluate(planted_scores(n))).split())
+    assert ("can be trusted" in lead, "cannot rule out" in lead) == (is_trusted, not is_trusted)

@@ -1,0 +1,49 @@
+"""A sheet of rows to label: the mark that says how each row was drawn, and the order of the draw."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from hashlib import blake2b
+
+import numpy as np
+
+DRAWN = "drawn"  # the column of the marks, which makes a table a sheet
+_MARK = re.compile(r"(?:random|surest (\d+)% for max-error ([\d.e-]+)), seed (\d+), draw (\d+)")
+
+
+@dataclass(frozen=True)
+class Draw:
+    number: int  # from 1, in the order in which the rows were drawn
+    seed: int
+    max_error: float | None = None  # if the row was chosen for a promise, and so is no random one
+    width: float = 1.0  # the surest share of the pool, from which it was drawn
+
+    def __str__(self) -> str:
+        how = f"surest {self.width:.0%} for max-error {self.max_error!r}" if self.max_error else "random"
+        return f"{how}, seed {self.seed}, draw {self.number}"
+
+    @classmethod
+    def read(cls, text: str | None) -> "Draw | None":
+        if not (match := _MARK.fullmatch(" ".join((text or "").lower().split()))):
+            return None
+        width, max_error, seed, number = match.groups()
+        return cls(int(number), int(seed), float(max_error) if max_error else None, int(width or 100) / 100)
+
+
+def lots(tasks: Iterable[str], ids: Iterable[object], seed: int) -> np.ndarray:
+    """(n,): rows are drawn in this order.
+
+    A row keeps its lot when others are added, or the file is renamed.
+    """
+    tasks = list(tasks)
+    groups = tasks if len(set(tasks)) > 1 else [""] * len(tasks)
+    names = (f"{seed} {task} {name}".encode() for task, name in zip(groups, ids, strict=True))
+    return np.array([int.from_bytes(blake2b(name, digest_size=8).digest()) for name in names], np.uint64)
+
+
+def is_same_text(on_sheet: str, in_source: str) -> bool:
+    """Less what a spreadsheet may change: spacing, quotes, a cell that is too long, or one without words."""
+    if not re.search(r"[^\W\d_]{2}.*[^\W\d_]{3}|[^\W\d_]{4}", in_source, re.DOTALL):
+        return True
+    first, second = ("".join(re.findall(r"[^\W_]", text.casefold()))[:1000] for text in (on_sheet, in_source))
+    return first == second
