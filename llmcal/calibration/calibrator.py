@@ -2,19 +2,19 @@
 
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from llmcal.calibration.methods import Temperature
-from llmcal.calibration.rules import UNFAMILIAR, Abstention, Conformal, Costs, Familiarity
+from llmcal.calibration.rules import UNFAMILIAR, Abstention, Conformal, Costs, Familiarity, Share
 from llmcal.calibration.samples import DOUBTFUL, checked_temperature, doubts, to_batch
 from llmcal.calibration.steps import Normalization, apply_all, normalised
 from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.record import arrays, identity, provenance
-from llmcal.record.answers import NO_ANSWER, Answers
+from llmcal.record.answers import FALLBACK, MODEL, NO_ANSWER, Answers
 from llmcal.record.files import PathLike, digest, write_json
 from llmcal.record.prompts import PromptFormat, are_positions
 from llmcal.record.provenance import Prompts, Provenance, TaskProvenance
@@ -48,6 +48,7 @@ class Fit:
     option_names: list[str] | None = None  # where all of its questions had the same
     seen: Traffic | None = None  # what `check` holds new traffic against
     guarantee: Guarantee = "exact"
+    by_labels: bool = True  # False in a cascade whose confidence no labels calibrated
     familiarity: Familiarity | None = None
     sheet: Literal["random", "surest"] | None = None  # whose rows tested the threshold, validly at every look
 
@@ -80,6 +81,18 @@ class Fit:
 
 
 @dataclass(frozen=True)
+class Fallback:
+    """The dear model of a cascade, which answers where the calibrator would abstain."""
+
+    calibrator: Any  # its own Calibrator, which has no rule
+    agreement: Share | None  # promised with this model; None if the promise is about the error of all answers
+    is_promised: bool  # False where even this model alone could not keep that
+    accuracy: (
+        dict[str, Annotated[float, Field(ge=0, le=1)]] | None
+    )  # of each model and the cascade, by any labels
+
+
+@dataclass(frozen=True)
 class Calibrator:
     method: str
     normalize: str
@@ -88,6 +101,7 @@ class Calibrator:
     tasks: dict[str, Fit]  # with per_task
     run: Provenance
     prompts: Prompts  # of the tasks that it was fitted on
+    fallback: Fallback | None = None
 
     @property
     def calibration_temperature(self) -> float | None:
@@ -105,7 +119,8 @@ class Calibrator:
             ([*map(_fields, fit.steps)], _rule_text(fit.rule), _rule_text(fit.conformal)) for fit in self.fits
         ]
         tests = [asdict(fit.familiarity) for fit in self.fits if fit.familiarity]
-        return "c" + digest([*parts, *tests])[:11]
+        dear = [self.fallback.calibrator.digest, self.fallback.agreement] if self.fallback else []
+        return "c" + digest([*parts, *tests, *dear])[:11]
 
     @property
     def fits(self) -> list[Fit]:
@@ -149,7 +164,10 @@ class Calibrator:
         return probabilities[0] if given.ndim == 1 else probabilities
 
     def predict(self, scores: Scores, *, sampling_temperature: float = 1.0, force: bool = False) -> Answers:
-        """Calibrate scores and decide. `force` accepts another model or prompt format."""
+        """Calibrate scores and decide. `force` accepts another model or prompt format.
+
+        In a cascade, the questions that are handed on abstain here. `llmcal.predict` has them answered.
+        """
         if scores.kind is not self.kind:
             raise LlmcalError(
                 "a table of confidence alone and scores of every option need separate calibrators"
@@ -186,6 +204,9 @@ class Calibrator:
                 columns = np.arange(part.logprobs.shape[1]) if columns is None else columns
                 batch = to_batch(part.with_options_at(columns), sampling_temperature)
                 _fill(result, alike, columns, fit, batch)
+        if self.fallback and result.abstain is not None:
+            answered_by = np.where(result.abstain, FALLBACK, MODEL).astype(object)
+            return replace(result, answered_by=answered_by, calibrated=np.full(n, self.fits[0].by_labels))
         return result
 
     def columns_for(self, fit: Fit, names: list[str], force: bool) -> np.ndarray | None:
@@ -239,6 +260,8 @@ class Calibrator:
             "prompts": provenance.prompts_to_json(self.prompts),
             "pooled": stored(self.pooled) if self.pooled else None,
             "tasks": {task: stored(fit) for task, fit in self.tasks.items()},
+            "fallback": self.fallback
+            and vars(self.fallback) | {"calibrator": self.fallback.calibrator.to_json()},
         }
 
     def _by_columns(

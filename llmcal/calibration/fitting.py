@@ -9,6 +9,7 @@ import numpy as np
 
 from llmcal.calibration import guarantees
 from llmcal.calibration.calibrator import Calibrator, Fit
+from llmcal.calibration.cascade import fit_cascade
 from llmcal.calibration.drawn import Pool, labels_used, usable_labels
 from llmcal.calibration.methods import Temperature, temperature_notes
 from llmcal.calibration.recipes import AUTO, Fitter, method_for, method_names
@@ -18,7 +19,7 @@ from llmcal.calibration.steps import NORMALIZATIONS, apply_all, normalised, opti
 from llmcal.calibration.stored import is_calibrator
 from llmcal.calibration.trials import Plan, Trial, trial
 from llmcal.errors import LlmcalError, require_choice, warn
-from llmcal.importers.sources import Source, paths_among, pooled_scores
+from llmcal.importers.sources import Source, labelled_scores, paths_among, pooled_scores
 from llmcal.record.files import PathLike, check_writable, keep_inputs
 from llmcal.record.health import inspect
 from llmcal.record.scores import Kind, Scores
@@ -32,16 +33,33 @@ from llmcal.stats.temperature import Likelihood, both_fits
 
 
 def fit(
-    scores: Source | Sequence[Source], *, out: PathLike | None = None, **settings: Unpack[FitSettings]
+    scores: Source | Sequence[Source],
+    *,
+    fallback: Source | None = None,
+    out: PathLike | None = None,
+    **settings: Unpack[FitSettings],
 ) -> Calibrator:
-    """Fit a calibrator on labelled scores or their files, with any rule for abstaining or for answer sets."""
+    """Fit a calibrator on labelled scores or their files, with any rule for abstaining or for answer sets.
+
+    With `fallback`, a dear model's scores of the same questions, it is a cascade.
+    """
     settings = settled(FitSettings, settings)
     require_choice("method", settings["method"], [*method_names(), AUTO])
     _costs(settings)
     sources: list[Any] = list(scores) if isinstance(scores, list | tuple) else [scores]
     if out:
-        _check_out(Path(out), paths_among(sources))
-    calibrator = _calibrator(pooled_scores(sources, settings), settings)
+        _check_out(Path(out), paths_among([*sources, fallback]))
+    if fallback is None and settings["agreement"]:
+        raise LlmcalError("--agreement is with a second model: give its scores with --fallback")
+    if fallback is not None and len(sources) > 1:
+        raise LlmcalError(
+            "--fallback pairs two models' answers to the same questions: give one source of each"
+        )
+    if fallback is None:
+        calibrator = _calibrator(pooled_scores(sources, settings), settings)
+    else:
+        cheap, dear = (labelled_scores(one, settings, needs_labels=False) for one in (sources[0], fallback))
+        calibrator = fit_cascade(cheap, dear, settings)
     if out:
         calibrator.save(out)
     return calibrator

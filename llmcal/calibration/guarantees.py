@@ -32,9 +32,13 @@ class Evidence:
             batches = [raw] if raw.once.all() else [raw.distinct(), raw]
         skipped = _skipped(trial, pool)
         self.n = len(batches[0]) + len(skipped or ())  # with those that no rule answers
-        batches = [one.take(~_never_answered(one, trial)) for one in batches]
+        # For each way of counting: every question, and its rank; -inf where it is never answered.
+        self.ranked = [
+            (one, np.where(_never_answered(one, trial), -np.inf, self._ranks(one))) for one in batches
+        ]
+        batches = [one.take(ranks > -np.inf) for one, ranks in self.ranked]
         self.batch, added = batches[0], self._ranks(skipped) if skipped else np.zeros(0)
-        # For each way of counting: the ranks, and which answers are wrong. A skipped row is.
+        # The same for those that may be answered, with which answers are wrong. A skipped row is.
         self.counts = [
             (np.append(self._ranks(one), added), np.append(~one.correct, np.ones(len(added), bool)))
             for one in batches

@@ -20,7 +20,10 @@ STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
 def load_calibrator(path: PathLike) -> Calibrator:
-    content = read_versioned_json(path, FORMAT_VERSION)
+    return _from_json(read_versioned_json(path, FORMAT_VERSION), path)
+
+
+def _from_json(content: dict[str, Any], path: PathLike) -> Calibrator:
     if "method" not in content:
         raise LlmcalError(f"{path} is not a calibrator: `llmcal fit` makes one")
     stated_temperature = content.pop("calibration_temperature", None)
@@ -34,6 +37,10 @@ def load_calibrator(path: PathLike) -> Calibrator:
         tasks = {task: _with_steps(fit) for task, fit in calibrator.tasks.items()}
         for prompt in calibrator.prompts_for(None):
             check_prompt(prompt)
+        if dear := calibrator.fallback:
+            calibrator = replace(
+                calibrator, fallback=replace(dear, calibrator=_from_json(dear.calibrator, path))
+            )
     except ValidationError as error:
         fault = error.errors()[0]
         place = ".".join(map(str, fault["loc"][1:]))
@@ -50,6 +57,8 @@ def load_calibrator(path: PathLike) -> Calibrator:
         )
     if len({(fit.can_abstain, bool(fit.conformal)) for fit in calibrator.fits}) > 1:
         raise LlmcalError(f"{path} is not a sound calibrator: only some of its tasks have a rule")
+    if calibrator.fallback and not all(fit.abstention for fit in calibrator.fits):
+        raise LlmcalError(f"{path} is not a sound calibrator: it has a fallback, and no rule for handing on")
     if stated_temperature != calibrator.calibration_temperature:
         raise LlmcalError(f"{path}: calibration_temperature differs from the one among its steps")
     return calibrator

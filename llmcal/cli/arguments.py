@@ -114,6 +114,11 @@ def parser() -> ArgumentParser:
     def applying(add: Any) -> None:
         add("--calibrator", metavar="FILE.json", required=True, help="from `llmcal fit`")
         add("--model", metavar="ID_OR_DIR", help="ask this model, with the calibrator's prompt")
+        add(
+            "--fallback",
+            metavar="SOURCE",
+            help="for a cascade: the dear model's scores, or a config that names it",
+        )
 
     for name, about, example in (
         ("preview", "show the prompts that a model would see", "--task questions.csv"),
@@ -148,6 +153,7 @@ def parser() -> ArgumentParser:
     example = "runs/smol --max-error 0.1 --out calibrator.json"
     add = command("fit", "fit a calibrator to deploy", example, for_results.FitSettings)
     add("sources", metavar="SOURCE", nargs="+", help=SOURCE)
+    add("--fallback", metavar="SOURCE", help="a dear model's scores of the same questions, for a cascade")
     add("--out", metavar="FILE.json", required=True, help="where to write the calibrator")
 
     example = "--calibrator calibrator.json runs/new --out answers.csv"
@@ -159,6 +165,7 @@ def parser() -> ArgumentParser:
     add = command("serve", "answer questions over HTTP", example, for_results.ServeSettings)
     add("--calibrator", **_listed("FILE.json"), required=True, help="each is named after its file's stem")
     add("--model", metavar="ID_OR_DIR", help="default: the calibrators' own")
+    add("--fallback", metavar="CONFIG", help="for a cascade: a config with the dear model and its connection")
 
     about, example = (
         "tell whether a calibrator still holds on new data",

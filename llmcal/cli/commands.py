@@ -9,7 +9,7 @@ from llmcal.record.files import check_writable, keep_inputs
 from llmcal.record.prompts import option_name
 
 PREVIEWED = 3  # questions of each task, unless --limit or --subset says how many
-ALARM = 3  # the exit status of `check`
+ALARM = 3  # the exit status of `check`, and of --fail-if-worse
 
 
 def preview(**flags: Any) -> None:
@@ -58,11 +58,12 @@ def score(config: str | None = None, **flags: Any) -> None:
     _show(result, str(result), run["out"])
 
 
-def report(sources: list[str], out: str | None = None, figures: str = "png", **flags: Any) -> None:
+def report(sources: list[str], out: str | None = None, figures: str = "png", **flags: Any) -> int:
     out = out or _run_folder(sources)
     _check_out(out, sources)
     result = llmcal.evaluate(sources, **flags)
     _show(result, str(result), out, figures)
+    return ALARM if "gate" in result and result["gate"]["worse"] else 0
 
 
 def compare(source: str, out: str | None = None, figures: str = "png", **flags: Any) -> None:

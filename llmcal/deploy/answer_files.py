@@ -28,7 +28,17 @@ from llmcal.tabular.writing import written_texts
 
 LOG_VERSION = 1
 LINES_AT_ONCE = 50_000
-ALWAYS_LOGGED = ("task", "id", "answer", "confidence", "abstain", "answer_set", CALIBRATOR_COLUMN)
+ALWAYS_LOGGED = (
+    "task",
+    "id",
+    "answer",
+    "confidence",
+    "abstain",
+    "answer_set",
+    "answered_by",
+    "calibrated",
+    CALIBRATOR_COLUMN,
+)
 USERS_TEXT = ("question", "problem", "answer_text", "options")
 
 
@@ -153,6 +163,7 @@ def read_answers(table: Table, calibrator: Calibrator, is_traffic: bool = False)
         problems=np.full(n, None, object),
         abstain=abstain | np.isnan(confidence),
         answer_sets=None if sets is None else sets[:, :-1],
+        answered_by=texts("answered_by"),
         options=options,
         texts=written if calibrator.kind is Kind.CONFIDENCE else None,
         questions=texts("question"),

@@ -10,12 +10,12 @@ import numpy as np
 from llmcal.calibration.calibrator import Calibrator
 from llmcal.calibration.stored import as_calibrator
 from llmcal.deploy.answer_files import answers_table, is_log, log_tables, read_answers
-from llmcal.deploy.judging import ALPHA, NewTraffic, promises_of
+from llmcal.deploy.judging import ALPHA, DearSample, NewTraffic, promises_of
 from llmcal.deploy.predict import answers_to, asks_a_model
 from llmcal.errors import LlmcalError, flag, warn
 from llmcal.importers.sources import Source, paths_among
 from llmcal.labels.keys import CORRECT, LABEL, Key, Labels, read_keys
-from llmcal.labels.marking import Marker, name_skipped, option_texts
+from llmcal.labels.marking import Marker, name_skipped
 from llmcal.questions.layout import ANSWER
 from llmcal.record.answers import CALIBRATOR_COLUMN, Answers, joined
 from llmcal.record.features import OTHER, UNLABELLED
@@ -38,12 +38,14 @@ def check(
     *,
     model: Any = None,
     tokenizer: Any = None,
+    fallback: Source | None = None,
     out: PathLike | None = None,
     **settings: Unpack[CheckSettings],
 ) -> Check:
     """With labels: whether its promises hold. Without: whether the traffic has drifted from what it saw.
 
-    `source` is what `predict` takes, its output, or one or more of the service's logs.
+    `source` is what `predict` takes, its output, or one or more of the service's logs. For a cascade,
+    `fallback` is the dear model's answers to a random sample of those questions.
     """
     settings = settled(CheckSettings, settings)
     sources: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
@@ -60,10 +62,20 @@ def check(
         without_effect([name for name in LABEL_FLAGS if settings.get(name)], "with --answer-key")
     prompt = next(iter(fitted.prompts_for(None)), None)
     marker = Marker(settings, prompt, fitted.run.columns, takes_unknown=True)
+    by_agreement = bool(fitted.fallback and fitted.fallback.agreement)
+    if by_agreement and keys:
+        raise LlmcalError(
+            "this cascade promises agreement, which labels cannot show: give --fallback in their place"
+        )
+    sample = DearSample(fitted, fallback) if by_agreement and fallback is not None else None
+    # Without labels or a sample, only the share that is handed on matters, and the dear model is not needed.
+    dear = False if by_agreement or (fitted.fallback and fallback is None) else fallback
     traffic, in_keys, marked = NewTraffic(fitted), [], []
-    for answers, table in _parts(fitted, sources, model, tokenizer, settings):
+    for answers, table in _parts(fitted, sources, (model, tokenizer), dear, settings):
         traffic.add(answers)
-        if keys:
+        if by_agreement:
+            marked.append(sample.marked(answers) if sample else answers.take(np.arange(0)))
+        elif keys:
             in_keys.append(answers.take(_in_keys(answers, keys)))
         else:
             marked.append(_marked(answers, _label_column(table, fitted, settings), marker))
@@ -71,6 +83,10 @@ def check(
         raise LlmcalError(f"{sources[0]} holds no answers yet")
     marked = marked or _by_keys(joined(in_keys), keys, marker)
     labelled = joined(marked)
+    if sample and not len(labelled):
+        raise LlmcalError(
+            "--fallback has an answer to none of these questions: they are matched by their ids"
+        )
     tests = promises_of(fitted, labelled, settings["margin"]) if len(labelled) else []
     shifts = traffic.shifts(settings["drift_size"])
     verdict = _verdict(tests, shifts)
@@ -108,7 +124,7 @@ def _verdict(tests: list[Promise], shifts: list[Drift]) -> Status:
 
 
 def _parts(
-    calibrator: Calibrator, sources: list[Any], model: Any, tokenizer: Any, settings: CheckSettings
+    calibrator: Calibrator, sources: list[Any], model: tuple[Any, Any], fallback: Any, settings: CheckSettings
 ) -> Iterator[tuple[Answers, Table]]:
     """The answers, a part at a time, each beside the columns in which it may have labels."""
     source, are_logs = sources[0], all(map(is_log, sources))
@@ -116,17 +132,18 @@ def _parts(
         are_logs and len({Path(path).resolve() for path in sources}) == len(sources)
     ):
         raise LlmcalError("only the service's logs can be checked together, and each of them once")
-    asks = asks_a_model(model, settings)
+    asks = asks_a_model(model[0], settings)
     table = None if asks or are_logs else answers_table(source)
     if asks or not (are_logs or table):
         unlabelled: Any = {**settings, **dict.fromkeys(LABEL_FLAGS)}
-        answers = answers_to(calibrator, source, model, tokenizer, unlabelled)
+        answers = answers_to(calibrator, source, model, fallback, unlabelled)
         yield (
             answers,
             from_columns(str(source), [(name, list(cells)) for name, cells in answers.others.items()]),
         )
         return
     idle = changed(settings, ModelSettings, QuestionColumns, TableColumns, IncludedTemperature)
+    idle |= {} if fallback is None or fallback is False else {"fallback": fallback}
     without_effect([name for name in idle if name not in LABEL_FLAGS], "on answers that were given already")
     tables = [table] if table else (part for path in sources for part in log_tables(path))
     for part in _own_rows(calibrator, tables, settings["force"]):
@@ -193,18 +210,11 @@ def _label_column(table: Table, calibrator: Calibrator, settings: CheckSettings)
 
 def _marked(answers: Answers, labels: Labels | None, marker: Marker) -> Answers:
     """The rows that have a label, with it. An answer is right where it equals its label."""
-    options = None if answers.options is None else option_texts(answers.options, answers.probabilities.shape)
-    if labels is None:
-        slots = np.full(len(answers), UNLABELLED) if answers.labels is None else answers.labels
-    elif answers.kind is Kind.OPTIONS and not labels.are_marks:
-        slots = marker.right_options(labels, options or option_texts(None, answers.probabilities.shape))
-    else:
-        correct, _ = marker.outcomes(
-            labels, answers.texts, options if answers.kind is Kind.CONFIDENCE else None
-        )
-        # Right or wrong does not say which option is right, so it cannot show whether a set holds that.
-        answers = replace(answers, answers=np.zeros(len(answers), int), answer_sets=None)
-        slots = np.where(correct == UNLABELLED, UNLABELLED, 1 - correct)
+    slots = np.full(len(answers), UNLABELLED) if answers.labels is None else answers.labels
+    if labels:
+        slots = marker.labels_of(answers, labels)
+    if labels and labels.are_marks:  # they do not say which option is right, nor so whether a set holds it
+        answers = replace(answers, answer_sets=None)
     if (
         labels
         and labels.key

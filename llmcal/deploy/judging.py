@@ -1,16 +1,22 @@
 """The tests of `check`: whether labelled answers keep each promise, and whether the traffic has drifted."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import cast
 
 import numpy as np
 
 from llmcal.calibration.calibrator import Calibrator, Fit
-from llmcal.errors import LlmcalError
+from llmcal.calibration.cascade import AS_TEXT, answer_texts, as_labels
+from llmcal.deploy.predict import dear_scores
+from llmcal.errors import LlmcalError, first_few
+from llmcal.importers.sources import Source
+from llmcal.labels.marking import Marker
 from llmcal.labels.readings import by_text
-from llmcal.record.answers import Answers
+from llmcal.labels.sheets import is_same_text
+from llmcal.record.answers import FALLBACK, Answers
+from llmcal.record.features import OTHER, UNLABELLED
 from llmcal.record.prompts import option_name
 from llmcal.report.checked import Drift, Promise, Status
 from llmcal.stats import promises
@@ -23,16 +29,27 @@ FEWEST_FOR_ECE = 30
 
 
 def promises_of(calibrator: Calibrator, labelled: Answers, margin: float | None) -> list[Promise]:
+    dear = calibrator.fallback
     plans = [
         (task, fit, answers, name)
         for task, fit, answers in _by_fit(calibrator, labelled)
         for name, is_made in (
-            ("error", fit.abstention and fit.abstention.threshold is not None),
+            ("agreement", dear and dear.agreement),
+            (
+                "error",
+                dear.is_promised and not dear.agreement
+                if dear
+                else fit.abstention and fit.abstention.threshold is not None,
+            ),
             ("coverage", fit.conformal and answers.answer_sets is not None),
             ("calibration", fit.out_of_sample),
         )
         if is_made
     ]
+    if not plans and dear:
+        raise LlmcalError(
+            "this cascade promises nothing, so only its drift can be checked: leave the labels out"
+        )
     if not plans:
         raise LlmcalError(
             "this calibrator was fitted on too few questions to make any promise: fit it on 30 or more"
@@ -64,6 +81,8 @@ Outcome = tuple[float, float, promises.Tested]  # the most that may go wrong, it
 
 def _error(fit: Fit, answers: Answers, margin: float | None, tail: float) -> Outcome:
     assert fit.abstention and answers.abstain is not None
+    if answers.answered_by is not None and (answers.abstain & ~np.isnan(answers.confidence)).any():
+        raise LlmcalError("the promise covers the dear model's answers too: give those with --fallback")
     promise, answered = fit.abstention.max_error, answers.take(~answers.abstain)
     allowed = _margin(promise, margin)
     return (
@@ -94,7 +113,7 @@ def _calibration(fit: Fit, answers: Answers, margin: float | None, tail: float) 
     return promise, allowed, promises.ece_within(bins, promise, allowed, tail)
 
 
-TESTS = {"error": _error, "coverage": _coverage, "calibration": _calibration}
+TESTS = {"error": _error, "agreement": _error, "coverage": _coverage, "calibration": _calibration}
 
 
 def _margin(promise: float, given: float | None) -> float:
@@ -130,6 +149,38 @@ def _by_fit(calibrator: Calibrator, answers: Answers) -> Iterator[tuple[str | No
         yield task, calibrator.fit_for(task), answers.take(answers.tasks == task)
 
 
+class DearSample:
+    """A dear model's answers to some of a cascade's questions, which go by their ids."""
+
+    def __init__(self, cascade: Calibrator, source: Source) -> None:
+        assert cascade.fallback
+        self.scores = dear_scores(cascade.fallback.calibrator, source)
+        cascade.fallback.calibrator.check_source(self.scores.run, self.scores.prompts)
+        self.texts, self.marker = answer_texts(self.scores), Marker(AS_TEXT, takes_unknown=True)
+        self._rows = {name: row for row, name in enumerate(self._names(self.scores.tasks, self.scores.ids))}
+
+    def marked(self, answers: Answers) -> Answers:
+        """The rows of the sample, with the dear model's answer for a label."""
+        found = np.array([self._rows.get(name, -1) for name in self._names(answers.tasks, answers.ids)])
+        answers, rows = answers.take(found >= 0), found[found >= 0]
+        if not len(rows):
+            return replace(answers, labels=rows)
+        if answers.questions is not None and self.scores.questions is not None:
+            pairs = zip(answers.ids, answers.questions, self.scores.questions[rows], strict=True)
+            if others := [name for name, ours, theirs in pairs if ours and not is_same_text(theirs, ours)]:
+                raise LlmcalError(f"--fallback has other questions under the ids {first_few(others)}")
+        labels = self.marker.labels_of(answers, as_labels([self.texts[row] for row in rows]))
+        # What was handed on has the dear model's answer by design.
+        labels = np.where(
+            answers.answered_by == FALLBACK, answers.answers, np.where(labels == UNLABELLED, OTHER, labels)
+        )
+        return replace(answers, labels=labels, abstain=np.zeros(len(rows), bool))
+
+    def _names(self, tasks: np.ndarray, ids: np.ndarray) -> list[tuple[str, str]]:
+        has_tasks = len(self.scores.prompts) > 1
+        return [(task if has_tasks else "", str(name)) for task, name in zip(tasks, ids, strict=True)]
+
+
 @dataclass
 class _Counts:
     """Of one fit's new answers. Every row counts in a share, and each question once in its noise."""
@@ -162,6 +213,9 @@ class NewTraffic:
             counts.rows += len(answers)
             counts.answered += len(answered)
             counts.distinct += int(_once(answers).sum())
+            if self.calibrator.fallback:  # the confidences are two models', so only this share compares
+                counts.abstained += int(np.sum(answers.answered_by == FALLBACK))
+                continue
             counts.abstained += 0 if answers.abstain is None else int(answers.abstain.sum())
             counts.below += np.searchsorted(np.sort(answered.confidence), seen.cuts)
             slots = _own_slots(fit, answered)
@@ -174,7 +228,7 @@ class NewTraffic:
             seen = fit.seen
             assert seen
             sizes = seen.n, counts.distinct * counts.answered / counts.rows
-            if counts.answered:
+            if counts.answered and not self.calibrator.fallback:
                 parts = [f"under {cut:.3f}" for cut in seen.cuts]
                 compared.append(
                     (task, "confidence", parts, seen.below, counts.below / counts.answered, sizes, 1)
@@ -185,7 +239,10 @@ class NewTraffic:
                 compared.append((task, "answers", names, seen.answers, now, sizes, len(names)))
             if seen.abstained is not None:
                 now, sizes = np.array([counts.abstained / counts.rows]), (seen.n, counts.distinct)
-                compared.append((task, "abstention", ["abstained"], [seen.abstained], now, sizes, 1))
+                name, part = (
+                    ("handing on", "handed on") if self.calibrator.fallback else ("abstention", "abstained")
+                )
+                compared.append((task, name, [part], [seen.abstained], now, sizes, 1))
         found = []
         for task, name, parts, before, now, sizes, unrelated in compared:
             place, shift = promises.largest_shift(

@@ -1,5 +1,6 @@
 """Apply a calibrator to a file: of stored scores, of logits, or of new questions."""
 
+import json
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -8,19 +9,27 @@ from typing import Any, Unpack
 import numpy as np
 
 from llmcal.calibration.calibrator import Calibrator
+from llmcal.calibration.cascade import handed_on, partners
 from llmcal.calibration.rules import UNFAMILIAR
 from llmcal.calibration.stored import as_calibrator
 from llmcal.deploy.answer_files import holds_answers
-from llmcal.deploy.new_questions import read_new_questions
-from llmcal.deploy.predictor import Predictor
+from llmcal.deploy.new_questions import Asked, read_new_questions
+from llmcal.deploy.predictor import Predictor, is_config, open_fallback
 from llmcal.errors import LlmcalError, first_few, flag, tell, warn
 from llmcal.importers.sources import Source, paths_among, read_source
-from llmcal.record.answers import Answers
+from llmcal.questions.task import Question
+from llmcal.record.answers import FALLBACK, Answers, Columns
 from llmcal.record.files import PathLike, check_writable, keep_inputs
 from llmcal.record.scores import Scores
 from llmcal.scoring.journal import Journal
 from llmcal.settings.flag import changed, without_effect
-from llmcal.settings.for_results import KeyFlag, PredictorSettings, PredictSettings, TableColumns
+from llmcal.settings.for_results import (
+    KeyFlag,
+    PredictorSettings,
+    PredictSettings,
+    SourceSettings,
+    TableColumns,
+)
 from llmcal.settings.for_scoring import ModelSettings, QuestionColumns
 from llmcal.settings.validation import settled
 from llmcal.tabular.writing import table_suffix, write_table
@@ -32,26 +41,31 @@ def predict(
     *,
     model: Any = None,
     tokenizer: Any = None,
+    fallback: Any = None,
     out: PathLike | None = None,
     **settings: Unpack[PredictSettings],
 ) -> list[dict[str, Any]]:
     """Apply a calibrator to stored scores or a table, or with `model=` to a file of new questions.
 
-    Gives a row for each, and writes them to `out`.
+    Gives a row for each, and writes them to `out`. For a cascade, `fallback` is the dear model's scores, or a
+    config with that model and its connection.
     """
     settings = settled(PredictSettings, settings)
     without_effect(changed(settings, KeyFlag), "on `predict`: `llmcal check` takes labels")
     journal = None
     if out:
         table_suffix(out)
-        keep_inputs([out], paths_among([calibrator, source]))
+        keep_inputs([out], paths_among([calibrator, source, fallback]))
         check_writable(out)
         journal = Journal(Path(f"{os.fspath(out)}.partial"), keeps_local_scores=True)
-    columns = answers_to(as_calibrator(calibrator), source, model, tokenizer, settings, journal).columns()
+    answers = answers_to(as_calibrator(calibrator), source, (model, tokenizer), fallback, settings, journal)
+    columns = answers.columns()
     rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     if out and journal:
         write_table(out, rows)
-        journal.remove()
+        # Where a dear model failed, the same command asks it again, and for nothing else.
+        if not np.any((answers.answered_by == FALLBACK) & np.isnan(answers.confidence)):
+            journal.remove()
     return rows
 
 
@@ -62,17 +76,38 @@ def asks_a_model(model: Any, settings: ModelSettings) -> bool:
 def answers_to(
     calibrator: Calibrator,
     source: Source,
-    model: Any,
-    tokenizer: Any,
+    model: tuple[Any, Any],
+    fallback: Any,
     settings: PredictSettings,
     journal: Journal | None = None,
 ) -> Answers:
-    if asks_a_model(model, settings):
-        answers = _to_questions(calibrator, source, model, tokenizer, settings, journal)
+    """`model` has its tokenizer beside it. A `fallback` of False leaves what is handed on unanswered."""
+    force = settings["force"]
+    is_stored = (
+        calibrator.fallback and fallback is not None and fallback is not False and not is_config(fallback)
+    )
+    dear = None if is_stored or fallback is False else open_fallback(calibrator, fallback, force)
+    if asks_a_model(model[0], settings):
+        scores, others = _of_questions(calibrator, source, *model, settings, journal)
+        answers = calibrator.apply(scores, force=force)
     else:
-        answers = _to_scores(calibrator, source, settings)
+        scores, others = _of_scores(calibrator, source, settings)
+        answers = calibrator.predict(
+            scores, sampling_temperature=settings["sampling_temperature"], force=force
+        )
+    if dear:
+        answers = dear.take_over(answers, _asked(scores), journal, show_progress=True)
+    elif is_stored and calibrator.fallback and len(rows := np.flatnonzero(answers.answered_by == FALLBACK)):
+        own = calibrator.fallback.calibrator
+        theirs = partners(scores, dear_scores(own, fallback), rows)
+        answers = handed_on(answers, rows, own.predict(theirs, force=force), own)
+    answers = replace(answers, others={name: np.fromiter(cells, object) for name, cells in others.items()})
     if (marked := answers.problems.astype(bool) & (answers.problems != UNFAMILIAR)).any():
-        outcome = "and abstain" if answers.abstain is not None else "and are not to be trusted"
+        outcome = (
+            "and abstain"
+            if answers.abstain is not None and answers.abstain[marked].all()
+            else "and are not to be trusted"
+        )
         warn(
             f"{marked.sum():,} question(s) are marked in the column `problem`, {outcome} (ids "
             f"{first_few(answers.ids[marked])}): {first_few(dict.fromkeys(answers.problems[marked]), 2)}"
@@ -80,11 +115,32 @@ def answers_to(
     return answers
 
 
-def _to_scores(calibrator: Calibrator, source: Source, settings: PredictSettings) -> Answers:
+def dear_scores(own: Calibrator, source: Source) -> Scores:
+    """A table is read with the column names that the dear model's own calibrator remembers."""
+    found = read_source(source, settled(SourceSettings, {}), None, own.run.columns, own.fits[0].option_names)
+    return found if isinstance(found, Scores) else found.finished(found.scores)
+
+
+def _asked(scores: Scores) -> list[Asked]:
+    if scores.questions is None:
+        raise LlmcalError(
+            "these scores lack the questions' text, so the dear model cannot be asked: give its scores"
+        )
+    options, contexts = (scores.features.get(name, [None] * len(scores)) for name in ("options", "context"))
+    return [
+        Asked(task, Question(str(name), text, list(listed or ()), context=json.loads(context or "{}")))
+        for task, name, text, listed, context in zip(
+            scores.tasks, scores.ids, scores.questions, options, contexts, strict=True
+        )
+    ]
+
+
+def _of_scores(calibrator: Calibrator, source: Source, settings: PredictSettings) -> tuple[Scores, Columns]:
+    """The scores, and a table's other columns."""
     if stray := list(changed(settings, QuestionColumns, ModelSettings)):
         raise LlmcalError(f"{flag(stray[0])} applies to new questions: add --model")
     found = read_source(source, settings, None, calibrator.run.columns, calibrator.fits[0].option_names)
-    others: dict[str, list[Any]] = {}
+    others: Columns = {}
     if not isinstance(found, Scores):
         if holds_answers(list(found.table.names)) and not settings["force"]:
             raise LlmcalError(
@@ -93,18 +149,17 @@ def _to_scores(calibrator: Calibrator, source: Source, settings: PredictSettings
             )
         others = found.table.copied(found.unused)
         found = found.finished(found.scores)
-    tau, force = settings["sampling_temperature"], settings["force"]
-    return _beside(calibrator.predict(found, sampling_temperature=tau, force=force), others)
+    return found, others
 
 
-def _to_questions(
+def _of_questions(
     calibrator: Calibrator,
     source: Source,
     model: Any,
     tokenizer: Any,
     settings: PredictSettings,
     journal: Journal | None,
-) -> Answers:
+) -> tuple[Scores, Columns]:
     if settings["sampling_temperature"] != 1:
         raise LlmcalError("with --model the scores are raw: leave out --sampling-temperature")
     if isinstance(source, Scores) or Path(source).is_dir():
@@ -114,10 +169,7 @@ def _to_questions(
     reading = changed(settings, QuestionColumns) | {"id_column": settings["id_column"]}
     asked, file = read_new_questions(calibrator, os.fspath(source), reading)
     tell(f"{Path(source).name} {file.columns}")
-    predictor = Predictor(calibrator, model, tokenizer=tokenizer, **changed(settings, PredictorSettings))
-    answers = predictor.answer(asked, journal, show_progress=True)
-    return _beside(answers, file.table.copied([*file.layout.context, *file.table.unused(file.layout.used)]))
-
-
-def _beside(answers: Answers, others: dict[str, list[Any]]) -> Answers:
-    return replace(answers, others={name: np.fromiter(cells, object) for name, cells in others.items()})
+    options = changed(settings, PredictorSettings)
+    predictor = Predictor(calibrator, model, tokenizer=tokenizer, fallback=False, **options)
+    others = file.table.copied([*file.layout.context, *file.table.unused(file.layout.used)])
+    return predictor.score(asked, journal, show_progress=True), others

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -13,26 +13,33 @@ import numpy as np
 from llmcal.adapters.contract import Adapter
 from llmcal.adapters.opening import open_adapter, traits_of
 from llmcal.calibration.calibrator import Calibrator
+from llmcal.calibration.cascade import handed_on
 from llmcal.calibration.rules import UNFAMILIAR
 from llmcal.calibration.stored import as_calibrator
 from llmcal.deploy.new_questions import Asked, as_tasks, new_question, prompt_for
 from llmcal.errors import LlmcalError, warn
-from llmcal.record.answers import Answer, Answers
+from llmcal.record.answers import FALLBACK, NO_ANSWER, Answer, Answers, joined
 from llmcal.record.files import PathLike
 from llmcal.record.joining import concat
+from llmcal.record.scores import Kind, Scores
 from llmcal.scoring.journal import Journal
 from llmcal.scoring.progress import Progress, announce_requests
 from llmcal.scoring.scorer import Scorer
 from llmcal.scoring.signals import UNREADABLE
+from llmcal.settings.flag import declared
 from llmcal.settings.for_results import PredictorSettings
-from llmcal.settings.for_scoring import ModelSettings
+from llmcal.settings.for_scoring import ModelSettings, RunConfig
 from llmcal.settings.validation import checked, settled
+from llmcal.tabular.yaml_files import read_settings
+
+MOST_FAILURES = 3
 
 
 class Predictor:
     """Load a model and its calibrator once, then ask questions.
 
-    `model` defaults to the calibrator's. `options` are the model flags of `llmcal score`.
+    `model` defaults to the calibrator's. `options` are the model flags of `llmcal score`. For a cascade,
+    `fallback` is a config with the dear model and its connection, or a dictionary of those settings.
     """
 
     def __init__(
@@ -41,11 +48,14 @@ class Predictor:
         model: Any = None,
         *,
         tokenizer: Any = None,
+        fallback: Any = None,
         **options: Unpack[PredictorSettings],
     ) -> None:
         given = checked(PredictorSettings, options)
         force = given.pop("force", False)
         self.calibrator, self.force = as_calibrator(calibrator), force
+        # False leaves the questions that are handed on unanswered.
+        self.fallback = None if fallback is False else open_fallback(self.calibrator, fallback, force)
         prompts = self.calibrator.prompts_for(None)
         if not prompts:
             raise LlmcalError(
@@ -73,7 +83,7 @@ class Predictor:
         answer = self.answer(
             [new_question(self.calibrator, question, options, task, context, self.force)]
         ).row(0)
-        if not answer.has_answer and answer.problem != UNREADABLE:
+        if not answer.has_answer and answer.problem != UNREADABLE and answer.answered_by != FALLBACK:
             raise LlmcalError(f"cannot ask this question: {answer.problem}")
         if answer.problem and answer.problem != UNFAMILIAR:
             warn(f"this answer is not to be trusted: {answer.problem}")
@@ -109,10 +119,75 @@ class Predictor:
         answers = self.answer(asked) if asked else None
         return [answers.row(row) for row in range(len(asked))] if answers else []
 
-    def answer(
+    def answer(self, asked: Sequence[Asked]) -> Answers:
+        """In the order in which they are given."""
+        answers = self.own_answers(asked)
+        return self.fallback.take_over(answers, asked) if self.fallback else answers
+
+    def take_over(
+        self,
+        answers: Answers,
+        asked: Sequence[Asked],
+        journal: Journal | None = None,
+        show_progress: bool = False,
+    ) -> Answers:
+        """As a cascade's dear model, answer what was handed on. Where that fails, the answer abstains."""
+        rows = np.flatnonzero(answers.answered_by == FALLBACK)
+        questions = [self.as_own(asked[row]) for row in rows.tolist()]
+        try:
+            parts = [self.own_answers(questions, journal, show_progress)] if questions else []
+        except LlmcalError:
+            parts = list(self._singly(questions, journal))
+        return handed_on(answers, rows, joined(parts), self.calibrator) if parts else answers
+
+    def as_own(self, one: Asked) -> Asked:
+        """A question of the cheap model's, with the labels in the order that this one was fitted on."""
+        labels = prompt_for(self.calibrator, one.task).labels
+        is_reordered = labels and sorted(labels) == sorted(one.question.options)
+        return replace(one, question=replace(one.question, options=labels or [])) if is_reordered else one
+
+    def failed(self, asked: Sequence[Asked], reason: str) -> Answers:
+        n, tasks = len(asked), np.array([one.task for one in asked], object)
+        return Answers(
+            calibrator=self.calibrator.digest,
+            kind=self.calibrator.kind,
+            tasks=tasks,
+            ids=np.array([one.question.id for one in asked], object),
+            answers=np.full(n, NO_ANSWER),
+            confidence=np.full(n, np.nan),
+            probabilities=np.zeros((n, 0)),
+            problems=np.full(n, reason, object),
+            options=np.fromiter((one.question.options for one in asked), object),
+            texts=np.full(n, "", object) if self.calibrator.kind is Kind.CONFIDENCE else None,
+        )
+
+    def _singly(self, asked: Sequence[Asked], journal: Journal | None) -> Iterator[Answers]:
+        """So that one question's failure is no other's.
+
+        After a few in a row, the model is taken to be down.
+        """
+        failures = 0
+        for place, one in enumerate(asked):
+            try:
+                yield self.own_answers([one], journal)
+                failures = 0
+            except LlmcalError as error:
+                failures += 1
+                is_down = failures == MOST_FAILURES
+                yield self.failed(
+                    asked[place : None if is_down else place + 1], f"the fallback model failed: {error}"
+                )
+                if is_down:
+                    return
+
+    def own_answers(
         self, asked: Sequence[Asked], journal: Journal | None = None, show_progress: bool = False
     ) -> Answers:
-        """In the order in which they are given."""
+        return self.calibrator.apply(self.score(asked, journal, show_progress), force=self.force)
+
+    def score(
+        self, asked: Sequence[Asked], journal: Journal | None = None, show_progress: bool = False
+    ) -> Scores:
         # Ids may repeat, so each question goes by its place while it is scored.
         numbered = [
             replace(one, question=replace(one.question, id=str(place))) for place, one in enumerate(asked)
@@ -128,8 +203,7 @@ class Predictor:
                 parts.append(scorer.score(task, progress.add if progress else None))
                 places += rows
         scores = concat(parts).take(np.argsort(places))
-        scores = replace(scores, ids=np.array([one.question.id for one in asked], object))
-        return self.calibrator.apply(scores, force=self.force)
+        return replace(scores, ids=np.array([one.question.id for one in asked], object))
 
     def with_calibrator(self, calibrator: Calibrator) -> "Predictor":
         """On the same loaded model, with a cache of its own for its instruction and shots."""
@@ -152,3 +226,32 @@ class Predictor:
             return {}
         dtype = run.dtype if run.dtype in ("float32", "bfloat16", "float16") else None
         return {"dtype": dtype, "revision": run.revision if same_name else None}
+
+
+def is_config(fallback: Any) -> bool:
+    is_yaml = isinstance(fallback, str | os.PathLike) and Path(fallback).suffix.lower() in (".yaml", ".yml")
+    return is_yaml or isinstance(fallback, Mapping)
+
+
+def open_fallback(calibrator: Calibrator, config: Any, force: bool) -> Predictor | None:
+    """Without a config, a local dear model is loaded by its name. A run's own config serves as one."""
+    if not calibrator.fallback:
+        if config is not None:
+            raise LlmcalError("this calibrator is no cascade: leave out --fallback, or fit it with one")
+        return None
+    if config is not None and not is_config(config):
+        raise LlmcalError(
+            "--fallback takes a YAML config here, with the dear model's `model` and any `base_url`"
+        )
+    dear = calibrator.fallback.calibrator
+    if config is None and (dear.run.is_served or not dear.prompts_for(None)):
+        raise LlmcalError(
+            "this cascade needs --fallback: a config with the dear model's `base_url`, or its scores"
+        )
+    is_file = isinstance(config, str | os.PathLike)
+    given = checked(RunConfig, read_settings(config), config) if is_file else dict(config or {})
+    settings: Any = {name: value for name, value in given.items() if name in declared(ModelSettings)}
+    try:
+        return Predictor(dear, given.get("model"), tokenizer=given.get("tokenizer"), force=force, **settings)
+    except LlmcalError as error:
+        raise LlmcalError(f"the fallback model: {error}") from error

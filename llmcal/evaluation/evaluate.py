@@ -30,6 +30,10 @@ def evaluate(
         bins=known["bins"], binning=known["binning"], normalize=known["normalize"], votes=known["votes"]
     )
     named, sources = _runs(scores, known)
+    if known["fail_if_worse"] and len(named) != 2:
+        raise LlmcalError(
+            f"--fail-if-worse takes two runs, the old one and then the new one, and got {len(named)}"
+        )
     runs = {name: RunEvaluation(record, settings) for name, record in named.items()}
     for name, words in sources.items():
         runs[name].content["source"] = words
@@ -41,6 +45,8 @@ def evaluate(
     report["runs"] = {name: run.content for name, run in runs.items()}
     report["paired"] = {name: pairing.paired(runs[first], runs[name], settings) for name in others}
     report["ranking"] = pairing.ranking(runs, settings)
+    if known["fail_if_worse"]:
+        report["gate"] = pairing.gate(*runs.values())
     return report
 
 

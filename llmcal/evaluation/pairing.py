@@ -1,21 +1,22 @@
 """Runs compared on the questions that they share."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from math import comb
 
 import numpy as np
 from scipy.special import ndtri
 
+from llmcal.errors import LlmcalError
 from llmcal.evaluation.one_task import TaskEvaluation
 from llmcal.evaluation.verdicts import ALPHA
 from llmcal.evaluation.whole_run import RunEvaluation
-from llmcal.record.scores import Kind, Scores
-from llmcal.report.schema import Difference, Paired, Rank, Settings
+from llmcal.record.joining import same_questions
+from llmcal.report.schema import Difference, Gate, Paired, Rank, Settings, Worsening
 from llmcal.stats.batch import Batch
 from llmcal.stats.intervals import ece_difference, mean_interval
 from llmcal.stats.metrics import binned
 
+GATE_LEVELS = {"accuracy": 0.035, "nll": 0.01}  # the chance of failing an equally good run, by each
 Side = tuple[TaskEvaluation, np.ndarray]  # a task, and rows of its run's record
 
 
@@ -115,43 +116,59 @@ def _difference(first: np.ndarray, second: np.ndarray, once: np.ndarray, tail: f
 
 
 def _shared(first: RunEvaluation, second: RunEvaluation) -> Iterator[tuple[str, list[Side]]]:
-    """For each of the second's tasks, the same questions in both runs."""
-    names = [(name, name) for name in second.tasks if name in first.tasks]
-    if len(first.tasks) == len(second.tasks) == 1:  # two tables, each named after its file
-        names = list(zip(first.tasks, second.tasks, strict=True))
-    for pair in names:
-        tasks = first.tasks[pair[0]], second.tasks[pair[1]]
-        rows = [np.sort(task.batch.rows) for task in tasks]
-        shared = _same_questions(first.scores.take(rows[0]), second.scores.take(rows[1]))
-        if len(shared[0]):
-            yield pair[1], [(tasks[side], rows[side][shared[side]]) for side in (0, 1)]
+    """For each of the second's tasks, the questions that both runs judged."""
+    for pair, *rows in same_questions(first.scores, second.scores):
+        if pair[0] in first.tasks and pair[1] in second.tasks:
+            tasks = first.tasks[pair[0]], second.tasks[pair[1]]
+            in_both = np.isin(rows[0], tasks[0].batch.rows) & np.isin(rows[1], tasks[1].batch.rows)
+            if in_both.any():
+                yield pair[1], [(tasks[side], rows[side][in_both]) for side in (0, 1)]
 
 
-def _same_questions(first: Scores, second: Scores) -> tuple[np.ndarray, np.ndarray]:
-    """Rows of one task in two runs that are the same question: by their text, or else by their id."""
-    if "fold_key" in first.features and "fold_key" in second.features:
-        left, right = _matched(first.features["fold_key"], second.features["fold_key"])
-        if len(left) or (first.options is not None and second.options is not None):
-            return left, right
-    left, right = _matched(first.ids, second.ids)
-    if Kind.CONFIDENCE in (first.kind, second.kind):  # row numbers alone prove nothing
-        same = first.ids.dtype == object and second.ids.dtype == object
-    else:  # if any label differs, these are not the same questions
-        same = bool((first.labels[left] == second.labels[right]).all())
-    return (left, right) if same else (left[:0], right[:0])
+def gate(old: RunEvaluation, new: RunEvaluation) -> Gate:
+    """Whether the new run is clearly worse. A question that a run set aside counts as wrong there."""
+    pairs = list(same_questions(old.scores, new.scores))
+    rows = [np.concatenate([np.zeros(0, int), *(pair[side] for pair in pairs)]) for side in (1, 2)]
+    is_kept = old.scores.labelled[rows[0]] & new.scores.labelled[rows[1]]
+    if is_kept.sum() < 2:
+        raise LlmcalError(
+            "--fail-if-worse compares two runs on the same labelled questions, and these share none. Score "
+            "both on one file, or give both tables an id column"
+        )
+    correct, losses = np.zeros((2, is_kept.sum())), np.zeros((2, is_kept.sum()))
+    for side, run in enumerate((old, new)):
+        batch, values = run.pooled.batch, np.full((2, len(run.scores)), [[0], [np.nan]])
+        values[:, batch.rows] = batch.correct, batch.log_losses()
+        correct[side], losses[side] = values[:, rows[side][is_kept]]
+    # The repeats of a question are averaged, and count as one.
+    keys = old.scores.question_keys()
+    groups = rows[0][is_kept] if keys is None or not all(keys) else keys[rows[0][is_kept]]
+    groups = np.unique(groups, return_inverse=True)[1]
+    falls, rises = (
+        np.bincount(groups, change) / np.bincount(groups)
+        for change in (correct[0] - correct[1], losses[1] - losses[0])
+    )
+    rises = rises[~np.isnan(rises)] if old.scores.kind is new.scores.kind else rises[:0]
+    accuracy, nll = _worsening(falls, GATE_LEVELS["accuracy"]), _worsening(rises, GATE_LEVELS["nll"])
+    return {
+        "n": len(falls),
+        "worse": any(one["is_clear"] for one in (accuracy, nll) if one),
+        "accuracy": accuracy,
+        "nll": nll,
+    }
 
 
-def _matched(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    def numbered(keys: np.ndarray) -> dict[tuple[str, int], int]:
-        seen: Counter[str] = Counter()
-        rows = {}
-        for row, key in enumerate(map(str, keys)):
-            rows[key, seen[key]] = row
-            seen[key] += 1
-        return rows
-
-    others = numbered(second)
-    pairs = np.array(
-        [(row, others[key]) for key, row in numbered(first).items() if key in others], int
-    ).reshape(-1, 2)
-    return pairs[:, 0], pairs[:, 1]
+def _worsening(changes: np.ndarray, level: float) -> Worsening | None:
+    """A one-sided paired test that their mean is above 0."""
+    if len(changes) < 2:
+        return None
+    # As if two more questions had differed: runs that differ on very few show less than their spread
+    # suggests.
+    extra_variance = 2 / len(changes) ** 2
+    low, _ = mean_interval(changes, extra_variance=extra_variance, tail=level) or (0.0, 0.0)
+    error = np.sqrt(changes.var() / len(changes) + extra_variance)
+    return {
+        "by": float(changes.mean()),
+        "is_clear": low > 0,
+        "could_miss": float((ndtri(0.9) - ndtri(level)) * error),
+    }

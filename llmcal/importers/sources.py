@@ -55,15 +55,19 @@ def unlabelled_scores(source: Source, settings: SourceSettings) -> Scores:
     return found if isinstance(found, Scores) else found.finished(found.scores)
 
 
-def labelled_scores(source: Source, settings: SourceSettings) -> Scores:
+def labelled_scores(source: Source, settings: SourceSettings, needs_labels: bool = True) -> Scores:
     """One run. An answer key wins over the source's own labels, which count for the rows that it lacks."""
     keys = read_keys(settings)
-    found = read_source(source, settings, keys)
+    found = read_source(source, settings, keys if keys or needs_labels else None)
     scores = found if isinstance(found, Scores) else found.scores
     matched = [key.for_rows(list(scores.tasks), _places(key, found)) for key in keys]
     if isinstance(found, PredictionTable):
         in_key = [any(labels.texts[row] for labels in matched) for row in range(len(scores))] if keys else []
-        scores = scores if keys and all(in_key) else _with_own_labels(found, bool(keys), in_key)
+        scores = (
+            scores
+            if keys and all(in_key)
+            else _with_own_labels(found, bool(keys) or not needs_labels, in_key)
+        )
     else:
         in_key = [False] * len(scores)
     if any(key.is_sheet for key in keys) and (scores.labelled | in_key).all():
@@ -176,9 +180,9 @@ def _places(key: Key, found: Scores | PredictionTable, needs_labels: bool = True
     return key.places(found.scores.tasks, found.scores.ids, found.questions)
 
 
-def _with_own_labels(found: PredictionTable, has_key: bool, in_key: list[bool]) -> Scores:
+def _with_own_labels(found: PredictionTable, may_lack: bool, in_key: list[bool]) -> Scores:
     labels = found.own_labels()
-    if labels is None and has_key:
+    if labels is None and may_lack:
         return found.scores
     if labels is None:
         raise found.without_labels()

@@ -36,6 +36,7 @@ class Labels:
     are_marks: bool  # they say right or wrong, and do not give the right answer
     places: Sequence[int | None]  # for each row, where its label stands in the table
     key: "Key | None" = None
+    are_answers: bool = False  # another model gave them, as an option's text if it knew that
 
     @classmethod
     def beside(cls, table: Table, column: str, are_marks: bool = False) -> "Labels":

@@ -10,6 +10,7 @@ from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.labels.grading import is_accepted
 from llmcal.labels.keys import Key, Labels
 from llmcal.labels.readings import READINGS, Label, answer_indexes, by_name, table_readings
+from llmcal.record.answers import Answers
 from llmcal.record.arrays import SMALLEST_PROBABILITY
 from llmcal.record.features import OTHER, UNLABELLED
 from llmcal.record.prompts import PromptFormat, are_positions, option_name
@@ -42,14 +43,17 @@ class Marker:
         preferred = [self.remembered.get("answer_format", "")]
         other_label = self.settings["other_label"] or self.remembered.get("other_label")
         names = set(map(caseless, shared))
-        if self.prompt and not are_positions(shared) and any(caseless(one.text) in names for one in written):
+        is_named = not are_positions(shared) and any(caseless(one.text) in names for one in written)
+        if (self.prompt and is_named) or labels.are_answers:
             preferred.append("text")  # the labels' own names are what was meant, even if they are 1 to 5
         slots = np.full(len(options), UNLABELLED)
         slots[rows] = answer_indexes(
             labels.table,
             written,
             self.settings["answer_format"],
-            table_readings(shared) if shared and not self.prompt else READINGS | {"text": by_name},
+            table_readings(shared)
+            if shared and not (self.prompt or labels.are_answers)
+            else READINGS | {"text": by_name},
             preferred=preferred,
             other_label=other_label,
             takes_unknown=self.takes_unknown,
@@ -84,6 +88,17 @@ class Marker:
         is_labelled = np.array(labels.texts, object) != ""
         return np.where(is_labelled, right, UNLABELLED), [texts or None for texts in accepted]
 
+    def labels_of(self, answers: Answers, labels: Labels) -> np.ndarray:
+        """(n,) as in Scores: an answer is right where its index equals this."""
+        shape = answers.probabilities.shape
+        if answers.kind is Kind.OPTIONS and not labels.are_marks:
+            return self.right_options(labels, option_texts(answers.options, shape))
+        has_options = answers.kind is Kind.CONFIDENCE and answers.options is not None
+        correct, _ = self.outcomes(
+            labels, answers.texts, option_texts(answers.options, shape) if has_options else None
+        )
+        return np.where(correct == UNLABELLED, UNLABELLED, answers.answers.clip(0) + 1 - correct)
+
     def _graded(self, answers: list[str], accepted: list[list[str]], labels: Labels) -> list[bool]:
         pairs = list(zip(answers, accepted, strict=True))
         is_open = any(texts and texts != [text] for texts, text in zip(accepted, labels.texts, strict=True))
@@ -106,7 +121,7 @@ def with_labels(scores: Scores, labels: Labels, settings: LabelFlags, headers: S
     if all(place is None for place in labels.places):
         return scores
     prompt = next(filter(None, scores.prompts.values()), None)
-    marker = Marker(settings, prompt, scores.run.columns)
+    marker = Marker(settings, prompt, scores.run.columns, takes_unknown=labels.are_answers)
     if settings["other_label"]:
         columns = scores.run.columns | {"other_label": settings["other_label"]}
         scores = replace(scores, run=replace(scores.run, columns=columns))

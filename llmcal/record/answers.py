@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,7 +11,11 @@ from llmcal.record.features import OTHER, UNLABELLED
 from llmcal.record.prompts import option_name
 from llmcal.record.scores import Kind
 
+if TYPE_CHECKING:
+    import pandas
+
 NO_ANSWER = -1
+MODEL, FALLBACK = "model", "fallback"  # which model of a cascade gave an answer
 CALIBRATOR_COLUMN = "calibrator"  # marks a table of answers, so that it is never calibrated again
 
 Columns = dict[str, list[Any]]
@@ -28,6 +32,8 @@ class Answer:
     abstain: bool  # where there is no answer, or the calibrator's rule says so
     answer_set: list[str] | None  # if the calibrator has a coverage
     problem: str | None = None  # why the answer is missing, or not to be trusted
+    answered_by: str | None = None  # in a cascade: model or fallback
+    calibrated: bool = True  # False in a cascade, where no labels calibrated that model's confidence
 
     @classmethod
     def missing(cls, problem: str) -> "Answer":
@@ -52,6 +58,8 @@ class Answers:
     problems: np.ndarray  # why an answer is missing or not to be trusted, or None
     abstain: np.ndarray | None = None  # if the calibrator has a rule for that
     answer_sets: np.ndarray | None = None  # (n, K) bool, if it has a coverage
+    answered_by: np.ndarray | None = None  # in a cascade
+    calibrated: np.ndarray | None = None  # in a cascade: labels calibrated this confidence
     # What the source holds of the questions.
     options: np.ndarray | None = None  # lists of text
     texts: np.ndarray | None = None  # with confidence alone: the answer, as the model wrote it
@@ -68,24 +76,36 @@ class Answers:
         abstained = "" if self.abstain is None else f", of which {self.abstain.sum():,} abstain"
         return f"Answers({len(self):,} questions{abstained})"
 
+    def to_frame(self) -> "pandas.DataFrame":
+        """With the columns that `llmcal predict` writes."""
+        import pandas
+
+        return pandas.DataFrame(self.columns())
+
     def take(self, rows: np.ndarray) -> "Answers":
         values = {one.name: getattr(self, one.name) for one in fields(self)}
         taken: dict[str, Any] = {name: v[rows] for name, v in values.items() if isinstance(v, np.ndarray)}
         return replace(self, **taken, others={name: cells[rows] for name, cells in self.others.items()})
 
     def row(self, row: int) -> Answer:
+        answered_by = None if self.answered_by is None else self.answered_by[row]
         if np.isnan(self.confidence[row]):
-            return Answer.missing(self.problems[row])
-        options, index = self._options(row), self._index(row)
-        sets = self.answer_sets
+            return replace(Answer.missing(self.problems[row]), answered_by=answered_by)
+        options, index = self.options_of(row), self._index(row)
+        sets, has_probabilities = (
+            self.answer_sets,
+            self.kind is Kind.OPTIONS and self.probabilities[row].any(),
+        )
         return Answer(
             index,
             options[index] if self.texts is None else self.texts[row],
             float(self.confidence[row]),
-            self.probabilities[row, : len(options)].tolist() if self.kind is Kind.OPTIONS else [],
+            self.probabilities[row, : len(options)].tolist() if has_probabilities else [],
             self.abstain is not None and bool(self.abstain[row]),
             None if sets is None else [options[slot] for slot in np.flatnonzero(sets[row])],
             self.problems[row],
+            answered_by,
+            self.calibrated is None or bool(self.calibrated[row]),
         )
 
     def columns(self, by_letter: bool = False) -> Columns:
@@ -94,7 +114,7 @@ class Answers:
         An option goes by its text where all questions share it, as labels do, and else by its letter.
         """
         shared = None if by_letter else self._shared_options
-        width = max([self.probabilities.shape[1], *map(len, map(self._options, range(len(self))))])
+        width = max([self.probabilities.shape[1], *map(len, map(self.options_of, range(len(self))))])
         names = shared or [option_name(slot) for slot in range(width)]
         columns: Columns = {"task": list(self.tasks), "id": [str(name) for name in self.ids]}
         if self.questions is not None:
@@ -107,6 +127,8 @@ class Answers:
             columns["answer_set"] = [
                 [names[slot] for slot in np.flatnonzero(kept)] for kept in self.answer_sets
             ]
+        if self.answered_by is not None and self.calibrated is not None:
+            columns |= {"answered_by": list(self.answered_by), "calibrated": self.calibrated.tolist()}
         if any(self.problems):
             columns["problem"] = list(self.problems)
         columns |= self._label_column(names)
@@ -147,9 +169,9 @@ class Answers:
         first = self.options[0] if self.options is not None and len(self) else None
         if not first or len(set(map(_folded, first))) < len(first):  # their columns' names must differ
             return None
-        return list(first) if all(self._options(row) == list(first) for row in range(len(self))) else None
+        return list(first) if all(self.options_of(row) == list(first) for row in range(len(self))) else None
 
-    def _options(self, row: int) -> list[str]:
+    def options_of(self, row: int) -> list[str]:
         if self.options is not None and self.options[row]:
             return list(self.options[row])
         return (
@@ -161,7 +183,7 @@ class Answers:
     def _index(self, row: int) -> int:
         if self.texts is None:
             return int(self.answers[row])
-        options = self._options(row)
+        options = self.options_of(row)
         return options.index(self.texts[row]) if self.texts[row] in options else NO_ANSWER
 
 

@@ -1,15 +1,15 @@
 """Put records together."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.record import identity
-from llmcal.record.features import OPTION, SAMPLING_TEMPERATURE, declared
+from llmcal.record.features import OPTION, OTHER, SAMPLING_TEMPERATURE, UNLABELLED, declared
 from llmcal.record.provenance import merged
-from llmcal.record.scores import Scores
+from llmcal.record.scores import Kind, Scores
 
 
 def concat(parts: Sequence[Scores]) -> Scores:
@@ -68,3 +68,59 @@ def pool(parts: Sequence[Scores]) -> Scores:
             "other questions, give their files different names before they are scored"
         )
     return concat(parts)
+
+
+def same_questions(first: Scores, second: Scores) -> Iterator[tuple[tuple[str, str], np.ndarray, np.ndarray]]:
+    """For each task that two runs share: its name in each, and the rows of each that match."""
+    ours, theirs = first.task_rows(), second.task_rows()
+    names = [(name, name) for name in theirs if name in ours]
+    if len(ours) == len(theirs) == 1:  # two tables, each named after its file
+        names = list(zip(ours, theirs, strict=True))
+    for pair in names:
+        rows = ours[pair[0]], theirs[pair[1]]
+        left, right = _same_rows(first, second, rows)
+        if len(left):
+            yield pair, left, right
+
+
+def _same_rows(
+    first: Scores, second: Scores, rows: tuple[np.ndarray, np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """By their text, or else by their id."""
+    if "fold_key" in first.features and "fold_key" in second.features:
+        left, right = _matched(first.features["fold_key"], second.features["fold_key"], rows)
+        if len(left) or (first.options is not None and second.options is not None):
+            return left, right
+    left, right = _matched(first.ids, second.ids, rows)
+    if Kind.CONFIDENCE in (first.kind, second.kind):  # row numbers alone prove nothing
+        same = first.ids.dtype == object and second.ids.dtype == object
+    else:  # if any label differs, these are not the same questions
+        both = first.labelled[left] & second.labelled[right]
+        same = bool((_label_names(first, left[both]) == _label_names(second, right[both])).all())
+        same = same or bool((first.labels[left] == second.labels[right])[both].all())
+    return (left, right) if same else (left[:0], right[:0])
+
+
+def _label_names(scores: Scores, rows: np.ndarray) -> np.ndarray:
+    """Two tables may have the same labels in another order."""
+    names = np.array([*(scores.option_names or range(scores.mask.shape[1])), OTHER, UNLABELLED], object)
+    return names[scores.labels[rows]]
+
+
+def _matched(
+    first: np.ndarray, second: np.ndarray, rows: tuple[np.ndarray, np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The k-th row with some key in one run goes with the k-th in the other."""
+
+    def numbered(keys: np.ndarray, among: np.ndarray) -> dict[tuple[str, int], int]:
+        seen: Counter[str] = Counter()
+        found = {}
+        for row, key in zip(among.tolist(), map(str, keys[among]), strict=True):
+            found[key, seen[key]] = row
+            seen[key] += 1
+        return found
+
+    others = numbered(second, rows[1])
+    pairs = [(row, others[key]) for key, row in numbered(first, rows[0]).items() if key in others]
+    left, right = np.array(pairs, int).reshape(-1, 2).T
+    return left, right

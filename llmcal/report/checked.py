@@ -12,10 +12,16 @@ from llmcal.report.text import paragraphs, terminal
 FORMAT_VERSION = 1
 TESTS = {
     "error": "error among answered questions",
+    "agreement": "answers other than the dear model's",
     "coverage": "answer sets that miss",
     "calibration": "calibration error (ECE)",
 }
-SHARES = {"confidence": "confidence", "answers": "the answer", "abstention": "questions"}
+SHARES = {
+    "confidence": "confidence",
+    "answers": "the answer",
+    "abstention": "questions",
+    "handing on": "questions",
+}
 
 
 class Status(StrEnum):
@@ -98,9 +104,9 @@ class Check(dict[str, Any]):
             return f"{verdict.capitalize()}: {meanings[verdict]}"
         # A promise can hold while the calibrator answers far less, and one who reads one line must see that.
         changes = [
-            f"abstention went from {shift['before']:.0%} to {shift['now']:.0%}"
+            f"{shift['name']} went from {shift['before']:.0%} to {shift['now']:.0%}"
             for shift in self["drift"]
-            if shift["drifted"] and shift["name"] == "abstention"
+            if shift["drifted"] and SHARES[shift["name"]] == "questions"
         ]
         change = changes[0] if changes else f"its {moved} moved"
         joint = "but" if verdict is Status.HOLDS else "and"
@@ -124,7 +130,7 @@ class Check(dict[str, Any]):
             '"At most" is the aim plus a margin (--margin). A test holds if its whole interval lies within '
             "that, and is broken if its whole interval lies above the aim."
         )
-        if any(test["name"] != "error" for test in self["tests"]):
+        if any(test["name"] in ("coverage", "calibration") for test in self["tests"]):
             lines.append("For ECE and answer sets, the aim allows for the noise in the questions of the fit.")
         if self["labelled"] < self["n"]:
             lines.append(

@@ -2,15 +2,22 @@
 
 from scipy.special import expit
 
-from llmcal.calibration.calibrator import Calibrator, Fit
+from llmcal.calibration.calibrator import Calibrator, Fallback, Fit
 from llmcal.calibration.recipes import AUTO
 from llmcal.report.advice import GUARANTEES
 from llmcal.report.cell_text import count, number, words
 from llmcal.report.schema import POOLED
 from llmcal.report.text import paragraphs, terminal
 
+ASSUMPTION = (
+    "A guarantee assumes that new questions are drawn at random like these, and put to the same model with "
+    "the same prompt. `llmcal check` tells whether it still holds."
+)
+
 
 def describe(calibrator: Calibrator) -> str:
+    if calibrator.fallback:
+        return paragraphs(_cascade(calibrator.fits[0], calibrator.fallback))
     whole = list(calibrator.prompts)[0] if len(calibrator.prompts) == 1 else POOLED
     fits = {whole: calibrator.pooled} if calibrator.pooled else calibrator.tasks
     rows, judged = [], any(fit.out_of_sample for fit in fits.values())
@@ -45,6 +52,35 @@ def describe(calibrator: Calibrator) -> str:
             said.insert(0, f"auto chose {', then '.join(step.name.replace('_', ' ') for step in fit.steps)}.")
         lines += [f"{name}: {line}" if len(fits) > 1 else line for line in said]
     return f"Method: {calibrator.method}\n{terminal(rows)}\n\n{paragraphs(lines)}"
+
+
+def _cascade(fit: Fit, dear: Fallback) -> list[str]:
+    rule = fit.abstention
+    assert rule
+    if not dear.is_promised:
+        return [
+            "The cascade hands everything on, and promises nothing: even the dear model alone errs too often."
+        ]
+    promise = f"at most {100 * rule.max_error:.3g}% of all the answers are wrong"
+    if dear.agreement:
+        promise = f"it gives the dear model's answer on at least {100 * dear.agreement:.3g}% of all questions"
+    lines = [
+        f"The cheap model keeps about {rule.answered / rule.n:.0%} of the questions ({rule.answered:,} of "
+        f"{rule.n:,} here), and hands the rest on. With probability {1 - rule.delta:.3g}, {promise}."
+    ]
+    if dear.agreement:
+        lines.append(
+            "Agreement is not accuracy: the cascade is usually a little less accurate than the dear model."
+        )
+    if accuracy := dear.accuracy:
+        lines.append(
+            f"On the labelled questions it is right {accuracy['cascade']:.1%} of the time, against "
+            f"{accuracy['fallback']:.1%} for the dear model alone and {accuracy['model']:.1%} for the cheap "
+            "one."
+        )
+    if not (fit.by_labels and dear.calibrator.fits[0].by_labels):
+        lines.append("A confidence that no labels calibrated is marked so, in the column `calibrated`.")
+    return [*lines, GUARANTEES[fit.guarantee], ASSUMPTION]
 
 
 def _rules(fit: Fit) -> list[str]:
@@ -97,8 +133,5 @@ def _rules(fit: Fit) -> list[str]:
         )
     if (fit.abstention and fit.abstention.threshold is not None) or fit.conformal:
         lines.append(GUARANTEES[fit.guarantee])
-        lines.append(
-            "A guarantee assumes that new questions are drawn like these, independently, and put to the same "
-            "model with the same prompt. `llmcal check` tells whether it still holds."
-        )
+        lines.append(ASSUMPTION)
     return lines

@@ -30,13 +30,31 @@ def lead(report: Content) -> Lead:
     command, purpose = _next_step(entry, runs(report)[entry.run], report["settings"]["normalize"])
     return Lead(
         entry,
-        _ranking(report),
+        _gate(report) or _ranking(report),
         _trust(entry),
         _cure(entry),
         _automation(entry),
         _whole(entry),
         command,
         purpose,
+    )
+
+
+def _gate(report: Content) -> str:
+    if not (gate := report.get("gate")) or not (accuracy := gate["accuracy"]):
+        return ""
+    (old, new), nll = report["runs"], gate["nll"]
+    changes = f"On {gate['n']:,} shared questions, accuracy moved by {-100 * accuracy['by']:+z.1f} points" + (
+        f", and NLL by {nll['by']:+z.3f}" if nll else ""
+    )
+    if gate["worse"]:
+        where = " and ".join(
+            name for name, one in (("accuracy", accuracy), ("NLL", nll)) if one and one["is_clear"]
+        )
+        return f"Failed: {new} is clearly worse than {old} in {where}. {changes}."
+    return (
+        f"Passed: {new} is not clearly worse than {old}. {changes}. A "
+        f"fall of up to {100 * accuracy['could_miss']:.1f} points could have been missed."
     )
 
 

@@ -291,6 +291,19 @@ class Rank(TypedDict):
     within_noise_of_next: bool
 
 
+class Worsening(TypedDict):
+    by: float  # the fall in accuracy, or the rise in NLL before calibration
+    is_clear: bool
+    could_miss: float  # one of this size would be caught nine times in ten
+
+
+class Gate(TypedDict):
+    n: int
+    worse: bool
+    accuracy: Worsening | None
+    nll: Worsening | None
+
+
 class Settings(TypedDict):
     bins: int
     binning: str
@@ -306,6 +319,7 @@ class Content(TypedDict):
     runs: NotRequired[dict[str, Run]]
     paired: NotRequired[dict[str, dict[str, Paired]]]
     ranking: NotRequired[list[Rank]]
+    gate: NotRequired[Gate]  # the second of two runs against the first
     failures: NotRequired[dict[str, str]]  # of a sweep's runs
 
 

@@ -77,6 +77,7 @@ class ReportFlags(TypedDict, total=False):
 
     bins: Annotated[int, Interval(ge=1, le=1000), Flag("for ECE", "N", 10)]
     binning: Annotated[Literal["width", "mass"], Flag("bins of equal width or equal count", default="width")]
+    fail_if_worse: Annotated[bool, Flag("of two runs, OLD and NEW: exit with 3 if NEW is clearly worse")]
 
 
 class ReportSettings(ReportFlags, VotesFlag, NormalizeFlag, SourceSettings, total=False):
@@ -110,13 +111,16 @@ class DecisionFlags(TypedDict, total=False):
     """decisions"""
 
     max_error: Annotated[Share | None, Flag("abstain so that at most this share of answers is wrong", "E")]
-    delta: Annotated[Share, Flag("the chance that this guarantee fails", "D", 0.05, ("max_error",))]
+    agreement: Annotated[Share | None, Flag("with --fallback: give its answer on at least this share", "A")]
+    delta: Annotated[
+        Share, Flag("the chance that this guarantee fails", "D", 0.05, ("max_error", "agreement"))
+    ]
     guarantee: Annotated[
         Guarantee,
         Flag(
             "exact holds labels out; cross-validated fits on all of them, and is approximate",
             default="exact",
-            needs=("max_error", "coverage"),
+            needs=("max_error", "agreement", "coverage"),
         ),
     ]
     reject_unfamiliar: Annotated[bool, Flag("also abstain on questions unlike those that it was fitted on")]

@@ -120,3 +120,33 @@ def conformal_threshold(right: np.ndarray, coverage: float) -> float:
     """Split-conformal, from the probabilities of held-out right options. 0 if they are too few."""
     rank = ceil((len(right) + 1) * coverage - 1e-9)
     return float(np.sort(right)[::-1][rank - 1]) if rank <= len(right) else 0.0
+
+
+def cut_for_agreement(ranks: np.ndarray, differs: np.ndarray, most: float, delta: float) -> float | None:
+    """Keep the questions from this rank up, and at most `most` of all questions get another answer.
+
+    Keeping more can only add disagreements, so one binomial test serves: if k of all n would pass, the cut
+    lies just above the (k + 1)-th surest. None if even no disagreement at all would pass.
+    """
+    n, surest_first = len(ranks), np.sort(ranks[differs & (ranks > -np.inf)])[::-1]
+    allowed = int(np.sum(bdtr(np.arange(n + 1), n, most) <= delta)) - 1
+    if allowed < 0:
+        return None
+    return float(np.nextafter(surest_first[allowed], np.inf)) if allowed < len(surest_first) else BELOW_ALL
+
+
+def cuts_within_error(
+    cuts: np.ndarray,
+    ranks: np.ndarray,
+    wrong: np.ndarray,
+    other_wrong: np.ndarray,
+    max_error: float,
+    delta: float,
+) -> int:
+    """How many of these falling cuts keep the error within the target, with another model below the cut.
+
+    The error does not rise steadily as more is kept, so this is a fixed-sequence test: it ends at the first
+    cut that fails.
+    """
+    errors = at_or_above(ranks[wrong], cuts) + other_wrong.sum() - at_or_above(ranks[other_wrong], cuts)
+    return int(np.append(bdtr(errors, len(ranks), max_error) > delta, True).argmax())

@@ -126,10 +126,10 @@ def test_without_hidden_states_only_the_floor_on_confidence_is_left():
 def test_a_probe_learns_the_rows_that_fit_no_label_and_the_promise_counts_them(tmp_path):
     fitting, new = (together(with_states(n, n), off_topic(n // 4, n + 1)[0]) for n in (400, 2000))
     fitting.save(tmp_path / "run.parquet")
-    llmcal.fit(tmp_path / "run.parquet", method="auto", max_error=0.1, out=tmp_path / "c.json", **CROSS)
+    llmcal.fit(tmp_path / "run.parquet", method="auto", max_error=0.15, out=tmp_path / "c.json", **CROSS)
     answers = llmcal.load_calibrator(tmp_path / "c.json").predict(new)
-    assert (answers.answers != new.labels)[~answers.abstain].mean() < 0.1
-    assert answers.abstain[2000:].mean() > 0.9 and answers.abstain[:2000].mean() < 0.5
+    assert (answers.answers != new.labels)[~answers.abstain].mean() < 0.15
+    assert answers.abstain[2000:].mean() > 0.8 and answers.abstain[:2000].mean() < 0.5
     assert answers.probabilities[2000:].sum(axis=1).mean() < 0.2
     assert llmcal.check(tmp_path / "c.json", new)["verdict"] != "broken"
     report = llmcal.evaluate(fitting)

@@ -1,0 +1,182 @@
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import pytest
+from scipy.stats import binom
+
+import llmcal
+from llmcal import LlmcalError, LlmcalWarning, Scores
+from llmcal.report.deployment import describe
+from llmcal.stats.thresholds import BELOW_ALL, cut_for_agreement, cuts_within_error
+from tests.helpers import ROUGH_FIT, allowing, planted, with_states, write_csv
+
+pytestmark = [ROUGH_FIT, allowing("marked in the column")]
+NAMES = ["red", "green", "blue", "grey"]
+
+
+def pair(n, seed=0, labelled=True):
+    """A cheap model that sees the dear one's logits through noise."""
+    logits, labels = planted(n, seed=seed, spread=4)
+    noisy = 2 * (logits + np.random.default_rng([seed, 1]).normal(0, 2, logits.shape))
+    ids = np.array([f"q{row}" for row in range(n)], object)
+    both = (Scores.from_logits(one, labels if labelled else None) for one in (noisy, logits))
+    return [replace(one.with_features(options=[NAMES] * n), ids=ids) for one in both]
+
+
+def columns(rows, *names):
+    return [np.array([row[name] for row in rows]) for name in names]
+
+
+def test_the_cut_lies_just_above_the_first_disagreement_too_many():
+    ranks, differs = np.arange(300.0), np.arange(300) % 10 == 0
+    allowed = max(k for k in range(300) if binom.cdf(k, 300, 0.05) <= 0.05)
+    cut = cut_for_agreement(ranks, differs, 0.05, 0.05)
+    assert differs[ranks >= cut].sum() == allowed and differs[ranks >= cut - 1e-6].sum() == allowed + 1
+    assert cut_for_agreement(ranks, ranks < allowed, 0.05, 0.05) == BELOW_ALL
+    assert cut_for_agreement(ranks[:50], ranks[:50] < 0, 0.05, 0.05) is None
+
+
+def test_agreement_is_missed_just_as_often_as_the_binomial_test_allows():
+    # Every answer disagrees, so the true share that disagrees is the share kept.
+    rng = np.random.default_rng(0)
+    missed = [
+        1 - cut_for_agreement(rng.random(100), np.ones(100, bool), 0.1, 0.06) > 0.1 for _ in range(4000)
+    ]
+    assert np.mean(missed) == pytest.approx(binom.cdf(5, 100, 0.1), abs=0.01)
+
+
+def test_the_sequence_ends_at_the_first_cut_that_fails():
+    ranks, cuts = np.arange(200.0), np.array([np.inf, 150, 100, 50, 0])
+    cheap, dear = (ranks >= 100) & (ranks < 130), (ranks >= 50) & (ranks < 70)
+    assert cuts_within_error(cuts, ranks, cheap, dear, 0.25, 0.05) == 2  # though the last two would pass
+    assert cuts_within_error(cuts, ranks, cheap, ranks < 100, 0.25, 0.05) == 0
+
+
+def test_without_labels_a_cascade_agrees_as_promised_and_says_that_nothing_is_calibrated(tmp_path):
+    cheap, dear = pair(1000, labelled=False)
+    calibrator = llmcal.fit(cheap, fallback=dear, agreement=0.95, out=tmp_path / "c.json")
+    assert llmcal.load_calibrator(tmp_path / "c.json").digest == calibrator.digest
+    assert "Agreement is not accuracy" in describe(calibrator)
+    cheap, dear = pair(5000, 1, labelled=False)
+    shuffled = dear.take(np.random.default_rng(0).permutation(5000)).with_options_at(np.array([3, 1, 0, 2]))
+    rows = llmcal.predict(tmp_path / "c.json", cheap, fallback=shuffled)
+    answers, by, confidence, red = columns(rows, "answer", "answered_by", "confidence", "prob_red")
+    assert 0.95 < np.mean(answers == np.array(NAMES)[dear.logprobs.argmax(axis=1)]) < 0.98
+    assert 0.4 < np.mean(by == "model") < 0.9 and not np.any(columns(rows, "abstain", "calibrated"))
+    for name, scores in (("model", cheap), ("fallback", dear)):
+        p = np.exp(scores.logprobs) / np.exp(scores.logprobs).sum(axis=1, keepdims=True)
+        assert confidence[by == name] == pytest.approx(p.max(axis=1)[by == name])
+        assert red[by == name] == pytest.approx(p[by == name, 0])
+
+
+@pytest.mark.parametrize("unlabelled", [0, 1])
+def test_with_labels_on_either_side_each_confidence_is_calibrated_and_the_accuracy_is_given(unlabelled):
+    both = pair(600)
+    expected = [llmcal.fit(one).calibration_temperature for one in both]
+    labels = np.array(NAMES)[both[0].labels]
+    both[unlabelled] = both[unlabelled].without_labels()
+    calibrator = llmcal.fit(both[0], fallback=both[1], agreement=0.9)
+    assert [
+        calibrator.calibration_temperature,
+        calibrator.fallback.calibrator.calibration_temperature,
+    ] == expected
+    answers, calibrated = columns(
+        llmcal.predict(calibrator, both[0], fallback=both[1]), "answer", "calibrated"
+    )
+    assert calibrated.all() and f"right {np.mean(answers == labels):.1%} of the time" in describe(calibrator)
+
+
+def test_with_labels_every_question_is_answered_within_the_error(tmp_path):
+    cheap, dear = pair(1000)
+    calibrator = llmcal.fit(cheap, fallback=dear, max_error=0.24)
+    cheap, dear = pair(5000, 1)
+    rows = llmcal.predict(calibrator, cheap, fallback=dear, out=tmp_path / "answers.csv")
+    answers, labels, by = columns(rows, "answer", "label", "answered_by")
+    assert np.mean(answers != labels) < 0.24 and 0.3 < np.mean(by == "model") < 1
+    for source, flags in ((tmp_path / "answers.csv", {}), (cheap, {"fallback": dear})):
+        (test,) = llmcal.check(calibrator, source, **flags)["tests"]
+        assert (test["n"], test["value"], test["verdict"]) == (5000, np.mean(answers != labels), "holds")
+    with pytest.raises(LlmcalError, match="covers the dear model's answers too"):
+        llmcal.check(calibrator, cheap)
+
+
+def test_a_dear_model_that_cannot_keep_the_promise_is_named():
+    cheap, dear = pair(300)
+    with pytest.warns(LlmcalWarning, match="even the dear model alone cannot"):
+        calibrator = llmcal.fit(cheap, fallback=dear, max_error=0.05)
+    assert "promises nothing" in describe(calibrator) and calibrator.predict(cheap).abstain.all()
+
+
+def test_check_tests_the_agreement_on_a_sample_and_the_share_handed_on(tmp_path):
+    cheap, dear = pair(1000, labelled=False)
+    calibrator = llmcal.fit(cheap, fallback=dear, agreement=0.9)
+    cheap, dear = pair(4000, 1, labelled=False)
+    rows = llmcal.predict(calibrator, cheap, fallback=dear, out=(out := tmp_path / "answers.jsonl"))
+    differs = columns(rows, "answer")[0] != np.array(NAMES)[dear.logprobs.argmax(axis=1)]
+    for source in (out, cheap):
+        found = llmcal.check(calibrator, source, fallback=dear.take(np.arange(0, 4000, 2)))
+        assert (found["verdict"], found["labelled"], found["tests"][0]["value"]) == (
+            "holds",
+            2000,
+            differs[::2].mean(),
+        )
+    assert llmcal.check(calibrator, out, fallback=pair(500, 2, False)[1])["verdict"] == "broken"
+    assert llmcal.check(calibrator, out)["verdict"] == "no drift seen"
+    vague = llmcal.check(calibrator, cheap.with_features(logprobs=cheap.logprobs / 5))
+    assert vague["verdict"] == "drift" and "handed on" in str(vague)
+
+
+def test_a_probe_learns_from_the_dear_model_s_answers_and_is_tested_on_others():
+    def both(n, seed):
+        cheap = with_states(n, seed)
+        return cheap.without_labels(), cheap.with_features(
+            logprobs=3.0 * np.eye(4)[cheap.labels]
+        ).without_labels()
+
+    (cheap, dear), (new, new_dear) = both(600, 0), both(3000, 1)
+    kept = {}
+    for method, guarantee in [("temperature", "exact"), *product(["probe"], ["exact", "cross-validated"])]:
+        calibrator = llmcal.fit(cheap, fallback=dear, agreement=0.95, method=method, guarantee=guarantee)
+        answers, by = columns(llmcal.predict(calibrator, new, fallback=new_dear), "answer", "answered_by")
+        assert np.mean(answers == [f"class {slot}" for slot in new_dear.logprobs.argmax(axis=1)]) > 0.945
+        kept[method, guarantee] = np.mean(by == "model")
+    assert (
+        kept["temperature", "exact"] < 0.2 and 0.5 < kept["probe", "exact"] < kept["probe", "cross-validated"]
+    )
+
+
+def test_a_frequent_disagreement_counts_every_time():
+    cheap, dear = (one.take(np.append(np.arange(500), [0] * 100)) for one in pair(500, labelled=False))
+    cheap.logprobs[cheap.ids == "q0"], dear.logprobs[dear.ids == "q0"] = [99, 0, 0, 0], [0, 9, 0, 0]
+    assert llmcal.fit(cheap, fallback=dear, agreement=0.9).predict(cheap).abstain.all()
+
+
+def test_tables_of_answers_and_a_dear_answer_that_is_missing(tmp_path):
+    paths = []
+    for name, scores in zip(("cheap", "dear"), pair(400), strict=True):
+        answers = llmcal.fit(scores).predict(scores)
+        rows = zip(scores.ids, np.array(list("ABCD"))[answers.answers], answers.confidence, strict=True)
+        rows = [[*row[:2], "" if name == "dear" and place < 40 else row[2]] for place, row in enumerate(rows)]
+        paths.append(write_csv(tmp_path / f"{name}.csv", [["id", "prediction", "confidence"], *rows]))
+    with pytest.warns(LlmcalWarning, match="40 row.s. have no confidence"):
+        calibrator = llmcal.fit(paths[0], fallback=paths[1], agreement=0.85)
+        rows = llmcal.predict(calibrator, paths[0], fallback=paths[1])
+    abstain, by = columns(rows, "abstain", "answered_by")
+    assert abstain.any() and (abstain == ((by == "fallback") & (np.arange(400) < 40))).all()
+    assert all("no confidence" in row["problem"] and row["answer"] is None for row in rows if row["abstain"])
+
+
+@pytest.mark.parametrize(
+    ("dear", "settings", "said"),
+    [
+        (pair(100)[1].take(np.arange(90)), {"agreement": 0.9}, "100 against 90"),
+        (pair(100, 1)[1], {"agreement": 0.9}, "no answer to 100 of the questions"),
+        (pair(100)[1], {}, "one promise"),
+        (pair(100)[1], {"agreement": 0.9, "per_task": True}, "leave out --per-task"),
+        (None, {"agreement": 0.9}, "give its scores with --fallback"),
+    ],
+)
+def test_what_cannot_be_made_right_is_refused(dear, settings, said):
+    with pytest.raises(LlmcalError, match=said):
+        llmcal.fit(pair(100)[0], fallback=dear, **settings)
