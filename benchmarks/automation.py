@@ -1,73 +1,94 @@
 """Accuracy and the share automated on four real classification sets, beside sentence embeddings.
 
-Each is fitted on 300 labelled rows and judged on 500 others. Scores are kept in --out, so a rerun is quick.
+Each set's 800 rows are split at random into 300 to fit on and 500 to judge. Scores are kept in --out.
 """
-
-from pathlib import Path
 
 import numpy as np
 import torch
-from common import SHARED, SMOL, show, start
-from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import cross_val_predict
+from common import INSTRUCTIONS, as_one, labelled_set, outcome, show, start
 from transformers import AutoModel, AutoTokenizer
 
 import llmcal
+from llmcal.record.features import OTHER
 from llmcal.stats.metrics import binned
 
-INSTRUCTIONS = {
-    "banking20": "What does the bank's customer want?",
-    "trec": "What kind of answer does this question ask for?",
-    "sst2": "Is this review positive or negative?",
-    "agnews": "What is the topic of this news item?",
-}
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-TARGET = 0.2
-FIGURES = ("accuracy", "ECE", f"answered at --max-error {TARGET}", "wrong among those")
+TARGETS = (0.05, 0.1, 0.2)
+CROSS = {"method": "auto", "guarantee": "cross-validated"}
+FIGURES = ("accuracy", "ECE", *(f"answered at --max-error {target}" for target in TARGETS))
 
 
-def scored(model: str, name: str, out: str) -> tuple[llmcal.Scores, llmcal.Scores]:
-    settings = {"instruction": INSTRUCTIONS[name], "hidden_states": True}
-    fit, test = (SHARED / f"labelled/{name}_{part}.csv" for part in ("fit", "test"))
-    fitting = llmcal.score(model, fit, out=Path(out, fit.stem), **settings)
-    return fitting, llmcal.score(
-        model, test, out=Path(out, test.stem), labels=fitting.option_names, **settings
+@torch.inference_mode()
+def embedded(scores: llmcal.Scores) -> llmcal.Scores:
+    """Sentence embeddings in place of the model's scores and hidden states."""
+    tokenizer, model = AutoTokenizer.from_pretrained(EMBEDDER), AutoModel.from_pretrained(EMBEDDER)
+    states = [model(**tokenizer(text, return_tensors="pt")).last_hidden_state for text in scores.questions]
+    vectors = torch.cat([one.mean(dim=1) for one in states]).numpy()
+    return llmcal.Scores.from_logits(np.zeros(scores.mask.shape), scores.labels, hidden_states=vectors)
+
+
+def judged(scores: llmcal.Scores, seed: int, settings: dict) -> list[float]:
+    order = np.random.default_rng(seed).permutation(len(scores))
+    fitting, test = scores.take(order[:300]), scores.take(order[300:])
+    calibrators = [llmcal.fit(fitting, max_error=target, **settings) for target in TARGETS]
+    answers = calibrators[0].predict(test)
+    right = answers.answers == test.labels
+    return [
+        right.mean(),
+        binned(answers.confidence, right).ece,
+        *(outcome(one, test)[0] for one in calibrators),
+    ]
+
+
+def off_topic(out: str) -> None:
+    fitting, test, strange = (labelled_set("banking20", part, out) for part in ("fit", "test", "off_topic"))
+    strange = strange.with_features(label=np.full(len(strange), OTHER))
+    strange = strange.take(np.random.default_rng(0).permutation(len(strange)))
+    unseen, rows = strange.take(np.arange(75, 200)), []
+    for name, labelled, new, rejects in (
+        ("no flag", fitting, strange, False),
+        ("--reject-unfamiliar", fitting, strange, True),
+        ("--other-label", as_one(fitting, strange.take(np.arange(75))), unseen, False),
+        ("both", as_one(fitting, strange.take(np.arange(75))), unseen, True),
+    ):
+        calibrator = llmcal.fit(labelled, max_error=0.2, reject_unfamiliar=rejects, **CROSS)
+        shares = (
+            outcome(calibrator, test)[0],
+            outcome(calibrator, new)[0],
+            outcome(calibrator, as_one(test, unseen))[1],
+        )
+        rows.append([name, *(f"{share:.1%}" for share in shares)])
+    headers = ["", "on topic, answered", "off topic, answered", "wrong, with a fifth off topic"]
+    show("banking20 at --max-error 0.2, fitted on its _fit file", headers, rows)
+    answers = llmcal.fit(fitting, method="vector").predict(test)
+    print(
+        "vector's ECE on banking20_test: "
+        f"{binned(answers.confidence, answers.answers == test.labels).ece:.3f}"
     )
 
 
-def embedded(fitting: llmcal.Scores, test: llmcal.Scores) -> tuple[llmcal.Scores, llmcal.Scores]:
-    """A logistic regression's logits: out of fold on the labelled rows, so that llmcal can calibrate them."""
-    tokenizer, model = AutoTokenizer.from_pretrained(EMBEDDER), AutoModel.from_pretrained(EMBEDDER)
-
-    @torch.inference_mode()
-    def vectors(scores: llmcal.Scores) -> np.ndarray:
-        states = [
-            model(**tokenizer(text, return_tensors="pt")).last_hidden_state for text in scores.questions
-        ]
-        return torch.nn.functional.normalize(torch.cat([one.mean(dim=1) for one in states])).numpy()
-
-    head, x = LogisticRegression(C=10, max_iter=1000), vectors(fitting)
-    out_of_fold = cross_val_predict(head, x, fitting.labels, method="predict_proba")
-    new = head.fit(x, fitting.labels).predict_proba(vectors(test))
-    wrap = llmcal.Scores.from_probabilities
-    return wrap(out_of_fold, fitting.labels), wrap(new, test.labels)
-
-
-def judged(fitting: llmcal.Scores, test: llmcal.Scores, method: str) -> list[float]:
-    result = llmcal.fit(fitting, method=method).predict(test)
-    right = result.answers == test.labels
-    ruled = llmcal.fit(fitting, method=method, max_error=TARGET).predict(test)
-    wrong = (ruled.answers != test.labels)[~ruled.abstain]
-    error = wrong.mean() if len(wrong) else np.nan
-    return [right.mean(), binned(result.confidence, right).ece, len(wrong) / len(test), error]
-
-
 if __name__ == "__main__":
-    arguments = start(__doc__, model=SMOL, out="runs/automation")
-    sets = [scored(arguments.model, name, arguments.out) for name in INSTRUCTIONS]
-    found = {method: [judged(*pair, method) for pair in sets] for method in ("temperature", "vector", "auto")}
-    found["embeddings"] = [judged(*embedded(*pair), "temperature") for pair in sets]
+    arguments = start(__doc__, out="runs/automation", splits=20)
+    off_topic(arguments.out)
+    sets = [
+        as_one(*(labelled_set(name, part, arguments.out) for part in ("fit", "test")))
+        for name in INSTRUCTIONS
+    ]
+    ways = {
+        "temperature": (sets, {}),
+        "auto, exact": (sets, {"method": "auto"}),
+        "auto, cross-validated": (sets, CROSS),
+        "embeddings, cross-validated": ([embedded(scores) for scores in sets], CROSS | {"method": "probe"}),
+    }
+    found = {
+        name: np.mean(
+            [[judged(one, seed, settings) for one in records] for seed in range(arguments.splits)], axis=0
+        )
+        for name, (records, settings) in ways.items()
+    }
     for place, figure in enumerate(FIGURES):
-        rows = {method: np.array(values)[:, place] for method, values in found.items()}
-        cells = [[method, *(f"{value:.3f}" for value in (*row, row.mean()))] for method, row in rows.items()]
+        cells = [
+            [name, *(f"{v:.3f}" for v in (*row[:, place], row[:, place].mean()))]
+            for name, row in found.items()
+        ]
         show(figure, ["", *INSTRUCTIONS, "mean"], cells)

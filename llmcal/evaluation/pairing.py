@@ -6,11 +6,14 @@ from math import comb
 import numpy as np
 from scipy.special import ndtri
 
+from llmcal.calibration.samples import labelled
+from llmcal.calibration.steps import NORMALIZATIONS, apply_all
 from llmcal.errors import LlmcalError
 from llmcal.evaluation.one_task import TaskEvaluation
 from llmcal.evaluation.verdicts import ALPHA
 from llmcal.evaluation.whole_run import RunEvaluation
 from llmcal.record.joining import same_questions
+from llmcal.record.scores import Scores
 from llmcal.report.schema import Difference, Gate, Paired, Rank, Settings, Worsening
 from llmcal.stats.batch import Batch
 from llmcal.stats.intervals import ece_difference, mean_interval
@@ -125,11 +128,11 @@ def _shared(first: RunEvaluation, second: RunEvaluation) -> Iterator[tuple[str, 
                 yield pair[1], [(tasks[side], rows[side][in_both]) for side in (0, 1)]
 
 
-def gate(old: RunEvaluation, new: RunEvaluation) -> Gate:
+def gate(old: Scores, new: Scores, normalize: str) -> Gate:
     """Whether the new run is clearly worse. A question that a run set aside counts as wrong there."""
-    pairs = list(same_questions(old.scores, new.scores))
+    pairs = list(same_questions(old, new))
     rows = [np.concatenate([np.zeros(0, int), *(pair[side] for pair in pairs)]) for side in (1, 2)]
-    is_kept = old.scores.labelled[rows[0]] & new.scores.labelled[rows[1]]
+    is_kept = old.labelled[rows[0]] & new.labelled[rows[1]]
     if is_kept.sum() < 2:
         raise LlmcalError(
             "--fail-if-worse compares two runs on the same labelled questions, and these share none. Score "
@@ -137,18 +140,19 @@ def gate(old: RunEvaluation, new: RunEvaluation) -> Gate:
         )
     correct, losses = np.zeros((2, is_kept.sum())), np.zeros((2, is_kept.sum()))
     for side, run in enumerate((old, new)):
-        batch, values = run.pooled.batch, np.full((2, len(run.scores)), [[0], [np.nan]])
+        batch = apply_all(NORMALIZATIONS[normalize], labelled(run).pooled)
+        values = np.full((2, len(run)), [[0], [np.nan]])
         values[:, batch.rows] = batch.correct, batch.log_losses()
         correct[side], losses[side] = values[:, rows[side][is_kept]]
     # The repeats of a question are averaged, and count as one.
-    keys = old.scores.question_keys()
+    keys = old.question_keys()
     groups = rows[0][is_kept] if keys is None or not all(keys) else keys[rows[0][is_kept]]
     groups = np.unique(groups, return_inverse=True)[1]
     falls, rises = (
         np.bincount(groups, change) / np.bincount(groups)
         for change in (correct[0] - correct[1], losses[1] - losses[0])
     )
-    rises = rises[~np.isnan(rises)] if old.scores.kind is new.scores.kind else rises[:0]
+    rises = rises[~np.isnan(rises)] if old.kind is new.kind else rises[:0]
     accuracy, nll = _worsening(falls, GATE_LEVELS["accuracy"]), _worsening(rises, GATE_LEVELS["nll"])
     return {
         "n": len(falls),

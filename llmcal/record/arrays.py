@@ -1,5 +1,6 @@
 """Check the arrays that users hand in, and what they may have edited in a stored file."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -62,18 +63,55 @@ def checked_confidence(values: np.ndarray) -> np.ndarray:
     return values.clip(max=1)
 
 
-def checked_labels(labels: ArrayLike | None, logits: np.ndarray) -> np.ndarray:
+def checked_labels(
+    labels: ArrayLike | None, logits: np.ndarray, names: list[str] | None = None
+) -> np.ndarray:
     n, width = logits.shape
     if labels is None:
         return np.full(n, UNLABELLED)
-    given = np.asarray(labels)
+    given = np.asarray(labels.tolist() if hasattr(labels, "detach") else labels)  # type: ignore[union-attr]
+    if names and given.shape == (n,) and given.dtype.kind not in "biuf":
+        # A missing value may be None, NaN or pandas' NA.
+        written = [
+            "" if label is None or str(label) in {"nan", "<NA>"} - set(names) else str(label)
+            for label in np.asarray(labels, object)
+        ]
+        slots = {"": UNLABELLED} | {name: slot for slot, name in enumerate(names)}
+        refuse(
+            np.array([label not in slots for label in written]),
+            "have labels that are none of the option_names",
+        )
+        return np.array([slots[label] for label in written])
     if given.shape != (n,) or given.dtype.kind not in "biuf":
-        raise LlmcalError(f"labels must be {n} option indexes, one for each row")
+        raise LlmcalError(
+            f"labels must be {n} option indexes, one for each row, or text beside option_names="
+        )
+    if names and all(name.isdecimal() for name in names) and names != list(map(str, range(width))):
+        raise LlmcalError("these labels could be indexes, or the options of those names: give them as text")
     valid = (given >= 0) & (given < width) & (given == np.floor(given))
     indexes = np.where(valid, given, 0).astype(int)
     valid &= logits[np.arange(n), indexes] > -np.inf
     refuse(~valid, "have labels that are not indexes of an option")
     return indexes
+
+
+def checked_names(names: Sequence[str], width: int) -> list[str]:
+    texts = [str(name) for name in names]
+    if isinstance(names, str) or not len(set(texts)) == len(texts) == width:
+        raise LlmcalError(f"option_names must be {width} distinct names, one for each column of the logits")
+    return texts
+
+
+def checked_states(states: Any, n: int) -> np.ndarray:
+    """They are stored in float16."""
+    values = np.asarray(states.detach().cpu().float() if hasattr(states, "detach") else states, np.float32)
+    if values.ndim != 2 or len(values) != n:
+        raise LlmcalError(f"hidden_states must have a row for each of the {n} questions, not {values.shape}")
+    refuse(
+        ~(np.abs(values) <= np.finfo(np.float16).max).all(axis=1),
+        "have hidden states that are NaN or over 65,504",
+    )
+    return values.astype(np.float16)
 
 
 def checked_outcomes(correct: ArrayLike | None, n: int) -> np.ndarray:

@@ -4,17 +4,21 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from llmcal.errors import LlmcalError, first_few, warn
+from llmcal.errors import LlmcalError, first_few, printable, warn
 from llmcal.record import arrays, parquet, provenance
 from llmcal.record.arrays import SMALLEST_PROBABILITY
 from llmcal.record.features import OPTION, OTHER, SIGNAL, UNLABELLED, as_array, declared
 from llmcal.record.files import PathLike, digest
+from llmcal.record.prompts import option_name
 from llmcal.record.provenance import Prompts, Provenance, TaskProvenance
+
+if TYPE_CHECKING:
+    import pandas
 
 FORMAT_VERSION = 3
 SAMPLING_GRID = (0.0, 0.3, 0.7, 1.0, 1.5, 2.0)  # sampling temperatures; 0 is greedy
@@ -40,15 +44,35 @@ class Scores:
         return len(self.ids)
 
     def __repr__(self) -> str:
-        return f"Scores({len(self):,} questions; tasks: {first_few(self.prompts)})"
+        model = f"; model: {self.run.model}" if self.run.model else ""
+        labelled = "" if self.labelled.all() else f", {self.labelled.sum():,} labelled"
+        return printable(
+            f"Scores({len(self):,} questions{labelled}; tasks: {first_few(self.prompts)}{model})"
+        )
 
     @classmethod
     def from_logits(
-        cls, logits: ArrayLike, labels: ArrayLike | None = None, *, tasks: ArrayLike = "logits"
+        cls,
+        logits: ArrayLike,
+        labels: ArrayLike | None = None,
+        *,
+        tasks: ArrayLike = "logits",
+        option_names: Sequence[str] | None = None,
+        hidden_states: ArrayLike | None = None,
     ) -> "Scores":
-        """Wrap any classifier's logits, a row per question. A flat list is the log-odds of class 1."""
+        """Wrap any classifier's logits, a row per question. A flat list is the log-odds of class 1.
+
+        With `option_names`, labels may be those names, and None or "" where a row has none. `hidden_states` are
+        any embeddings (n, d), for a probe.
+        """
         values = arrays.checked_logits(arrays.as_numbers(logits))
-        return cls.of({"label": arrays.checked_labels(labels, values), "logprobs": values}, tasks)
+        names = None if option_names is None else arrays.checked_names(option_names, values.shape[1])
+        scores = cls.of({"label": arrays.checked_labels(labels, values, names), "logprobs": values}, tasks)
+        if names:
+            scores = scores.with_features(options=[names] * len(values))
+        if hidden_states is not None:
+            scores = scores.with_features(hidden_state=arrays.checked_states(hidden_states, len(values)))
+        return scores
 
     @classmethod
     def from_probabilities(
@@ -205,6 +229,24 @@ class Scores:
             for place, temperature in enumerate(self.sampling_temperatures)
             if not np.isnan(tempered[..., place][mask]).any()
         }
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """A row for each question, as a table of predictions that llmcal reads back."""
+        import pandas
+
+        texts = {name: self.features[name] for name in ("question", "answer") if name in self.features}
+        columns: dict[str, Any] = {"task": self.tasks, "id": self.ids, **texts}
+        if self.kind is Kind.CONFIDENCE:
+            correct = [None if label == UNLABELLED else bool(label == 0) for label in self.labels]
+            return pandas.DataFrame(columns | {"confidence": self.features["confidence"], "correct": correct})
+        names = self.option_names or [option_name(slot) for slot in range(self.mask.shape[1])]
+        if self.options is not None and not self.option_names:
+            columns["options"] = self.options
+        named = np.array([*names, self.run.columns.get("other_label", "other"), None], object)
+        scores = np.where(self.mask, self.logprobs, np.nan)
+        prefix = "logprob" if self.run.raw else "logit"
+        columns |= {f"{prefix}_{name}": column for name, column in zip(names, scores.T, strict=True)}
+        return pandas.DataFrame(columns | {"label": named[self.labels]})
 
     def save(self, path: PathLike) -> None:
         header = {

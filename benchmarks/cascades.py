@@ -1,0 +1,90 @@
+"""What a cascade keeps and how often it misses its promise, on real pairs of models; and the release gate."""
+
+import numpy as np
+from common import MMLU_TABLES, SHARED, as_one, show, start
+from scipy.special import softmax
+
+import llmcal
+from llmcal.calibration.cascade import answer_texts
+from llmcal.evaluation.pairing import gate
+
+PAIRS = {
+    "GPT-4o-mini, GPT-4o": [
+        SHARED / f"predictions/cascade/mmlu_{name}.csv" for name in ("gpt-4o-mini", "gpt-4o")
+    ],
+    "Llama 3.1 8B, 70B": [MMLU_TABLES["8b_instruct"], MMLU_TABLES["70b_instruct"]],
+}
+
+
+def is_right(scores: llmcal.Scores) -> np.ndarray:
+    return (
+        scores.features["correct"] == 1
+        if "correct" in scores.features
+        else scores.logprobs.argmax(1) == scores.labels
+    )
+
+
+def cascade(cheap: llmcal.Scores, dear: llmcal.Scores, draws: int, promise: dict[str, float]) -> list[str]:
+    differs, found = np.array(answer_texts(cheap)) != np.array(answer_texts(dear)), []
+    for draw in range(draws):
+        rows = np.random.default_rng(draw).permutation(len(cheap))[:300]
+        both = [one.take(rows).without_labels("agreement" in promise) for one in (cheap, dear)]
+        both = [
+            one.with_features(accepted=[None] * 300) if "accepted" in one.features else one for one in both
+        ]
+        calibrator = llmcal.fit(both[0], fallback=both[1], **promise)
+        kept = ~calibrator.predict(cheap).abstain
+        accuracy = np.where(kept, is_right(cheap), is_right(dear)).mean()
+        missed = (
+            np.mean(kept & differs) > 1 - promise["agreement"]
+            if "agreement" in promise
+            else 1 - accuracy > promise["max_error"]
+        )
+        found.append(
+            [kept.mean(), missed and calibrator.fallback.is_promised, is_right(dear).mean() - accuracy]
+        )
+    kept, missed, lost = np.mean(found, axis=0)
+    return [f"{kept:.3f}", f"{missed:.1%}", f"{100 * lost:.1f}"]
+
+
+def gate_fails(old: float, new: float, draws: int) -> str:
+    """Two calibrated runs with these accuracies, whose errors are independent: the hardest case for pairing."""
+    rng, failed = np.random.default_rng(0), []
+    for _ in range(draws):
+        labels, runs = rng.integers(4, size=500), []
+        for accuracy in (old, new):
+            p = softmax(rng.normal(0, SPREADS[accuracy], (500, 4)), axis=1)
+            right = (p.cumsum(axis=1) < rng.random((500, 1))).sum(axis=1)
+            rotated = np.take_along_axis(p, (np.arange(4) + (right - labels)[:, None]) % 4, axis=1)
+            runs.append(llmcal.Scores.from_probabilities(rotated, labels))
+        failed.append(gate(*runs, "none")["worse"])
+    return f"{np.mean(failed):.1%}"
+
+
+SPREADS = {0.8: 3.85, 0.7: 2.35, 0.6: 1.52, 0.5: 0.95}  # of the logits that give these accuracies
+
+if __name__ == "__main__":
+    arguments = start(__doc__, draws=400)
+    rows = []
+    for name, paths in PAIRS.items():
+        both = [llmcal.load_scores(path) for path in paths]
+        both = [as_one(one) if len(one.prompts) > 1 else one for one in both]
+        for promise in ({"agreement": 0.9}, {"agreement": 0.95}, {"max_error": 0.25}):
+            rows.append(
+                [
+                    name,
+                    *(f"{key} {value}" for key, value in promise.items()),
+                    *cascade(*both, arguments.draws, promise),
+                ]
+            )
+    show(
+        "Fitted on 300 rows, judged on all",
+        ["cascade", "promise", "kept", "missed", "points of accuracy lost"],
+        rows,
+    )
+    cases = ((0.8, 0.8), (0.6, 0.6), (0.8, 0.7), (0.6, 0.5))
+    show(
+        "The gate, on 500 questions",
+        ["old", "new", "fails"],
+        [[*case, gate_fails(*case, 2000)] for case in cases],
+    )
