@@ -48,7 +48,7 @@ def cascade(cheap: llmcal.Scores, dear: llmcal.Scores, draws: int, promise: dict
 
 
 def gate_fails(old: float, new: float, draws: int) -> str:
-    """Two calibrated runs with these accuracies, whose errors are independent: the hardest case for pairing."""
+    """Two calibrated runs with these accuracies. Their errors are independent, which is the hardest case."""
     rng, failed = np.random.default_rng(0), []
     for _ in range(draws):
         labels, runs = rng.integers(4, size=500), []
@@ -61,7 +61,7 @@ def gate_fails(old: float, new: float, draws: int) -> str:
     return f"{np.mean(failed):.1%}"
 
 
-SPREADS = {0.8: 3.85, 0.7: 2.35, 0.6: 1.52, 0.5: 0.95}  # of the logits that give these accuracies
+SPREADS = {0.8: 3.43, 0.7: 2.14, 0.6: 1.42, 0.5: 0.93}  # of the logits that give these accuracies
 
 if __name__ == "__main__":
     arguments = start(__doc__, draws=400)

@@ -1,4 +1,4 @@
-"""How often the cross-validated guarantee is missed, beside the exact one, on real pools and in hard worlds."""
+"""How often the cross-validated and the exact guarantee are missed, on real pools and in hard worlds."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,6 +1,7 @@
-"""How llmcal tells users that something is wrong."""
+"""How llmcal speaks to users: errors, notices, and their own text made safe to show."""
 
 import difflib
+import html
 import re
 import sys
 import warnings
@@ -17,6 +18,13 @@ class LlmcalError(ValueError):
 
 class LlmcalWarning(UserWarning):
     """Something that the user should know before trusting a result."""
+
+
+class Shown:
+    """In a notebook, an object shows its few lines of `repr`, in which users' text stays text."""
+
+    def _repr_html_(self) -> str:
+        return f'<pre style="white-space: pre-wrap">{html.escape(repr(self))}</pre>'
 
 
 def warn(message: str) -> None:

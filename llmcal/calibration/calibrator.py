@@ -12,7 +12,7 @@ from llmcal.calibration.methods import Temperature
 from llmcal.calibration.rules import UNFAMILIAR, Abstention, Conformal, Costs, Familiarity, Share
 from llmcal.calibration.samples import DOUBTFUL, checked_temperature, doubts, to_batch
 from llmcal.calibration.steps import Normalization, apply_all, normalised
-from llmcal.errors import LlmcalError, first_few, warn
+from llmcal.errors import LlmcalError, Shown, first_few, printable_lines, warn
 from llmcal.record import arrays, identity, provenance
 from llmcal.record.answers import FALLBACK, MODEL, NO_ANSWER, Answers
 from llmcal.record.files import PathLike, digest, write_json
@@ -46,7 +46,7 @@ class Fit:
     abstention: Abstention | None = None
     conformal: Conformal | None = None
     option_names: list[str] | None = None  # where all of its questions had the same
-    seen: Traffic | None = None  # what `check` holds new traffic against
+    seen: Traffic | None = field(default=None, repr=False)  # what `check` holds new traffic against
     guarantee: Guarantee = "exact"
     by_labels: bool = True  # False in a cascade whose confidence no labels calibrated
     familiarity: Familiarity | None = None
@@ -92,8 +92,8 @@ class Fallback:
     )  # of each model and the cascade, by any labels
 
 
-@dataclass(frozen=True)
-class Calibrator:
+@dataclass(frozen=True, repr=False)
+class Calibrator(Shown):
     method: str
     normalize: str
     kind: Kind
@@ -102,6 +102,24 @@ class Calibrator:
     run: Provenance
     prompts: Prompts  # of the tasks that it was fitted on
     fallback: Fallback | None = None
+
+    def __repr__(self) -> str:
+        fit, temperature = self.fits[0], self.calibration_temperature
+        how = f"T = {temperature:.2f}" if temperature else ", then ".join(step.name for step in fit.steps)
+        lines = [
+            f"Calibrator({'a fit for each task' if len(self.tasks) > 1 else how})",
+            f"  fitted on {sum(one.n for one in self.fits):,} questions of {first_few(self.prompts, 3)}"
+            + (f", for {self.run.model}" if self.run.model else ""),
+        ]
+        if self.fallback:
+            lines.append(
+                f"  hands on to {self.fallback.calibrator.run.model or 'a dear model'} where it is unsure"
+            )
+        elif fit.abstention:
+            lines.append(
+                f"  abstains so that at most {100 * fit.abstention.max_error:.3g}% is wrong ({fit.guarantee})"
+            )
+        return printable_lines("\n".join(lines))
 
     @property
     def calibration_temperature(self) -> float | None:
@@ -168,6 +186,11 @@ class Calibrator:
 
         In a cascade, the questions that are handed on abstain here. `llmcal.predict` has them answered.
         """
+        if not isinstance(scores, Scores):
+            raise LlmcalError(
+                "predict() takes Scores. Give bare logits to predict_proba(), or wrap them with "
+                "Scores.from_logits; give a file or a DataFrame to llmcal.predict(calibrator, …)"
+            )
         if scores.kind is not self.kind:
             raise LlmcalError(
                 "a table of confidence alone and scores of every option need separate calibrators"

@@ -4,7 +4,7 @@ A ridge regression reads the states. Its leave-one-out predictions, which no que
 shaped, then show how far to trust it beside the options' own scores, and which penalty is best.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar, Self
 
@@ -36,8 +36,8 @@ class LabelProbe(Step):
     method, about = "probe", "reads the model's hidden states"
     changes_answer = by_slot = learns_ranking = reads_states = has_more_to_go_by = True
     extra_classes: ClassVar[int] = 0
-    weights: list[list[float]]  # (K, d)
-    biases: list[float]
+    weights: list[list[float]] = field(repr=False)  # (K, d)
+    biases: list[float] = field(repr=False)
     sharpness: float  # the weight of the options' own log-probabilities; at 0 no option need be scored
 
     def __post_init__(self) -> None:
@@ -121,7 +121,7 @@ class AnswerProbe(Step):
 
     name, method = "answer_probe", "probe"
     learns_ranking = follows_temperature = reads_states = has_more_to_go_by = True
-    weights: list[float]  # (d,)
+    weights: list[float] = field(repr=False)  # (d,)
     slope: float  # on the log-odds of the answer's own confidence
     intercept: float
 

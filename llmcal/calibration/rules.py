@@ -74,8 +74,8 @@ class Familiarity:
 
     least_confidence: Annotated[float, Field(ge=0, le=1)]
     most_distance: Annotated[float, Field(gt=0)] | None = None  # None without hidden states
-    centre: list[float] = field(default_factory=list)  # (d,)
-    inverse_scale: list[float] = field(default_factory=list)
+    centre: list[float] = field(default_factory=list, repr=False)  # (d,)
+    inverse_scale: list[float] = field(default_factory=list, repr=False)
 
     def __post_init__(self) -> None:
         if len(self.centre) != len(self.inverse_scale) or bool(self.centre) != bool(self.most_distance):

@@ -25,13 +25,13 @@ from llmcal.settings.for_scoring import LabelFlags, QuestionColumns, TaskSetting
 from llmcal.settings.validation import settled
 from llmcal.tabular.reading import NoHeaderError
 from llmcal.tabular.table import Table
-from llmcal.tabular.writing import table_suffix, write_table, written_texts
+from llmcal.tabular.writing import RowList, table_suffix, write_table, written_texts
 
 DELTA = 0.05
 TARGETS = (0.05, 0.1, 0.2)
 
 
-class Sheet(list[dict[str, Any]]):
+class Sheet(RowList):
     """Its rows. Printing it says where things stand."""
 
     status: list[str]

@@ -32,7 +32,7 @@ from llmcal.settings.for_results import (
 )
 from llmcal.settings.for_scoring import ModelSettings, QuestionColumns
 from llmcal.settings.validation import settled
-from llmcal.tabular.writing import table_suffix, write_table
+from llmcal.tabular.writing import RowList, table_suffix, write_table
 
 
 def predict(
@@ -44,7 +44,7 @@ def predict(
     fallback: Any = None,
     out: PathLike | None = None,
     **settings: Unpack[PredictSettings],
-) -> list[dict[str, Any]]:
+) -> RowList:
     """Apply a calibrator to stored scores or a table, or with `model=` to a file of new questions.
 
     Gives a row for each, and writes them to `out`. For a cascade, `fallback` is the dear model's scores, or a
@@ -60,7 +60,7 @@ def predict(
         journal = Journal(Path(f"{os.fspath(out)}.partial"), keeps_local_scores=True)
     answers = answers_to(as_calibrator(calibrator), source, (model, tokenizer), fallback, settings, journal)
     columns = answers.columns()
-    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    rows = RowList(dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
     if out and journal:
         write_table(out, rows)
         # Where a dear model failed, the same command asks it again, and for nothing else.

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from llmcal.errors import Shown
 from llmcal.record.features import OTHER, UNLABELLED
 from llmcal.record.prompts import option_name
 from llmcal.record.scores import Kind
@@ -45,7 +46,7 @@ class Answer:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Answers:
+class Answers(Shown):
     """Every array has a row for each of n questions."""
 
     calibrator: str  # its digest

@@ -20,6 +20,8 @@ ROUNDING = 1e-6  # float32 can take a probability this far past 1
 def as_numbers(rows: Any) -> np.ndarray:
     """Rows of unequal length are padded with -inf."""
     try:
+        if isinstance(rows, list | tuple):  # perhaps of torch's tensors
+            rows = [row.tolist() if hasattr(row, "detach") else row for row in rows]
         if isinstance(rows, list | tuple) and rows and np.ndim(rows[0]) == 1:
             return as_array("logprobs", rows)
         return np.array(rows.tolist() if hasattr(rows, "detach") else rows, dtype=float)

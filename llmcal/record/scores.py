@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from llmcal.errors import LlmcalError, first_few, printable, warn
+from llmcal.errors import LlmcalError, Shown, first_few, printable, warn
 from llmcal.record import arrays, parquet, provenance
 from llmcal.record.arrays import SMALLEST_PROBABILITY
 from llmcal.record.features import OPTION, OTHER, SIGNAL, UNLABELLED, as_array, declared
@@ -30,7 +30,7 @@ class Kind(StrEnum):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Scores:
+class Scores(Shown):
     """What one model made of n questions."""
 
     tasks: np.ndarray  # (n,) str
@@ -62,8 +62,8 @@ class Scores:
     ) -> "Scores":
         """Wrap any classifier's logits, a row per question. A flat list is the log-odds of class 1.
 
-        With `option_names`, labels may be those names, and None or "" where a row has none. `hidden_states` are
-        any embeddings (n, d), for a probe.
+        With `option_names`, labels may be those names, and None or "" where a row has none. `hidden_states`
+        are any embeddings (n, d), for a probe.
         """
         values = arrays.checked_logits(arrays.as_numbers(logits))
         names = None if option_names is None else arrays.checked_names(option_names, values.shape[1])
@@ -234,7 +234,7 @@ class Scores:
         """A row for each question, as a table of predictions that llmcal reads back."""
         import pandas
 
-        texts = {name: self.features[name] for name in ("question", "answer") if name in self.features}
+        texts = {name: values for name, values in self.features.items() if name in ("question", "answer")}
         columns: dict[str, Any] = {"task": self.tasks, "id": self.ids, **texts}
         if self.kind is Kind.CONFIDENCE:
             correct = [None if label == UNLABELLED else bool(label == 0) for label in self.labels]

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from PIL import Image
 
-from llmcal.errors import printable
+from llmcal.errors import LlmcalError, printable
 
 INCHES, DPI = 3.6, 150
 BOX = 0.16, 0.235, 0.8, 0.64  # the axes within a panel: left, bottom, width, height
 TITLE_CHARACTERS = 40
-STRIP = 0.1  # its height
 TITLE_SHARE = 0.055  # of a panel's height, above its subtitle
 
 
@@ -45,7 +44,6 @@ class Frame:
     keys: tuple[Key, ...]
     right: float = 1.0
     top: float = 1.0
-    strip: str = ""  # names a row of text below the plot
 
 
 @dataclass(frozen=True)
@@ -54,6 +52,14 @@ class Panel:
     title: str
     subtitle: str
     draw: Callable[[Axes], None]
+
+
+class ShownFigure(Figure):
+    """A notebook displays it without pyplot."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(buffer := io.BytesIO(), format="png", dpi=100)
+        return buffer.getvalue()
 
 
 def shortened(text: str, most: int) -> str:
@@ -65,6 +71,24 @@ def to_figure(panels: Sequence[Panel]) -> Figure:
     for axes, panel in zip(all_axes, panels, strict=True):
         _fill(axes, panel)
     return figure
+
+
+def on_axes(panels: Sequence[Panel], given: Any) -> Figure:
+    """On the user's axes. Panels that share their scales may share one."""
+    all_axes = list(np.ravel(given))
+    if len(all_axes) == 1 and len({panel.frame.ylabel for panel in panels}) == 1:
+        keys = dict.fromkeys(key for panel in panels for key in panel.frame.keys)
+        _frame(all_axes[0], replace(panels[0].frame, keys=tuple(keys)))
+        for panel in panels:
+            panel.draw(all_axes[0])
+        all_axes[0].set_title("\n".join(panel.subtitle for panel in panels), size=9, parse_math=False)
+    elif len(all_axes) == len(panels):
+        for axes, panel in zip(all_axes, panels, strict=True):
+            _frame(axes, panel.frame)
+            _fill(axes, panel)
+    else:
+        raise LlmcalError(f"this plot has {len(panels)} panel(s): give as many axes")
+    return all_axes[0].figure
 
 
 def pixels(figure: Figure) -> Image.Image:
@@ -112,29 +136,28 @@ class Painter:
 
 
 def _framed(frames: Sequence[Frame]) -> tuple[Figure, list[Axes]]:
-    figure = Figure((INCHES * len(frames), INCHES), DPI)
+    figure = ShownFigure((INCHES * len(frames), INCHES), DPI)
     left, bottom, width, height = BOX
     for place, frame in enumerate(frames):
-        axes = figure.add_axes(((place + left) / len(frames), bottom, width / len(frames), height))
-        axes.set(xlim=(0, frame.right), ylim=(0, frame.top), xlabel=frame.xlabel, ylabel=frame.ylabel)
-        axes.tick_params(labelsize=9)
-        axes.spines[["top", "right"]].set_visible(False)
-        if frame.strip:
-            axes.set(yticks=axes.get_yticks(), ylim=(-STRIP, frame.top))
-            axes.axhline(0, color="0.8", linewidth=0.6)
-            axes.text(-0.045, -STRIP / 2, frame.strip, size=9, color="0.3", ha="right", va="center")
-        axes.legend(
-            handles=[Line2D([], [], **key.style) for key in frame.keys],
-            loc="upper center",
-            bbox_to_anchor=(0.42, -0.2),
-            ncols=2 if len(frame.keys) <= 4 else 3,  # there is room for two rows
-            fontsize=8.5,
-            frameon=False,
-            columnspacing=1,
-            borderpad=0,
-            labelspacing=0.25,
-        )
+        _frame(figure.add_axes(((place + left) / len(frames), bottom, width / len(frames), height)), frame)
     return figure, figure.axes
+
+
+def _frame(axes: Axes, frame: Frame) -> None:
+    axes.set(xlim=(0, frame.right), ylim=(0, frame.top), xlabel=frame.xlabel, ylabel=frame.ylabel)
+    axes.tick_params(labelsize=9)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(
+        handles=[Line2D([], [], **key.style) for key in frame.keys],
+        loc="upper center",
+        bbox_to_anchor=(0.42, -0.2),
+        ncols=2 if len(frame.keys) <= 4 else 3,  # there is room for two rows
+        fontsize=8.5,
+        frameon=False,
+        columnspacing=1,
+        borderpad=0,
+        labelspacing=0.25,
+    )
 
 
 def _fill(axes: Axes, panel: Panel) -> None:

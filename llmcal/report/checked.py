@@ -58,6 +58,14 @@ class Check(dict[str, Any]):
     """A dictionary with the keys of check.json. Printing it gives the summary."""
 
     def __repr__(self) -> str:
+        return paragraphs([self._sentence()])
+
+    def _repr_html_(self) -> str:
+        return render(
+            "notebook.html", lines=[self._sentence()], shown=[], tables=[self._promises()], command=""
+        )
+
+    def __str__(self) -> str:
         shown = [terminal(table, intervals=True) for table in (self._promises(), self._drift()) if table]
         return "\n\n".join([paragraphs([self._sentence()]), *shown, paragraphs(self._caveats())])
 

@@ -67,6 +67,12 @@ def draw(report: Content, form: str) -> Gallery:
     return gallery
 
 
+def pictures_of(entry: Entry, kind: str) -> list[Picture]:
+    with _quietly():
+        panels, painter = plots.PANELS[kind](entry), canvas.Painter()
+        return [_picture(painter.paint(panel), f"{kind}, {panel.subtitle}") for panel in panels]
+
+
 @contextmanager
 def _quietly() -> Iterator[None]:
     with style.context(STYLE), warnings.catch_warnings():

@@ -9,21 +9,20 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from scipy.special import bdtrik
 
-from llmcal.report.canvas import DPI, STRIP, Frame, Key, Panel, shortened
+from llmcal.report.canvas import DPI, Frame, Key, Panel, ShownFigure, shortened
 from llmcal.report.schema import Bins, Content, Entry, Run, Stage, overall
 from llmcal.stats.intervals import wilson
 
 VERMILION, BLUE, GREEN, GREY = "#D55E00", "#0072B2", "#009E73", "#555555"
-POINTS = {"before": Key("before", VERMILION, "o"), "after": Key("after", BLUE, "s")}
+POINTS = {"before": Key("before", VERMILION, "o", "none"), "after": Key("after", BLUE, "s", "none")}
 CURVES = {"before": Key("before", VERMILION), "after": Key("after", BLUE, linestyle="--")}
 IDEAL = Key("calibrated", GREY, linestyle=":", linewidth=1)
-NOISE = Key("95% noise band", "#DDDDDD", linewidth=8)
 ONE, VOTE = Key("one sample", VERMILION, "o"), Key("majority vote", GREEN, "^")
 OFF, SCALED = Key("not an option", GREY, "x", ":"), Key("calibration T", BLUE, linestyle="--")
-COUNTS_SHOWN_UP_TO, CELLS_WRITTEN_UP_TO, NAMES_SHOWN_UP_TO = 12, 8, 100
-COUNT_WIDTH = 0.082
+CELLS_WRITTEN_UP_TO, NAMES_SHOWN_UP_TO = 8, 100
+FEWEST_IN_A_POINT = 25
+WHOLE_AREA = 450  # in square points, of a marker that holds every question
 GUARANTEED = Key("guaranteed", GREY, "D", linestyle="none")
 METHOD_STYLES = (
     (BLUE, "-"),
@@ -38,8 +37,9 @@ RUNS_SHOWN = 40
 def reliability(entry: Entry) -> list[Panel]:
     task, panels = entry.figures, []
     for name, stage in _stages(entry).items():
-        keys = replace(POINTS[name], label="bin, with 95% interval"), IDEAL, NOISE
-        frame = Frame("confidence", "accuracy", keys, strip="n")
+        frame = Frame(
+            "confidence", "accuracy", (replace(POINTS[name], label=f"{name}, sized by count"), IDEAL)
+        )
         how = entry.method if "corrected" in task else f"T = {task['calibration_temperature'] or 1:.2f}"
         start = "before" if name == "before" else f"after {how}"
         subtitle = f"{start}: ECE {stage['ece']:.3f}, floor {stage['ece_floor']:.3f}"
@@ -48,24 +48,45 @@ def reliability(entry: Entry) -> list[Panel]:
 
 
 def _draw_bins(bins: Bins, key: Key, axes: Axes) -> None:
-    count, confidence, accuracy = (
-        np.array(bins["count"]),
-        np.array(bins["confidence"]),
-        np.array(bins["accuracy"]),
-    )
-    # The binomial quantiles of the number right, if the bin were calibrated.
-    band = np.ceil(bdtrik([0.025, 0.975], count[:, None], confidence[:, None].clip(1e-9, 1 - 1e-9)))
-    axes.plot(*_uprights(confidence, band / count[:, None]), **NOISE.style)
+    """A point's area is its share of the questions."""
+    count, confidence, accuracy = _merged(bins)
     axes.plot([0, 1], [0, 1], **IDEAL.style)
-    axes.plot(*_uprights(confidence, wilson(accuracy * count, count)), color=key.color, linewidth=0.9)
-    axes.plot(confidence, accuracy, clip_on=False, **key.style)
-    if len(count) <= COUNTS_SHOWN_UP_TO:
-        # Labels are moved apart where bins lie close together.
-        steps = COUNT_WIDTH * np.arange(len(count))
-        places = np.minimum(np.maximum.accumulate(confidence - steps), 0.98 - steps[-1]) + steps
-        for x, n in zip(places, count, strict=True):
-            label = str(n) if n < 1000 else f"{n / 1000:.0f}k"
-            axes.text(x, -STRIP * 0.55, label, size=7.5, color="0.3", ha="center", va="center")
+    axes.plot(
+        *_uprights(confidence, wilson(accuracy * count, count)), color=key.color, linewidth=0.9, alpha=0.5
+    )
+    areas = np.maximum(WHOLE_AREA * count / count.sum(), 6)
+    axes.scatter(
+        confidence, accuracy, areas, key.color, marker=key.marker, linewidths=0, clip_on=False, zorder=3
+    )
+    largest = count.argmax()
+    if count[largest] < count.sum() / 2:
+        return
+    axes.annotate(
+        f"{count[largest]:,} of {count.sum():,}",
+        (confidence[largest], accuracy[largest]),
+        xytext=(-np.sqrt(areas[largest]) / 2 - 3, 3),
+        textcoords="offset points",
+        size=8,
+        color="0.3",
+        ha="right",
+    )
+
+
+def _merged(bins: Bins) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A thin bin's accuracy is mostly noise, so it is drawn together with its neighbours."""
+    count = np.array(bins["count"])
+    groups: list[int] = []
+    fewest, held = min(FEWEST_IN_A_POINT, count.sum() / 4), 0
+    for size in count:
+        starts_anew = not groups or held >= fewest
+        groups.append(groups[-1] + starts_anew if groups else 0)
+        held = size if starts_anew else held + size
+    index = np.array(groups) if held >= fewest else np.minimum(groups, max(groups[-1] - 1, 0))
+    totals = np.bincount(index, count).astype(int)
+    confidence, accuracy = (
+        np.bincount(index, count * values) / totals for values in (bins["confidence"], bins["accuracy"])
+    )
+    return totals, confidence, accuracy
 
 
 def _uprights(x: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -164,7 +185,7 @@ PANELS: dict[str, Callable[[Entry], list[Panel]]] = {
 }
 
 
-def transfer(run: Run) -> Figure:
+def transfer(run: Run, ax: Any = None) -> Figure:
     """Tasks are sorted by their T, so that those that can share one form a block."""
     assert run["transfer"]
     names = run["transfer"]["tasks"]
@@ -177,11 +198,11 @@ def transfer(run: Run) -> Figure:
     size = 9 if len(names) < 25 else 7.5
     margin = 0.5 + (max(map(len, labels)) * size / 118 if named else 0)  # inches
     width, height = margin + side + 1.8, margin + side + 0.15
-    figure = Figure((width, height), DPI)
-    axes = figure.add_axes(((margin + 0.5) / width, margin / height, side / width, side / height))
+    figure = ax.figure if ax else ShownFigure((width, height), DPI)
+    axes = ax or figure.add_axes(((margin + 0.5) / width, margin / height, side / width, side / height))
     reach = max(np.quantile(np.abs(change), 0.98), 0.01)
     image = axes.imshow(change, cmap="RdBu_r", vmin=-reach, vmax=reach, interpolation="nearest")
-    bar = figure.add_axes(((margin + side + 0.65) / width, margin / height, 0.15 / width, side / height))
+    bar = axes.inset_axes((1 + 0.15 / side, 0, 0.15 / side, 1))
     figure.colorbar(image, bar, extend="both", label="change in NLL (red: worse)")
     shown = range(len(names) if named else 0)
     rows = [f"{labels[i]} ({fitted[order[i]]:.2f})" for i in shown]
@@ -194,15 +215,15 @@ def transfer(run: Run) -> Figure:
     return figure
 
 
-def runs(report: Content) -> Figure:
+def runs(report: Content, ax: Any = None) -> Figure:
     """Each run's accuracy beside its confidence, before and after. The most accurate is at the top."""
     order = [rank["run"] for rank in report.get("ranking", [])]
     found = {entry.run: entry for entry in overall(report)}
     listed = [found[name] for name in order or found][:RUNS_SHOWN]
     names = [shortened(entry.run, 44) for entry in listed]
     margin, height = 0.3 + max(map(len, names)) * 0.068, 1.15 + 0.3 * len(listed)  # inches
-    figure = Figure((margin + 3.6, height), DPI)
-    axes = figure.add_axes(
+    figure = ax.figure if ax else ShownFigure((margin + 3.6, height), DPI)
+    axes = ax or figure.add_axes(
         (margin / (margin + 3.6), 0.95 / height, 3.4 / (margin + 3.6), (height - 1.05) / height)
     )
     places = np.arange(len(listed))
@@ -228,7 +249,7 @@ def runs(report: Content) -> Figure:
     axes.tick_params(axis="x", labelsize=9)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="0.92")
-    figure.legend(loc="lower right", ncols=2, fontsize=8.5, frameon=False)
+    (ax or figure).legend(loc="lower right", ncols=2, fontsize=8.5, frameon=False)
     return figure
 
 

@@ -7,13 +7,17 @@ from llmcal.calibration.guarantees import SUSPECTS_FILE
 from llmcal.errors import LlmcalError, require_choice
 from llmcal.record.files import PathLike, read_versioned_json, write_json, write_whole
 from llmcal.report import latex, schema, tables, text
+from llmcal.report.lead import lead
 from llmcal.report.schema import Content
-from llmcal.tabular.writing import write_table
+from llmcal.report.templating import render
+from llmcal.tabular.writing import RowList, write_table
 
 if TYPE_CHECKING:
+    import pandas
     from matplotlib.figure import Figure
 
 FORMAT_VERSION = 1
+ROWS_IN_A_NOTEBOOK = 20
 FIGURE_FORMATS = ("png", "pdf", "svg")
 
 
@@ -21,7 +25,32 @@ class Report(dict[str, Any]):
     """A dictionary with the keys of report.json. Printing it gives the summary."""
 
     def __repr__(self) -> str:
+        first = lead(self.content)
+        return text.paragraphs([first.ranking, f"{first.entry.title}. {first.trust}"])
+
+    def __str__(self) -> str:
         return text.summary(self.content)
+
+    def _repr_html_(self) -> str:
+        from llmcal.report import gallery
+
+        first = lead(self.content)
+        lines = [
+            first.ranking,
+            f"{first.entry.title}. {first.trust}",
+            first.whole,
+            first.cure,
+            first.automation,
+        ]
+        lines += [f"Warning: {text}." for text in first.entry.figures["warnings"]]
+        table = tables.summary(self.content, brief=True)
+        shown = [table if len(table) <= ROWS_IN_A_NOTEBOOK else table[-len(schema.runs(self.content)) :]]
+        pictures = gallery.pictures_of(first.entry, "reliability")
+        return render("notebook.html", lines=lines, shown=pictures, tables=shown, command=first.command)
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """The rows of report.csv."""
+        return RowList(tables.flat_summary(self.content)).to_frame()
 
     @property
     def content(self) -> Content:
@@ -51,26 +80,29 @@ class Report(dict[str, Any]):
             write_whole(plots / place, content)
 
     def figure(
-        self, kind: str = "reliability", task: str | None = None, *, run: str | None = None
+        self, kind: str = "reliability", task: str | None = None, *, run: str | None = None, ax: Any = None
     ) -> "Figure":
-        """A plot, of the tasks pooled unless one is named. `run` chooses among several runs."""
+        """A plot, of the tasks pooled unless one is named. `run` chooses among several runs.
+
+        `ax` is your own axes to draw on, or one for each of the plot's panels.
+        """
         from llmcal.report import canvas, plots
 
         runs = schema.runs(self.content)
         require_choice("kind", kind, [*plots.PANELS, "transfer", "runs"])
         if kind == "runs":
-            return plots.runs(self.content)
+            return plots.runs(self.content, ax)
         require_choice("run", run := run or "", runs)
         if kind == "transfer":
             if not runs[run]["transfer"]:
                 raise LlmcalError("the transfer matrix takes two or more tasks with a T")
-            return plots.transfer(runs[run])
+            return plots.transfer(runs[run], ax)
         entry = next(entry for entry in schema.overall(self.content) if entry.run == run)
         if task is not None:
             require_choice("task", task, runs[run]["tasks"])
             entry = schema.Entry(run, task, runs[run]["tasks"][task])
         if panels := plots.PANELS[kind](entry):
-            return canvas.to_figure(panels)
+            return canvas.to_figure(panels) if ax is None else canvas.on_axes(panels, ax)
         if kind == "decision":
             raise LlmcalError("the decision is drawn for a run as a whole, from 30 questions up")
         raise LlmcalError("with only confidence and correct there are no options to sample from")

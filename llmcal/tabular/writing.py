@@ -7,21 +7,36 @@ import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from llmcal.errors import LlmcalError
+from llmcal.errors import LlmcalError, Shown, first_few, printable
 from llmcal.record.files import PathLike, write_json, write_whole
 from llmcal.tabular.cells import Number, is_plain_number
 from llmcal.tabular.table import Table
+
+if TYPE_CHECKING:
+    import pandas
 
 SUFFIXES = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".parquet")
 _FORMULA = re.compile(r"'*\s*[=+@-]")  # after any apostrophes, so that reading can tell which one was added
 SHEET_ROWS, CELL_CHARACTERS = 1_048_576, 32_767  # Excel's limits
 
 Rows = Sequence[dict[str, Any]]  # all with the same keys
+
+
+class RowList(Shown, list[dict[str, Any]]):
+    """A dictionary for each row of a table."""
+
+    def __repr__(self) -> str:
+        return printable(f"{len(self):,} rows of {first_few(self[0] if self else (), 8)}")
+
+    def to_frame(self) -> "pandas.DataFrame":
+        import pandas
+
+        return pandas.DataFrame([_plain(row) for row in self])
 
 
 def table_suffix(path: PathLike) -> str:
