@@ -9,7 +9,7 @@ from llmcal.errors import LlmcalError
 from llmcal.questions.task import Question, option_problem
 from llmcal.record.prompts import MAX_OPTIONS, option_name
 from llmcal.tabular.cells import cell_text, structured
-from llmcal.tabular.table import Table, column_key
+from llmcal.tabular.table import column_key
 
 _OWN_LETTER = re.compile(r"(?:\(([A-Za-z])\)|([A-Z])[.):]\s|([A-Za-z])\))\s*(.+)", re.DOTALL)
 
@@ -55,23 +55,11 @@ def from_right_and_wrong(right: Any, wrong: list[Any]) -> Choices:
     return Choices(_texts([right, *(cell for cell in wrong if cell_text(cell))]), right=0)
 
 
-def accepted_answers(table: Table, number: int, cell: Any) -> list[str]:
-    """Of an open question: one text, or a list of them."""
-    listed = structured(cell)
-    if isinstance(listed, dict):  # as SQuAD and TriviaQA keep them
-        listed = listed.get("aliases") or listed.get("text")
-    texts = map(cell_text, listed if isinstance(listed, list) else [listed])
-    if not (accepted := [text for text in texts if text]):
-        table.problems.append((number, "it has no answer"))
-    return accepted
-
-
 def shuffled(question: Question) -> Question:
     """Reorder the options, seeded by the question alone."""
     order = list(range(len(question.options)))
     random.Random(question.key).shuffle(order)
-    label = None if question.label is None else order.index(question.label)
-    return replace(question, options=[question.options[i] for i in order], label=label)
+    return replace(question, options=[question.options[i] for i in order], label=question.label_in(order))
 
 
 def _from_list(cell: Any) -> Choices:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -10,17 +9,18 @@ from typing import Any
 from jinja2 import Undefined
 
 from llmcal.errors import LlmcalError, first_few, first_line
-from llmcal.labels.readings import Label, answer_indexes
-from llmcal.questions.choices import accepted_answers
+from llmcal.questions.choices import Choices
 from llmcal.questions.definition import TaskDefinition
+from llmcal.questions.right_answers import Row, with_answers
 from llmcal.questions.task import Question, option_problem
 from llmcal.record.files import PathLike
 from llmcal.record.templates import SANDBOX, compiled
+from llmcal.settings.for_scoring import TaskSettings
 from llmcal.tabular.cells import cell_text, structured
 from llmcal.tabular.reading import from_columns, read_table
 from llmcal.tabular.table import Table, column_key
 
-Row = dict[str, Any]
+Cells = dict[str, Any]
 
 
 def fetch_splits(
@@ -61,14 +61,14 @@ def _read_file(path: str, question: str) -> Table:
 
 
 def to_questions(
-    table: Table, definition: TaskDefinition, context: Sequence[str], *, verbatim: bool, labelled: bool = True
+    table: Table, definition: TaskDefinition, context: Sequence[str], options: TaskSettings, *, verbatim: bool
 ) -> list[Question]:
     """`verbatim` keeps the whitespace around text, as lm-evaluation-harness does."""
     clean: Callable[[Any], str] = str if verbatim else cell_text
     if definition.cleaner:
         clean = _hellaswag
     is_open, listed = definition.style == "open", definition.labels or definition.options
-    questions, answers = [], []
+    rows = []
     for position, (number, row) in enumerate(named_rows(table)):
         try:
             question = Question(
@@ -77,30 +77,25 @@ def to_questions(
                 [] if is_open else [clean(_present(option)) for option in _options(listed, row)],
                 context={name: _json_value(field_of(name, row)) for name in context},
             )
-            answer = field_of(definition.answer, row) if labelled else None
+            answer = None if options["unlabelled"] else field_of(definition.answer, row)
         except Exception as error:  # a user's template can raise anything
             table.problems.append((number, first_line(error)))
             continue
-        options = question.options
-        while not verbatim and options and not options[-1]:
-            options.pop()
-        if not verbatim and not (question.text and all(options)):
+        texts = question.options
+        while not verbatim and texts and not texts[-1]:
+            texts.pop()
+        if not verbatim and not (question.text and all(texts)):
             table.problems.append((number, "its question or an option is empty"))
-        elif not is_open and (problem := option_problem(options)):
+        elif not is_open and (problem := option_problem(texts)):
             table.problems.append((number, problem))
-        elif is_open and labelled:
-            questions.append(replace(question, accepted=accepted_answers(table, number, answer)))
         else:
-            questions.append(question)
-            answers.append(Label(number, cell_text(answer), tuple(options)))
-    if is_open or not labelled:
-        table.refuse_problems()
-        return questions
-    labels = answer_indexes(table, answers, definition.answer_format)
-    return [replace(question, label=label) for question, label in zip(questions, labels, strict=True)]
+            rows.append(Row(number, question, Choices(texts), answer))
+    questions = with_answers(table, rows, options, None)
+    table.refuse_problems()
+    return questions
 
 
-def named_rows(table: Table) -> list[tuple[int, Row]]:
+def named_rows(table: Table) -> list[tuple[int, Cells]]:
     """Each cell under its header as written, and under its key."""
     return [
         (number, {table.names[key]: cell for key, cell in cells.items()} | cells)
@@ -109,12 +104,12 @@ def named_rows(table: Table) -> list[tuple[int, Row]]:
 
 
 @cache
-def _expression(source: str) -> Callable[[Row], Any]:
+def _expression(source: str) -> Callable[[Cells], Any]:
     match = re.fullmatch(r"\{\{((?:(?!\{\{).)*)\}\}", source.strip(), re.DOTALL)
     return SANDBOX.compile_expression(match[1], undefined_to_none=False) if match else compiled(source).render
 
 
-def field_of(source: str, row: Row) -> Any:
+def field_of(source: str, row: Cells) -> Any:
     """A column's name, dotted if it is nested; one `{{ expression }}`; or a template of text."""
     if "{{" in source or "{%" in source:
         value = _expression(source)(row)
@@ -127,7 +122,7 @@ def field_of(source: str, row: Row) -> Any:
     return value
 
 
-def _options(source: str | list[str], row: Row) -> list[Any]:
+def _options(source: str | list[str], row: Cells) -> list[Any]:
     if isinstance(source, list):
         return [field_of(item, row) if "{{" in item else item for item in source]
     options = structured(field_of(source, row))

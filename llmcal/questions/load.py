@@ -115,21 +115,21 @@ def _from_definition(
     prompt = _defined_prompt(definition, style, options, source.is_built_in)
     is_folder = not source.is_built_in and Path(str(definition.dataset)).is_dir()
     splits = fetch_splits(source.name, definition, None if is_folder else options["data_dir"])
-    answer_format = definition.answer_format or options["answer_format"]
-    definition = definition.model_copy(update={"answer_format": answer_format})
+    options = options | {"answer_format": definition.answer_format or options["answer_format"]}
     shuffles = definition.shuffle and style == "letter" and not definition.labels
     context = prompt.context_columns
 
-    def read(table: Table, labelled: bool) -> list[Question]:
-        questions = to_questions(table, definition, context, verbatim=source.is_built_in, labelled=labelled)
+    def read(table: Table, settings: TaskSettings) -> list[Question]:
+        questions = to_questions(table, definition, context, settings, verbatim=source.is_built_in)
         return [shuffled(question) for question in questions] if shuffles else questions
 
     pool = None
     if options["shots"] and definition.shots_split in splits.keys() - {definition.split}:
-        pool = read(splits[definition.shots_split](), labelled=True)
+        examples = read(splits[definition.shots_split](), options | {"unlabelled": False})
+        pool = list(filter(shots.can_be_shot, examples))
     table = splits[definition.split]()
     columns = None if source.is_built_in else _column_use(table, definition, context)
-    return Task(source.name, prompt, read(table, labelled=not options["unlabelled"]), columns), pool
+    return Task(source.name, prompt, read(table, options), columns), pool
 
 
 def _defined_style(name: str, definition: TaskDefinition, given: str | None, by_letter: bool) -> str:

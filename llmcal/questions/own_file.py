@@ -4,17 +4,17 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from llmcal.errors import LlmcalError, first_few, warn
-from llmcal.labels.readings import READINGS, Label, answer_indexes, by_text
 from llmcal.questions import choices
 from llmcal.questions.choices import Choices, text_of
 from llmcal.questions.layout import Layout, find_layout, open_table
+from llmcal.questions.right_answers import Row, is_other, with_answers
 from llmcal.questions.task import ColumnUse, Question
 from llmcal.record.prompts import MAX_OPTIONS, option_name
-from llmcal.settings.for_scoring import AnswerFormat, TaskSettings
+from llmcal.settings.for_scoring import TaskSettings
 from llmcal.tabular.cells import caseless, cell_text
 from llmcal.tabular.table import Table
 
@@ -52,13 +52,6 @@ class QuestionFile:
         return ColumnUse(used, self.table.headers(unused), flags)
 
 
-class _Row(NamedTuple):
-    number: int
-    question: Question
-    listed: Choices
-    answer: Any
-
-
 def read_questions(path: str, options: TaskSettings, model_labels: ModelLabels | None = None) -> QuestionFile:
     return to_questions(open_table(path, options), options, model_labels)
 
@@ -68,7 +61,7 @@ def to_questions(
 ) -> QuestionFile:
     layout, labels = find_layout(table, options), options["labels"]
     if not layout.options and layout.answer:
-        _name_classes(table, layout.answer, labels)
+        _name_classes(table, layout.answer, options)
     if not layout.options and not labels and options["style"] != "open":
         labels = _find_labels(table, layout, options, model_labels)
     # A choice of sentences may have no stem, but then no row has.
@@ -83,11 +76,8 @@ def to_questions(
             table.problems.append((number, str(error)))
             continue
         seen.add((question.group, question.id))
-        rows.append(_Row(number, question, listed, cells.get(layout.answer or "")))
-    if options["unlabelled"]:
-        questions = [row.question for row in rows]
-    else:
-        questions = _with_answers(table, rows, labels, options["answer_format"])
+        rows.append(Row(number, question, listed, cells.get(layout.answer or "")))
+    questions = with_answers(table, rows, options, labels)
     table.refuse_problems()
     if layout.right_comes_first:
         questions = [choices.shuffled(question) for question in questions]
@@ -131,27 +121,10 @@ def _passage(cell: Any) -> str:
     return cell_text(cell)
 
 
-def _with_answers(
-    table: Table, rows: list[_Row], labels: list[str] | None, answer_format: AnswerFormat | None
-) -> list[Question]:
-    if rows and not rows[0].question.options:
-        accepted = [choices.accepted_answers(table, row.number, row.answer) for row in rows]
-        return [replace(row.question, accepted=texts) for row, texts in zip(rows, accepted, strict=True)]
-    indexes: Sequence[int | None] = [row.listed.index(cell_text(row.answer)) for row in rows]
-    # The options' own keys decide, unless one does not fit or --answer-format says how to read the answers.
-    if None in indexes or (answer_format and any(row.listed.right is None for row in rows)):
-        shared = tuple(labels or ())
-        answers = [Label(r.number, cell_text(r.answer), shared or tuple(r.listed.texts)) for r in rows]
-        # Where the labels' own names fit every row, they are what was meant, even if they are 1 to 5.
-        named = labels and {caseless(answer.text) for answer in answers} <= set(map(caseless, labels))
-        indexes = answer_indexes(table, answers, answer_format, {"text": by_text} if named else READINGS)
-    return [replace(row.question, label=index) for row, index in zip(rows, indexes, strict=True)]
-
-
 def _notices(file: QuestionFile) -> list[str]:
     table, questions, notices = file.table, file.questions, []
     slots = {question.label for question in questions}
-    if len(questions) >= 5 and len(slots) == 1 and (slot := slots.pop()) is not None:
+    if len(questions) >= 5 and len(slots) == 1 and (slot := slots.pop()) is not None and slot >= 0:
         notices.append(
             f"every right answer is option {option_name(slot)}, so a liking for that slot looks like "
             "knowledge: mix the answers"
@@ -169,7 +142,7 @@ def _notices(file: QuestionFile) -> list[str]:
     answers = defaultdict(set)
     for question in questions:
         if question.label is not None:
-            answers[question.group, question.key].add(question.options[question.label])
+            answers[question.group, question.key].add(question.right_option)
     if clashes := sum(len(found) > 1 for found in answers.values()):
         notices.append(
             f"{clashes} prompt(s) stand in several rows with different answers{_missing_context(file)}"
@@ -186,10 +159,10 @@ def _missing_context(file: QuestionFile) -> str:
     return f". If the answer depends on the unused {unused}, pass --context-columns {flags}"
 
 
-def _name_classes(table: Table, key: str, given: list[str] | None) -> None:
+def _name_classes(table: Table, key: str, options: TaskSettings) -> None:
     """Put a file's own names in place of its classes' numbers, unless --labels gives them other names."""
-    names = table.class_names.get(key)
-    if not names or (given and not set(map(caseless, names)) <= set(map(caseless, given))):
+    names, given = table.class_names.get(key, []), set(map(caseless, options["labels"] or ()))
+    if not names or (given and not all(caseless(name) in given or is_other(name, options) for name in names)):
         return
     by_number = dict(enumerate(names))
     table.columns[key] = [by_number.get(cell, cell) for cell in table.cells(key)]
@@ -203,8 +176,8 @@ def _find_labels(
     spellings: dict[str, str] = {}
     for label, _ in written.most_common():
         spellings.setdefault(caseless(label), label)
-    labels = [spellings[key] for key in sorted(spellings) if key]
-    if layout.answer and not labels:
+    labels = [spellings[key] for key in sorted(spellings) if key and not is_other(key, options)]
+    if layout.answer and not any(written):
         raise LlmcalError(
             f"{table.path}: the column {table.names[layout.answer]} is empty. For questions without answers, "
             "use `llmcal predict --model`"
@@ -212,7 +185,7 @@ def _find_labels(
     if of_model and (known := of_model(labels)):
         return [spellings.get(caseless(label), label) for label in known]
     if names := table.class_names.get(layout.answer or ""):
-        return names
+        return [name for name in names if not is_other(name, options)]
     coded = all(len(label) == 1 or re.fullmatch(r"-?[\d.]+", label) for label in labels)
     repeat = 2 * len(labels) <= len(table)
     classifying = layout.question == "text" or options["question_column"] or options["instruction"] or repeat

@@ -13,6 +13,10 @@ from llmcal.settings.for_scoring import TaskSettings
 Shot = dict[str, Any]
 
 
+def can_be_shot(question: Question) -> bool:
+    return question.right_option is not None or bool(question.accepted)
+
+
 def set_aside(
     name: str, questions: list[Question], options: TaskSettings, classifying: bool, recorded: Sequence[Shot]
 ) -> tuple[list[Question], list[Question]]:
@@ -21,16 +25,17 @@ def set_aside(
     `recorded` are those that a stored run used.
     """
     count = options["shots"]
-    if count >= len(questions) or options["unlabelled"]:
+    usable = [place for place, question in enumerate(questions) if can_be_shot(question)]
+    if count >= len(questions) or count > len(usable):
         raise LlmcalError(f"{name} has too few labelled questions to set {count} aside as shots")
-    places = {(question.id, question.text): place for place, question in enumerate(questions)}
+    places = {(questions[place].id, questions[place].text): place for place in usable}
     chosen = [places[key] for shot in recorded if (key := (shot["id"], shot["question"])) in places]
     which = f"the {count} questions that its stored run used"
     if len(chosen) != count:
-        chosen, which = list(range(len(questions) - count, len(questions))), f"its last {count} questions"
-        possible = min(count, len({question.label for question in questions}))
+        chosen, which = usable[-count:], f"its last {count} questions"
+        possible = min(count, len({questions[place].label for place in usable}))
         if classifying and len({questions[place].label for place in chosen}) < possible:
-            chosen = _of_each_label(questions, count, options["seed"])
+            chosen = _of_each_label(questions, usable, count, options["seed"])
             which = f"{count} questions of {possible} labels, chosen by seed as the last {count} have fewer,"
     warn(f"{name} has no split for shots, so {which} are set aside as shots")
     left = [question for place, question in enumerate(questions) if place not in chosen]
@@ -50,11 +55,11 @@ def stored_form(question: Question, sort_options: bool) -> Shot:
     return shot
 
 
-def _of_each_label(questions: list[Question], count: int, seed: int) -> list[int]:
+def _of_each_label(questions: list[Question], places: list[int], count: int, seed: int) -> list[int]:
     """One of each label before a second of any, in a random order."""
     rng = random.Random(seed)
     by_label = defaultdict(list)
-    for place in rng.sample(range(len(questions)), len(questions)):
+    for place in rng.sample(places, len(places)):
         by_label[questions[place].label].append(place)
     in_turns = [place for turn in zip_longest(*by_label.values()) for place in turn if place is not None]
     return rng.sample(in_turns[:count], count)

@@ -1,9 +1,11 @@
 """A task's questions, and which of them a run takes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from llmcal.errors import LlmcalError, first_few, warn
+from llmcal.record.features import OTHER
 from llmcal.record.files import digest
 from llmcal.record.prompts import MAX_OPTIONS, PromptFormat, fold_key
 from llmcal.record.request import Request
@@ -19,7 +21,7 @@ class Question:
     id: str
     text: str
     options: list[str]  # none, if it is open
-    label: int | None = None
+    label: int | None = None  # the right option's index, or OTHER
     group: str | None = None  # from a `task` column
     context: dict[str, Any] = field(default_factory=dict)  # its other columns in the prompt
     accepted: list[str] | None = None  # the right answers of an open question
@@ -31,6 +33,14 @@ class Question:
     @property
     def is_labelled(self) -> bool:
         return self.label is not None or self.accepted is not None
+
+    @property
+    def right_option(self) -> str | None:
+        return None if self.label is None or self.label == OTHER else self.options[self.label]
+
+    def label_in(self, order: Sequence[int]) -> int | None:
+        """Its label, once the options stand in this order."""
+        return order.index(self.label) if self.label in order else self.label
 
 
 @dataclass(frozen=True)
@@ -94,10 +104,10 @@ def chosen(task: Task, options: TaskSettings) -> list[int]:
 
 def _warn_of_gaps(task: Task, limit: int) -> None:
     found = {"groups": [question.group for question in task.questions]}
-    if labels := task.prompt.labels:
-        found["labels"] = [None if q.label is None else labels[q.label] for q in task.questions]
+    if task.prompt.labels:
+        found["labels"] = [question.right_option for question in task.questions]
     for kind, values in found.items():
-        every, left = dict.fromkeys(values), set(values[:limit])
+        every, left = dict.fromkeys(filter(None, values)), set(filter(None, values[:limit]))
         if lacking := [value for value in every if value not in left]:
             warn(
                 f"{task.name}: --limit {limit} leaves {len(left)} of its {len(every)} {kind}, and lacks "
