@@ -105,13 +105,13 @@ def read_new_questions(
     table = open_table(path, options, also=remembered.get("question_column"))
     found = {
         flag: remembered[flag]
-        for flag in ("question_column", "option_columns")
+        for flag in ("question_column", "option_columns", "id_column")
         if _is_there(table, remembered.get(flag))
     }
     context_columns = _context_columns(table, prompt, options)
     options = settled(TaskSettings, {**found, **flags, **fixed})
     options["context_columns"] = context_columns
-    file = to_questions(table, options)
+    file = to_questions(table, options, merges=False)  # each row gets an answer
     asked = []
     for question, (_, row) in zip(file.questions, named_rows(table), strict=True):
         task = question.group or default

@@ -30,7 +30,9 @@ class Choices:
 
 def text_of(cell: Any, what: str, may_be_empty: bool = False) -> str:
     if isinstance(cell, list | dict):
-        raise LlmcalError(f"{what} is not text: name a field within it, as in question.stem")
+        raise LlmcalError(
+            f"{what} is not text: name a field within it, as in question.stem or input.0.content"
+        )
     if not (text := cell_text(cell)) and not may_be_empty:
         raise LlmcalError(f"{what} is empty")
     return text
@@ -65,7 +67,8 @@ def shuffled(question: Question) -> Question:
 def _from_list(cell: Any) -> Choices:
     cell = structured(cell)
     if isinstance(cell, list) and cell and all(isinstance(item, dict) and "text" in item for item in cell):
-        cell = {name: [item.get(name) for item in cell] for name in ("text", "label")}
+        own_keys = [item.get("label", item.get("id")) for item in cell]
+        cell = {"text": [item["text"] for item in cell], "label": own_keys}
     if isinstance(cell, dict) and isinstance(cell.get("text"), list):
         keys = list(map(cell_text, cell["label"])) if isinstance(cell.get("label"), list) else None
         return Choices(_texts(cell["text"]), keys)

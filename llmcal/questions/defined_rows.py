@@ -11,7 +11,7 @@ from jinja2 import Undefined
 from llmcal.errors import LlmcalError, first_few, first_line
 from llmcal.questions.choices import Choices
 from llmcal.questions.definition import TaskDefinition
-from llmcal.questions.right_answers import Row, with_answers
+from llmcal.questions.right_answers import Row, merged, with_answers
 from llmcal.questions.task import Question, option_problem
 from llmcal.record.files import PathLike
 from llmcal.record.templates import SANDBOX, compiled
@@ -90,9 +90,7 @@ def to_questions(
             table.problems.append((number, problem))
         else:
             rows.append(Row(number, question, Choices(texts), answer))
-    questions = with_answers(table, rows, options, None)
-    table.refuse_problems()
-    return questions
+    return merged(table, rows, with_answers(table, rows, options, None))
 
 
 def named_rows(table: Table) -> list[tuple[int, Cells]]:
@@ -116,6 +114,8 @@ def field_of(source: str, row: Cells) -> Any:
         return str(value) if isinstance(value, Undefined) else value  # str() raises, naming what is missing
     value = row
     for name in [source] if source in row else source.split("."):
+        if isinstance(value, list):
+            value = {str(place): item for place, item in enumerate(value)}
         if not isinstance(value, dict) or (name not in value and column_key(name) not in value):
             raise LlmcalError(f"it has no column {source}")
         value = value[name if name in value else column_key(name)]

@@ -5,15 +5,21 @@ from dataclasses import dataclass, field
 
 from llmcal.errors import LlmcalError, first_few
 from llmcal.settings.for_scoring import TaskSettings
+from llmcal.tabular.exports import EXPORTED, has_verdicts
 from llmcal.tabular.reading import NoHeaderError, read_table
 from llmcal.tabular.table import Table, column_key
 
 # For each role, the names of the first rank, then those that count only where none of the first is there.
-QUESTION = ("question", "text"), ("question_stem", "input", "prompt", "query", "sentence", "goal")
+QUESTION = (
+    ("question", "text"),
+    ("question_stem", "input", "prompt", "query", "sentence", "goal"),
+    ("data.text", "messages"),
+)
 OPTION_LIST = ("choices", "options"), ("question.choices", "target_scores", "endings", "answers")
 ANSWER = (
     ("answer", "label", "answerkey", "answer_key", "correct_answer"),
     ("gold", "target", "answer_idx", "answer_index", "category", "class", "intent", "sentiment"),
+    EXPORTED,
 )
 CONTEXT = ("passage", "context", "article", "paragraph", "story", "premise")
 RIGHT = ("correct_answer", "best_answer", "right_answer")
@@ -51,14 +57,13 @@ def open_table(path: str, options: TaskSettings, also: str | None = None) -> Tab
         return read_table(path, None)
     if options["question_column"]:
         return _read(path, [options["question_column"]])
-    first_rank = [*QUESTION[0], *filter(None, [also])]
-    try:
-        return _read(path, first_rank)
-    except NoHeaderError as error:
+    errors = []
+    for names in ([*QUESTION[0], *filter(None, [also])], *QUESTION[1:]):
         try:
-            return _read(path, list(QUESTION[1]))
-        except NoHeaderError:
-            raise error from None
+            return _read(path, list(names))
+        except NoHeaderError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def _read(path: str, names: list[str]) -> Table:
@@ -87,9 +92,12 @@ def find_layout(table: Table, options: TaskSettings) -> Layout:
 
 def _by_name(table: Table, options: TaskSettings) -> Layout:
     question = table.find(options["question_column"], QUESTION, "--question-column")
-    assert question  # the header was found by it
-    layout = Layout(table.column([f"{question}.stem"]) or question)
-    layout.id, layout.group = table.column(["id"]), table.column(["task"])
+    if not question:
+        raise LlmcalError(
+            f"{table.path} has {table.listing}: name the question's field with --question-column"
+        )
+    layout = Layout(table.column([f"{question}.stem"]) or _users_turn(table, question) or question)
+    layout.id, layout.group = table.id_column(options["id_column"], [["id"]]), table.column(["task"])
     has_options = not options["labels"] and options["style"] != "open"
     if has_options and options["option_columns"]:
         layout.options = [table.required(name, "--option-columns") for name in options["option_columns"]]
@@ -97,10 +105,13 @@ def _by_name(table: Table, options: TaskSettings) -> Layout:
         layout.options, layout.answer = right_and_wrong, right_and_wrong[0]
         return layout
     elif has_options:
-        layout.options = _option_columns(table, {layout.question, column_key(options["answer_column"] or "")})
+        taken = {layout.question, layout.id, column_key(options["answer_column"] or "")}
+        layout.options = _option_columns(table, taken)
     if options["unlabelled"] or (layout.options == ["target_scores"] and not options["answer_column"]):
         return layout
-    names = (ANSWER[0], (*ANSWER[1], "answers")) if options["style"] == "open" else ANSWER
+    names = [ANSWER[0], (*ANSWER[1], "answers")] if options["style"] == "open" else list(ANSWER)
+    if has_verdicts(table):
+        names = [EXPORTED, ("answer",)]
     layout.answer = table.find(options["answer_column"], names, "--answer-column")
     if not layout.answer:
         raise LlmcalError(
@@ -112,10 +123,20 @@ def _by_name(table: Table, options: TaskSettings) -> Layout:
     return layout
 
 
+def _users_turn(table: Table, key: str) -> str | None:
+    """Of a column of chats that all have the same roles, in which the user speaks once."""
+    role = table.column([f"{key}.role"])
+    first, *others = table.cells(role) if role else [None]
+    if isinstance(first, list) and first.count("user") == 1 and all(roles == first for roles in others):
+        return table.column([f"{key}.{first.index('user')}.content"])
+    return None
+
+
 def _by_position(table: Table, options: TaskSettings) -> Layout:
     """The question, the options, then the answer. Flags name other columns by their number."""
     keys = list(table.names)
     layout = Layout(table.required(options["question_column"] or "1", "--question-column"))
+    layout.id = table.id_column(options["id_column"], [])
     ends_in_letters = all(re.fullmatch("[A-Za-z]", text) for text in table.texts(keys[-1]))
     last = table.required(options["answer_column"] or keys[-1], "--answer-column")
     layout.answer = None if options["unlabelled"] else last
@@ -123,7 +144,7 @@ def _by_position(table: Table, options: TaskSettings) -> Layout:
         layout.options = [table.required(name, "--option-columns") for name in options["option_columns"]]
     elif not options["labels"] and options["style"] != "open":
         answer = last if ends_in_letters or not options["unlabelled"] else None
-        layout.options = [key for key in keys if key not in (layout.question, answer)]
+        layout.options = [key for key in keys if key not in (layout.question, answer, layout.id)]
     return layout
 
 
@@ -133,7 +154,7 @@ def _right_and_wrong(table: Table) -> list[str]:
     return [right, *wrong] if right else []
 
 
-def _option_columns(table: Table, taken: set[str]) -> list[str]:
+def _option_columns(table: Table, taken: set[str | None]) -> list[str]:
     if listed := table.column(OPTION_LIST[0], "--option-columns"):
         return [listed]
     slots: dict[int, str] = {}

@@ -113,6 +113,9 @@ def _from_definition(
     """The task, and the questions of its split for shots if it has one."""
     style = _defined_style(source.name, definition, options["style"], by_letter)
     prompt = _defined_prompt(definition, style, options, source.is_built_in)
+    if options["id_column"] and not source.is_built_in:
+        is_none = column_key(options["id_column"]) == "none"
+        definition = definition.model_copy(update={"id": None if is_none else options["id_column"]})
     is_folder = not source.is_built_in and Path(str(definition.dataset)).is_dir()
     splits = fetch_splits(source.name, definition, None if is_folder else options["data_dir"])
     options = options | {"answer_format": definition.answer_format or options["answer_format"]}
@@ -248,10 +251,6 @@ def _check_names(tasks: list[Task]) -> None:
             raise LlmcalError(
                 f"two tasks are named {first_few(twice)}: rename one, or score them into two folders"
             )
-    for task in tasks:
-        ids = Counter((question.group, question.id) for question in task.questions)
-        if twice := [name for (_, name), count in ids.items() if count > 1]:
-            raise LlmcalError(f"{task.name} uses the ids {first_few(twice)} more than once")
     if len({task.prompt.style == "open" for task in tasks}) > 1:
         raise LlmcalError(
             "open questions and questions with options cannot be pooled: score them into two folders"

@@ -11,15 +11,18 @@ from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.questions import choices
 from llmcal.questions.choices import Choices, text_of
 from llmcal.questions.layout import Layout, find_layout, open_table
-from llmcal.questions.right_answers import Row, is_other, with_answers
+from llmcal.questions.right_answers import Row, is_other, merged, with_answers
 from llmcal.questions.task import ColumnUse, Question
 from llmcal.record.prompts import MAX_OPTIONS, option_name
 from llmcal.settings.for_scoring import TaskSettings
 from llmcal.tabular.cells import caseless, cell_text
+from llmcal.tabular.exports import SPELLED, flag_rejected, has_verdicts, label_texts
 from llmcal.tabular.table import Table
 
 # Given the labels written in a file, a classifier's own, if the model is one and they should be used.
 ModelLabels = Callable[[list[str]], list[str] | None]
+# Columns that may give the answer away, which no hint proposes for the prompt.
+TELLING = re.compile("answer|annotat|explanation|rationale|solution")
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class QuestionFile:
         }
         used = {role: self.table.headers([key for key in keys if key]) for role, keys in roles.items()}
         unused = self.table.unused(layout.used)
-        prose = [key for key in unused if _holds_sentences(self.table, key)]
+        prose = [key for key in unused if _holds_sentences(self.table, key) and not TELLING.search(key)]
         flags = f"--context-columns {self.table.quoted([*layout.context, prose[0]])}" if prose else ""
         return ColumnUse(used, self.table.headers(unused), flags)
 
@@ -57,7 +60,7 @@ def read_questions(path: str, options: TaskSettings, model_labels: ModelLabels |
 
 
 def to_questions(
-    table: Table, options: TaskSettings, model_labels: ModelLabels | None = None
+    table: Table, options: TaskSettings, model_labels: ModelLabels | None = None, *, merges: bool = True
 ) -> QuestionFile:
     layout, labels = find_layout(table, options), options["labels"]
     if not layout.options and layout.answer:
@@ -66,19 +69,16 @@ def to_questions(
         labels = _find_labels(table, layout, options, model_labels)
     # A choice of sentences may have no stem, but then no row has.
     stemless = bool(layout.options) and not any(table.texts(layout.question))
-    rows, seen = [], set()
+    rows = []
     for position, (number, cells) in enumerate(table.rows()):
         try:
             question, listed = _row(table, layout, cells, str(position), labels, stemless)
-            if (question.group, question.id) in seen:
-                raise LlmcalError(f"the id {question.id} is used twice")
+            rows.append(Row(number, question, listed, cells.get(layout.answer or "")))
         except LlmcalError as error:
             table.problems.append((number, str(error)))
-            continue
-        seen.add((question.group, question.id))
-        rows.append(Row(number, question, listed, cells.get(layout.answer or "")))
-    questions = with_answers(table, rows, options, labels)
-    table.refuse_problems()
+    if layout.answer:
+        flag_rejected(table, layout.answer)
+    questions = merged(table, rows, with_answers(table, rows, options, labels), merges)
     if layout.right_comes_first:
         questions = [choices.shuffled(question) for question in questions]
     file = QuestionFile(table, layout, questions, labels)
@@ -110,8 +110,8 @@ def _row(
 
 
 def _holds_sentences(table: Table, key: str) -> bool:
-    cells = table.cells(key)
-    return 2 * sum(isinstance(cell, str) and cell.count(" ") >= 2 for cell in cells) > len(cells)
+    texts = [_passage(cell) for cell in table.cells(key) if isinstance(cell, str | list)]
+    return 2 * sum(text.count(" ") >= 2 for text in texts) > len(table)
 
 
 def _passage(cell: Any) -> str:
@@ -139,6 +139,11 @@ def _notices(file: QuestionFile) -> list[str]:
             f"the cells {first_few(lost, 12)} are read as their bare values, without the format that the "
             "sheet shows, such as $5.00 or 1/3. Save the sheet as CSV to keep that"
         )
+    if file.layout.answer == "answer" and has_verdicts(table) and "label" in table.unused(file.layout.used):
+        notices.append(
+            "each row accepts or rejects its label, which is left out of the prompt: pass --context-columns "
+            f"{table.quoted([*file.layout.context, 'label'])}"
+        )
     answers = defaultdict(set)
     for question in questions:
         if question.label is not None:
@@ -153,6 +158,7 @@ def _notices(file: QuestionFile) -> list[str]:
 def _missing_context(file: QuestionFile) -> str:
     table = file.table
     wordy = [key for key in table.unused(file.layout.used) if not all(map(str.isdecimal, table.texts(key)))]
+    wordy = [key for key in wordy if not TELLING.search(key)]
     if not wordy:
         return ""
     unused, flags = first_few(table.headers(wordy)), table.quoted([*file.layout.context, *wordy])
@@ -172,7 +178,7 @@ def _find_labels(
     table: Table, layout: Layout, options: TaskSettings, of_model: ModelLabels | None
 ) -> list[str] | None:
     """What a file without options asks for: one of a few labels, or (None) the model's own words."""
-    written = Counter(table.texts(layout.answer) if layout.answer else [])
+    written = Counter(label_texts(table.cells(layout.answer)) if layout.answer else [])
     spellings: dict[str, str] = {}
     for label, _ in written.most_common():
         spellings.setdefault(caseless(label), label)
@@ -189,13 +195,13 @@ def _find_labels(
     coded = all(len(label) == 1 or re.fullmatch(r"-?[\d.]+", label) for label in labels)
     repeat = 2 * len(labels) <= len(table)
     classifying = layout.question == "text" or options["question_column"] or options["instruction"] or repeat
-    if classifying and not coded and 2 <= len(labels) <= MAX_OPTIONS:
-        _refuse_look_alikes(table, labels)
+    single = [label for label in labels if not SPELLED.match(label)]  # a list of several is no label
+    if classifying and not coded and 2 <= len(single) <= MAX_OPTIONS:
+        _refuse_look_alikes(table, single)
         warn(
-            f"the labels come from {table.path}: {first_few(labels, 20)}. Give --labels to catch misspelt "
-            "ones"
+            f"the labels come from {table.path}: {first_few(single, 20)}. Give --labels to catch misspelt ones"
         )
-        return labels
+        return single
     unused = table.unused(layout.used)
     letters = all(len(label) == 1 for label in labels)
     if layout.question == "question" and not (unused or repeat or letters or options["style"]):

@@ -3,13 +3,14 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from llmcal.errors import LlmcalError
+from llmcal.errors import LlmcalError, warn
 from llmcal.labels.readings import READINGS, Label, answer_indexes, by_text
 from llmcal.questions.choices import Choices
 from llmcal.questions.task import Question
 from llmcal.record.features import OTHER
 from llmcal.settings.for_scoring import TaskSettings
 from llmcal.tabular.cells import caseless, cell_text, structured
+from llmcal.tabular.exports import label_texts
 from llmcal.tabular.table import Table
 
 
@@ -38,6 +39,24 @@ def with_answers(
     return [replace(row.question, label=index) for row, index in zip(rows, indexes, strict=True)]
 
 
+def merged(table: Table, rows: list[Row], questions: list[Question], allowed: bool = True) -> list[Question]:
+    """One question for each id, though several annotators labelled it. Refuses a table with any problem."""
+    kept: dict[tuple[str | None, str], tuple[Row, Question]] = {}
+    for row, question in zip(rows, questions, strict=True):
+        earlier, first = kept.setdefault((question.group, question.id), (row, question))
+        if row is not earlier and not (allowed and row.question == earlier.question):
+            table.problems.append(
+                (row.number, f"the id {first.id} is used twice: pass --id-column NAME|none")
+            )
+        elif question != first:
+            cause = f"the id {first.id} has another answer in {table.unit} {earlier.number}"
+            table.problems.append((row.number, cause))
+    table.refuse_problems()
+    if len(kept) < len(rows):
+        warn(f"{table.path}: rows that share an id and agree are merged, {len(rows):,} into {len(kept):,}")
+    return [question for _, question in kept.values()]
+
+
 def _accepted(table: Table, row: Row) -> list[str]:
     """Of an open question: one text, or a list of them."""
     listed = structured(row.answer)
@@ -51,7 +70,8 @@ def _accepted(table: Table, row: Row) -> list[str]:
 
 def _indexes(table: Table, rows: list[Row], options: TaskSettings, labels: list[str] | None) -> list[Any]:
     shared, form = tuple(labels or ()), options["answer_format"]
-    answers = [Label(row.number, cell_text(row.answer), shared or tuple(row.listed.texts)) for row in rows]
+    pairs = zip(rows, label_texts([row.answer for row in rows]), strict=True)
+    answers = [Label(row.number, text, shared or tuple(row.listed.texts)) for row, text in pairs]
     indexes = [
         OTHER if row.listed.keys and is_other(answer.text, options) else row.listed.index(answer.text)
         for row, answer in zip(rows, answers, strict=True)

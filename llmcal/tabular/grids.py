@@ -4,7 +4,6 @@ import csv
 import io
 import re
 import zipfile
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import date, datetime, time
@@ -24,6 +23,7 @@ from llmcal.tabular.table import (
     check_unpacked,
     check_width,
     column_key,
+    column_keys,
     limited,
 )
 
@@ -173,10 +173,9 @@ def _from_grid(path: PathLike, unit: str, grid: Numbered, is_header: IsHeader | 
 
 def _under_header(path: PathLike, unit: str, header: list[str], rows: Numbered, written: bool) -> Table:
     check_width(path, len(header))
-    keys, width = _keys(header), _filled_width(header)
+    keys, width = column_keys(header), _filled_width(header)
     names = {key: name.strip() for key, name in zip(keys, header, strict=True) if key}
     table = Table(path, unit, names, typed=False)
-    table.repeated = {key for key, count in Counter(keys).items() if count > 1}
     numbers, kept = [], []
     for number, cells in rows:
         if unit == "line" and any(cell.strip() for cell in cells[width:]):

@@ -2,7 +2,6 @@
 
 import json
 import zipfile
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from llmcal.tabular.table import (
     check_unpacked,
     check_width,
     column_key,
+    column_keys,
 )
 
 GRID_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
@@ -61,14 +61,13 @@ def read_table(path: PathLike, is_header: IsHeader | None, expected: str = "") -
 
 def from_columns(path: PathLike, columns: list[tuple[str, Any]], first_row: int = 1) -> Table:
     check_width(path, len(columns))
-    keys = [column_key(name) for name, _ in columns]
+    keys = column_keys([name for name, _ in columns])
     return Table(
         path,
         "row",
         {key: name for key, (name, _) in zip(keys, columns, strict=True)},
         range(first_row, first_row + len(columns[0][1])) if columns else (),
         {key: values for key, (_, values) in zip(keys, columns, strict=True)},
-        repeated={key for key, count in Counter(keys).items() if count > 1},
     )
 
 

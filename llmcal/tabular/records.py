@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from llmcal.errors import LlmcalError
 from llmcal.record.files import PathLike, read_text
 from llmcal.tabular.cells import Number
-from llmcal.tabular.table import MAX_MEGABYTES, Numbered, Table, check_width, column_key, limited
+from llmcal.tabular.table import MAX_MEGABYTES, Numbered, Table, check_width, column_key, column_keys, limited
 
 MAX_NESTING = 20
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
@@ -48,9 +48,10 @@ def from_records(path: PathLike, records: Records) -> Table:
                 keys[name] = column_key(name)
                 table.names.setdefault(keys[name], name.strip())
         check_width(path, len(keys))
+        if len({keys[name] for name in record}) < len(record):
+            keys |= zip(record, column_keys(list(record)), strict=True)
+            table.names |= {keys[name]: name.strip() for name in record}
         row = {keys[name]: value for name, value in record.items()}
-        if len(row) < len(record):
-            table.repeated |= {key for key, n in Counter(keys[name] for name in record).items() if n > 1}
         if any(value not in (None, "") for value in row.values()):
             numbers.append(number)
             rows.append(row)

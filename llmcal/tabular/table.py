@@ -29,6 +29,12 @@ def column_key(name: object) -> str:
     return re.sub(r"[\s_-]+", "_", with_signs_hidden).replace("\0", "-")
 
 
+def column_keys(headers: Sequence[object]) -> list[str]:
+    """A key for each. Where headers share one, as `ID` and `id` do, all but the last get spaces after it."""
+    keys = [column_key(header) for header in headers]
+    return [key and key + " " * keys[place + 1 :].count(key) for place, key in enumerate(keys)]
+
+
 @dataclass
 class Table:
     path: PathLike
@@ -38,7 +44,6 @@ class Table:
     columns: dict[str, Column] = field(default_factory=dict)
     typed: bool = True  # else every cell is text, numbers too
     problems: list[tuple[int, str]] = field(default_factory=list)
-    repeated: set[str] = field(default_factory=set)
     beside: dict[str, Any] = field(default_factory=dict)  # what a JSON file holds beside its records
     class_names: dict[str, list[str]] = field(default_factory=dict)  # for the numbers in a column
     lost_formats: dict[str, list[str]] = field(default_factory=dict)  # a sheet's cells that show other text
@@ -54,11 +59,15 @@ class Table:
         if len(found) > 1:
             advice = f"say which, as in {flag} {self.quoted(found[:1])}" if flag else "rename all but one"
             raise LlmcalError(f"{self.path} has the columns {first_few(self.headers(found))}: {advice}")
-        if self.repeated.intersection(found):
-            raise LlmcalError(f"{self.path} has two columns named {self.names[found[0]]}: rename one")
+        if found and (twin := self.names.get(found[0] + " ")):
+            advice = f", or say which, as in {flag} {twin}" if flag and twin != self.names[found[0]] else ""
+            raise LlmcalError(f"{self.path} has two columns named {self.names[found[0]]}: rename one{advice}")
         return found[0] if found else None
 
     def required(self, name: str, flag: str) -> str:
+        exact = [key for key, header in self.names.items() if header == name]
+        if len(exact) == 1:
+            return exact[0]
         if key := self.column([name]):
             return key
         raise LlmcalError(f"{self.path} has no column {name} for {flag}; it has {self.listing}")
@@ -148,8 +157,12 @@ class Table:
 
 
 def _field(cell: Any, key: str) -> Any:
-    if isinstance(cell, list) and cell and isinstance(cell[0], dict):
-        return [_field(item, key) for item in cell]
+    """Of a list, a number picks an item, and a name picks that field of every item."""
+    if isinstance(cell, list) and key.isdecimal():
+        return cell[int(key)] if int(key) < len(cell) else None
+    if isinstance(cell, list):
+        fields = [_field(item, key) for item in cell]
+        return fields if any(one is not None for one in fields) else None
     if not isinstance(cell, dict):
         return None
     return next((value for name, value in cell.items() if column_key(name) == key), None)

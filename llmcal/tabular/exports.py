@@ -1,0 +1,50 @@
+"""Labels as labelling tools export them: in a list, in a map, or beside a verdict on them."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from llmcal.tabular.cells import cell_text, structured
+from llmcal.tabular.table import Table
+
+EXPORTED = ("accept", "cats", "annotations.result.value.choices")  # by Prodigy, spaCy and Label Studio
+SPELLED = re.compile(r"""[\[{]+\s*['"]|\[\d*\]$""")  # a list or a map as text; not a label such as [18-25]
+VERDICTS = {"accept", "reject", "ignore"}
+
+
+def label_texts(cells: Sequence[Any]) -> list[str]:
+    """Each cell's one label, or "" if it has none. A cell with several stays as it was written."""
+    texts = [cell_text(cell) for cell in cells]
+    are_spelled = all(SPELLED.match(text) for text in texts if text)
+    for place, cell in enumerate(cells):
+        if are_spelled or isinstance(cell, list | dict):
+            labels = _labels_in(structured(cell))
+            texts[place] = texts[place] if len(labels) > 1 else "".join(labels)
+    return texts
+
+
+def _labels_in(cell: Any) -> set[str]:
+    """The items of a list at any depth, or the keys that a map marks as true."""
+    if isinstance(cell, list):
+        return {label for item in cell for label in _labels_in(item)}
+    if isinstance(cell, dict):
+        marks = {name: cell_text(value).removesuffix(".0") for name, value in cell.items()}
+        chosen = {cell_text(name) for name, mark in marks.items() if mark not in ("", "0", "false")}
+        if chosen and set(marks.values()) <= {"", "0", "false", "1", "true"}:
+            return chosen
+    return {cell_text(cell)} - {"", "{}"}
+
+
+def has_verdicts(table: Table) -> bool:
+    """Prodigy's `answer` says whether the annotator accepted the row's label."""
+    return "answer" in table.names and set(table.texts("answer")) <= VERDICTS
+
+
+def flag_rejected(table: Table, key: str) -> None:
+    """A label that was not accepted is not the truth."""
+    labels = label_texts(table.cells(key)) if has_verdicts(table) else []
+    if labels and VERDICTS.isdisjoint(labels):
+        is_rejected = (np.array(labels) != "") & (np.array(table.texts("answer")) != "accept")
+        table.flag(is_rejected, f"its {table.names[key]} was not accepted, so the right one is unknown")
