@@ -11,7 +11,7 @@ from jinja2 import Undefined
 from llmcal.errors import LlmcalError, first_few, first_line
 from llmcal.questions.choices import Choices
 from llmcal.questions.definition import TaskDefinition
-from llmcal.questions.right_answers import Row, merged, with_answers
+from llmcal.questions.right_answers import Row, merged, reads_answers, with_answers
 from llmcal.questions.task import Question, option_problem
 from llmcal.record.files import PathLike
 from llmcal.record.templates import SANDBOX, compiled
@@ -68,7 +68,7 @@ def to_questions(
     if definition.cleaner:
         clean = _hellaswag
     is_open, listed = definition.style == "open", definition.labels or definition.options
-    rows = []
+    column, rows = (options["unlabelled"] and options["answer_column"]) or definition.answer, []
     for position, (number, row) in enumerate(named_rows(table)):
         try:
             question = Question(
@@ -77,7 +77,7 @@ def to_questions(
                 [] if is_open else [clean(_present(option)) for option in _options(listed, row)],
                 context={name: _json_value(field_of(name, row)) for name in context},
             )
-            answer = None if options["unlabelled"] else field_of(definition.answer, row)
+            answer = field_of(column, row) if reads_answers(options) else None
         except Exception as error:  # a user's template can raise anything
             table.problems.append((number, first_line(error)))
             continue

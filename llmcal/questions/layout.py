@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from llmcal.errors import LlmcalError, first_few
+from llmcal.questions.right_answers import reads_answers
 from llmcal.settings.for_scoring import TaskSettings
 from llmcal.tabular.exports import EXPORTED, has_verdicts
 from llmcal.tabular.reading import NoHeaderError, read_table
@@ -84,7 +85,7 @@ def find_layout(table: Table, options: TaskSettings) -> Layout:
         layout.context = [key for key in table.names if key in CONTEXT and key not in layout.used]
     if options["no_header"] and not options["option_columns"]:
         layout.options = [key for key in layout.options if key not in layout.context]
-    if not options["unlabelled"] and layout.answer in [layout.question, *layout.context]:
+    if reads_answers(options) and layout.answer in [layout.question, *layout.context]:
         header = table.names[str(layout.answer)]
         raise LlmcalError(f"{table.path}: {header} holds the answers, so it cannot go into the prompt")
     return layout
@@ -107,7 +108,7 @@ def _by_name(table: Table, options: TaskSettings) -> Layout:
     elif has_options:
         taken = {layout.question, layout.id, column_key(options["answer_column"] or "")}
         layout.options = _option_columns(table, taken)
-    if options["unlabelled"] or (layout.options == ["target_scores"] and not options["answer_column"]):
+    if not reads_answers(options) or (layout.options == ["target_scores"] and not options["answer_column"]):
         return layout
     names = [ANSWER[0], (*ANSWER[1], "answers")] if options["style"] == "open" else list(ANSWER)
     if has_verdicts(table):
@@ -139,11 +140,11 @@ def _by_position(table: Table, options: TaskSettings) -> Layout:
     layout.id = table.id_column(options["id_column"], [])
     ends_in_letters = all(re.fullmatch("[A-Za-z]", text) for text in table.texts(keys[-1]))
     last = table.required(options["answer_column"] or keys[-1], "--answer-column")
-    layout.answer = None if options["unlabelled"] else last
+    layout.answer = last if reads_answers(options) else None
     if options["option_columns"]:
         layout.options = [table.required(name, "--option-columns") for name in options["option_columns"]]
     elif not options["labels"] and options["style"] != "open":
-        answer = last if ends_in_letters or not options["unlabelled"] else None
+        answer = last if ends_in_letters or reads_answers(options) else None
         layout.options = [key for key in keys if key not in (layout.question, answer, layout.id)]
     return layout
 

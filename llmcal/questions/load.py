@@ -113,12 +113,13 @@ def _from_definition(
     """The task, and the questions of its split for shots if it has one."""
     style = _defined_style(source.name, definition, options["style"], by_letter)
     prompt = _defined_prompt(definition, style, options, source.is_built_in)
-    if options["id_column"] and not source.is_built_in:
-        is_none = column_key(options["id_column"]) == "none"
-        definition = definition.model_copy(update={"id": None if is_none else options["id_column"]})
     is_folder = not source.is_built_in and Path(str(definition.dataset)).is_dir()
     splits = fetch_splits(source.name, definition, None if is_folder else options["data_dir"])
     options = options | {"answer_format": definition.answer_format or options["answer_format"]}
+    if source.is_built_in:
+        options["answer_column"] = None
+    elif given := options["id_column"]:
+        definition = definition.model_copy(update={"id": None if column_key(given) == "none" else given})
     shuffles = definition.shuffle and style == "letter" and not definition.labels
     context = prompt.context_columns
 

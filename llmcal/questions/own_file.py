@@ -18,11 +18,12 @@ from llmcal.settings.for_scoring import TaskSettings
 from llmcal.tabular.cells import caseless, cell_text
 from llmcal.tabular.exports import SPELLED, flag_rejected, has_verdicts, label_texts
 from llmcal.tabular.table import Table
+from llmcal.tabular.writing import written_texts
 
 # Given the labels written in a file, a classifier's own, if the model is one and they should be used.
 ModelLabels = Callable[[list[str]], list[str] | None]
-# Columns that may give the answer away, which no hint proposes for the prompt.
-TELLING = re.compile("answer|annotat|explanation|rationale|solution")
+# No hint proposes these columns for the prompt: they may give the answer away, or say how a row was drawn.
+NO_CONTEXT = re.compile("answer|annotat|explanation|rationale|solution|^drawn$")
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class QuestionFile:
         }
         used = {role: self.table.headers([key for key in keys if key]) for role, keys in roles.items()}
         unused = self.table.unused(layout.used)
-        prose = [key for key in unused if _holds_sentences(self.table, key) and not TELLING.search(key)]
+        prose = [key for key in unused if _holds_sentences(self.table, key) and not NO_CONTEXT.search(key)]
         flags = f"--context-columns {self.table.quoted([*layout.context, prose[0]])}" if prose else ""
         return ColumnUse(used, self.table.headers(unused), flags)
 
@@ -62,6 +63,8 @@ def read_questions(path: str, options: TaskSettings, model_labels: ModelLabels |
 def to_questions(
     table: Table, options: TaskSettings, model_labels: ModelLabels | None = None, *, merges: bool = True
 ) -> QuestionFile:
+    if {"id", "drawn"} <= table.names.keys() and not table.typed:  # a sheet that `llmcal label` wrote
+        table.columns = {key: written_texts(table, key) for key in table.columns}
     layout, labels = find_layout(table, options), options["labels"]
     if not layout.options and layout.answer:
         _name_classes(table, layout.answer, options)
@@ -78,7 +81,8 @@ def to_questions(
             table.problems.append((number, str(error)))
     if layout.answer:
         flag_rejected(table, layout.answer)
-    questions = merged(table, rows, with_answers(table, rows, options, labels), merges)
+    column = table.quoted([layout.answer] if layout.answer else [])
+    questions = merged(table, rows, with_answers(table, rows, options, labels, column), merges)
     if layout.right_comes_first:
         questions = [choices.shuffled(question) for question in questions]
     file = QuestionFile(table, layout, questions, labels)
@@ -158,7 +162,7 @@ def _notices(file: QuestionFile) -> list[str]:
 def _missing_context(file: QuestionFile) -> str:
     table = file.table
     wordy = [key for key in table.unused(file.layout.used) if not all(map(str.isdecimal, table.texts(key)))]
-    wordy = [key for key in wordy if not TELLING.search(key)]
+    wordy = [key for key in wordy if not NO_CONTEXT.search(key)]
     if not wordy:
         return ""
     unused, flags = first_few(table.headers(wordy)), table.quoted([*file.layout.context, *wordy])
@@ -193,16 +197,15 @@ def _find_labels(
     if names := table.class_names.get(layout.answer or ""):
         return [name for name in names if not is_other(name, options)]
     coded = all(len(label) == 1 or re.fullmatch(r"-?[\d.]+", label) for label in labels)
-    repeat = 2 * len(labels) <= len(table)
+    repeat = 2 * len(labels) <= len(table) - written[""]
     classifying = layout.question == "text" or options["question_column"] or options["instruction"] or repeat
     single = [label for label in labels if not SPELLED.match(label)]  # a list of several is no label
     if classifying and not coded and 2 <= len(single) <= MAX_OPTIONS:
         _refuse_look_alikes(table, single)
-        warn(
-            f"the labels come from {table.path}: {first_few(single, 20)}. Give --labels to catch misspelt ones"
-        )
+        listed = first_few(single, 20)
+        warn(f"the labels come from {table.path}: {listed}. Give --labels to catch misspelt ones")
         return single
-    unused = table.unused(layout.used)
+    unused = table.unused([*layout.used, "drawn"])
     letters = all(len(label) == 1 for label in labels)
     if layout.question == "question" and not (unused or repeat or letters or options["style"]):
         warn(f"{table.path} has no options, so the model writes its own answers (--style open)")

@@ -1,5 +1,6 @@
 """Give questions the right answers that their rows hold."""
 
+import re
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from llmcal.tabular.cells import caseless, cell_text, structured
 from llmcal.tabular.exports import label_texts
 from llmcal.tabular.table import Table
 
+MANY_BLANKS = 5  # fewer are slips, and are named one by one
+
 
 class Row(NamedTuple):
     number: int
@@ -20,23 +23,50 @@ class Row(NamedTuple):
     listed: Choices
     answer: Any
 
+    @property
+    def is_filled(self) -> bool:
+        is_hidden = self.answer == "-1" and "-1" not in self.listed.texts
+        return self.listed.right is not None or (bool(self.answer) and not is_hidden)
+
 
 def is_other(label: str, options: TaskSettings) -> bool:
     return bool(label) and caseless(label) == caseless(options["other_label"] or "")
 
 
+def reads_answers(options: TaskSettings) -> bool:
+    return not options["unlabelled"] or bool(options["answer_column"])
+
+
 def with_answers(
-    table: Table, rows: list[Row], options: TaskSettings, labels: list[str] | None
+    table: Table, rows: list[Row], options: TaskSettings, labels: list[str] | None, column: str = "NAME"
 ) -> list[Question]:
-    """`labels` are those of a classification task."""
-    if options["unlabelled"]:
+    """`labels` are those of a classification task, and `column` is the header of the answers."""
+    if not rows or not reads_answers(options):
         return [row.question for row in rows]
-    if rows and not rows[0].question.options:
-        if options["other_label"]:
-            raise LlmcalError(f"{table.path} has open questions, with no options: leave out --other-label")
-        return [replace(row.question, accepted=_accepted(table, row)) for row in rows]
-    indexes = _indexes(table, rows, options, labels)
-    return [replace(row.question, label=index) for row, index in zip(rows, indexes, strict=True)]
+    if "drawn" in table.names and any(re.match(r"(?i)surest\b", text) for text in table.texts("drawn")):
+        raise LlmcalError(
+            f"{table.path} holds rows that were chosen as the surest, which are no random sample. Give it to "
+            "`llmcal fit` as the --answer-key of the scores that it was drawn from"
+        )
+    is_open, cells = not rows[0].question.options, [row.answer for row in rows]
+    if is_open and options["other_label"]:
+        raise LlmcalError(f"{table.path} has open questions, with no options: leave out --other-label")
+    answers = map(_accepted, cells) if is_open else label_texts(cells)
+    rows = [row._replace(answer=answer) for row, answer in zip(rows, answers, strict=True)]
+    blank = [] if options["unlabelled"] else [row for row in rows if not row.is_filled]
+    if len(blank) >= MANY_BLANKS:
+        raise LlmcalError(
+            f"{table.path}: {len(blank):,} of its {len(rows):,} rows have no answer. To score every row and "
+            f"keep the labels that are there, pass --unlabelled --answer-column {column}"
+        )
+    for row in blank:
+        table.problems.append(
+            (row.number, "it has no answer" + (" (-1 hides a label)" if row.answer else ""))
+        )
+    if is_open:
+        return [replace(row.question, accepted=row.answer or None) for row in rows]
+    indexes = iter(_indexes(table, [row for row in rows if row.is_filled], options, labels))
+    return [replace(row.question, label=next(indexes) if row.is_filled else None) for row in rows]
 
 
 def merged(table: Table, rows: list[Row], questions: list[Question], allowed: bool = True) -> list[Question]:
@@ -45,10 +75,10 @@ def merged(table: Table, rows: list[Row], questions: list[Question], allowed: bo
     for row, question in zip(rows, questions, strict=True):
         earlier, first = kept.setdefault((question.group, question.id), (row, question))
         if row is not earlier and not (allowed and row.question == earlier.question):
-            table.problems.append(
-                (row.number, f"the id {first.id} is used twice: pass --id-column NAME|none")
-            )
-        elif question != first:
+            table.problems.append((row.number, f"the id {first.id} is used twice: see --id-column NAME|none"))
+        elif not first.is_labelled:
+            kept[question.group, question.id] = row, question
+        elif question.is_labelled and question != first:
             cause = f"the id {first.id} has another answer in {table.unit} {earlier.number}"
             table.problems.append((row.number, cause))
     table.refuse_problems()
@@ -57,24 +87,20 @@ def merged(table: Table, rows: list[Row], questions: list[Question], allowed: bo
     return [question for _, question in kept.values()]
 
 
-def _accepted(table: Table, row: Row) -> list[str]:
+def _accepted(cell: Any) -> list[str]:
     """Of an open question: one text, or a list of them."""
-    listed = structured(row.answer)
+    listed = structured(cell)
     if isinstance(listed, dict):  # as SQuAD and TriviaQA keep them
         listed = listed.get("aliases") or listed.get("text")
-    texts = map(cell_text, listed if isinstance(listed, list) else [listed])
-    if not (accepted := [text for text in texts if text]):
-        table.problems.append((row.number, "it has no answer"))
-    return accepted
+    return [text for text in map(cell_text, listed if isinstance(listed, list) else [listed]) if text]
 
 
 def _indexes(table: Table, rows: list[Row], options: TaskSettings, labels: list[str] | None) -> list[Any]:
     shared, form = tuple(labels or ()), options["answer_format"]
-    pairs = zip(rows, label_texts([row.answer for row in rows]), strict=True)
-    answers = [Label(row.number, text, shared or tuple(row.listed.texts)) for row, text in pairs]
+    answers = [Label(row.number, row.answer, shared or tuple(row.listed.texts)) for row in rows]
     indexes = [
-        OTHER if row.listed.keys and is_other(answer.text, options) else row.listed.index(answer.text)
-        for row, answer in zip(rows, answers, strict=True)
+        OTHER if row.listed.keys and is_other(row.answer, options) else row.listed.index(row.answer)
+        for row in rows
     ]
     # The options' own keys decide, unless one does not fit or --answer-format says how to read the answers.
     if None not in indexes and not (form and any(row.listed.right is None for row in rows)):

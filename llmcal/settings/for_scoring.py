@@ -66,7 +66,7 @@ class PromptFlags(TypedDict, total=False):
     style: Annotated[Style | None, Flag("score the options' letters or their text, or let the model write")]
     instruction: Annotated[str | None, Flag("put before the questions", "TEXT")]
     labels: Annotated[list[str] | None, Flag("the fixed labels of a classification task", "LABEL")]
-    unlabelled: Annotated[bool, Flag("score questions that have no answers")]
+    unlabelled: Annotated[bool, Flag("ignore the answers; with --answer-column, allow blank ones")]
 
 
 class QuestionColumns(TypedDict, total=False):

@@ -7,6 +7,7 @@ from llmcal import LlmcalError
 from llmcal.questions.load import load_tasks
 from llmcal.record.features import OTHER
 from llmcal.scoring.config import run_config
+from llmcal.tabular.writing import write_table
 from tests.helpers import RANDOM_MODEL, allowing, write_csv, write_lines
 
 pytestmark = [*RANDOM_MODEL, allowing("the labels come from")]
@@ -70,3 +71,63 @@ def test_an_other_row_is_never_a_shot(tmp_path, labels):
     assert [question.label for question in task.questions].count(OTHER) == labels.count("x")
     with pytest.raises(LlmcalError, match="too few labelled"):
         load(messages(tmp_path, labels), other_label="x", shots=4)
+
+
+PARTLY = {"unlabelled": True, "answer_column": "label"}
+
+
+def test_many_blank_labels_get_one_short_refusal_with_the_way_out(tmp_path):
+    path = messages(tmp_path, ["", "up", *[""] * 60, "down"])
+    with pytest.raises(LlmcalError, match="^.*61 of its 63 rows .* --unlabelled --answer-column label$"):
+        load(path)
+    assert labels_of(path, **PARTLY) == [None, 1, *[None] * 60, 0]
+    assert labels_of(defined(tmp_path, "labels: up,down"), **PARTLY) == [None, 0, *[None] * 60, 1]
+    assert set(labels_of(path, unlabelled=True, labels="up,down")) == {None}
+    assert sorted(shot["id"] for shot in load(path, shots=2, **PARTLY).prompt.shots) == ["1", "62"]
+
+
+def test_labels_that_are_there_are_still_checked(tmp_path):
+    with pytest.raises(LlmcalError, match="line 4: the answer 'dwon'"):
+        load(messages(tmp_path, ["", "up", "dwon"]), labels="up,down", **PARTLY)
+
+
+def test_minus_one_hides_a_label_unless_it_is_one(tmp_path):
+    path = messages(tmp_path, ["-1", "1", "0"])
+    assert labels_of(path, labels="down,up", **PARTLY) == [None, 1, 0]
+    assert labels_of(path, labels="-1,0,1", **PARTLY) == [0, 2, 1]
+
+
+@allowing("writes its own answers")
+def test_a_few_answers_among_open_questions_are_no_labels(tmp_path):
+    rows = [[f"Question {place}?", answer] for place, answer in enumerate(["Rome", "", "", "", "Oslo"])]
+    task = load(write_csv(tmp_path / "q.csv", [["question", "label"], *rows]), **PARTLY)
+    assert [question.accepted for question in task.questions] == [["Rome"], None, None, None, ["Oslo"]]
+
+
+@allowing("are merged")
+def test_an_annotator_who_left_a_row_blank_does_not_disagree(tmp_path):
+    rows = [[1, "a", ""], [2, "b", "down"], [1, "a", "up"], [2, "b", ""]]
+    assert labels_of(write_csv(tmp_path / "q.csv", [["id", "text", "label"], *rows]), **PARTLY) == [1, 0]
+
+
+def sheet(path, drawn):
+    pairs = [("=1+1 is wrong", "-"), ("'@home it works", "+"), ("'tis fine", "+"), ("- so slow", "-")]
+    rows = [{"id": f"-q{n}", "question": text, "label": label} for n, (text, label) in enumerate(pairs)]
+    write_table(path, [row | {"drawn": drawn} for row in rows])
+    return path, rows
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xlsx", "jsonl"])
+def test_a_filled_sheet_is_read_as_it_was_written(tmp_path, suffix):
+    path, rows = sheet(tmp_path / f"s.{suffix}", "at random from 900 rows")
+    task = load(path, labels="+,-")
+    assert [{"id": q.id, "question": q.text, "label": q.right_option} for q in task.questions] == rows
+    assert not task.columns.context_flag
+
+
+def test_a_sheet_of_chosen_rows_is_no_labelled_task(tmp_path):
+    path, _ = sheet(tmp_path / "s.csv", "Surest 25% of 900")
+    for flags in ({}, PARTLY):
+        with pytest.raises(LlmcalError, match="no random sample.*`llmcal fit` as the --answer-key"):
+            load(path, labels="+,-", **flags)
+    assert labels_of(path, labels="+,-", unlabelled=True) == [None] * 4
