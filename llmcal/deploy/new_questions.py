@@ -10,13 +10,14 @@ from llmcal.calibration.steps import LessPrior
 from llmcal.errors import LlmcalError, first_few, first_line, warn
 from llmcal.questions.defined_rows import field_of, named_rows
 from llmcal.questions.layout import CONTEXT, open_table
-from llmcal.questions.own_file import QuestionFile, to_questions
+from llmcal.questions.own_file import QuestionFile, read_questions
 from llmcal.questions.task import Question, Task, option_problem
 from llmcal.record.prompts import PromptFormat
 from llmcal.record.templates import variables
 from llmcal.settings.for_scoring import TaskSettings
 from llmcal.settings.validation import settled
 from llmcal.tabular.cells import cell_text
+from llmcal.tabular.in_memory import InMemory
 from llmcal.tabular.table import Table, column_key
 
 AS_FITTED = "this calibrator was fitted without context, and goes on asking in that way"
@@ -95,7 +96,7 @@ def new_question(
 
 
 def read_new_questions(
-    calibrator: Calibrator, path: str, flags: Mapping[str, Any]
+    calibrator: Calibrator, path: str | InMemory, flags: Mapping[str, Any]
 ) -> tuple[list[Asked], QuestionFile]:
     """It is checked before the model loads."""
     default = list(calibrator.prompts)[0]
@@ -111,7 +112,7 @@ def read_new_questions(
     context_columns = _context_columns(table, prompt, options)
     options = settled(TaskSettings, {**found, **flags, **fixed})
     options["context_columns"] = context_columns
-    file = to_questions(table, options, merges=False)  # each row gets an answer
+    file = read_questions(table, options, merges=False)  # each row gets an answer
     asked = []
     for question, (_, row) in zip(file.questions, named_rows(table), strict=True):
         task = question.group or default

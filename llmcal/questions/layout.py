@@ -7,6 +7,7 @@ from llmcal.errors import LlmcalError, first_few
 from llmcal.questions.right_answers import reads_answers
 from llmcal.settings.for_scoring import TaskSettings
 from llmcal.tabular.exports import EXPORTED, has_verdicts
+from llmcal.tabular.in_memory import InMemory
 from llmcal.tabular.reading import NoHeaderError, read_table
 from llmcal.tabular.table import Table, column_key
 
@@ -52,7 +53,7 @@ class Layout:
         return [self.question, *self.options, self.answer, *self.context, self.id, self.group]
 
 
-def open_table(path: str, options: TaskSettings, also: str | None = None) -> Table:
+def open_table(path: str | InMemory, options: TaskSettings, also: str | None = None) -> Table:
     """`also` is one more name that the question's column may have."""
     if options["no_header"]:
         return read_table(path, None)
@@ -67,7 +68,7 @@ def open_table(path: str, options: TaskSettings, also: str | None = None) -> Tab
     raise errors[0]
 
 
-def _read(path: str, names: list[str]) -> Table:
+def _read(path: str | InMemory, names: list[str]) -> Table:
     wanted = {key for name in names for key in (column_key(name), column_key(name).partition(".")[0])}
     expected = f"a column named {' or '.join(names)}"
     try:

@@ -5,19 +5,21 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.questions import shots
 from llmcal.questions.choices import shuffled
 from llmcal.questions.defined_rows import fetch_splits, keys_named, to_questions
 from llmcal.questions.definition import TaskDefinition, expand, find_built_in, read_definition
-from llmcal.questions.layout import CONTEXT
+from llmcal.questions.layout import CONTEXT, open_table
 from llmcal.questions.own_file import ModelLabels, read_questions
 from llmcal.questions.task import CLOZE_PROMPT, LETTER_PROMPT, ColumnUse, Question, Task
 from llmcal.record.files import file_stem
 from llmcal.record.prompts import ALL_ORDERS, OWN_VARIABLES, Asking, PromptFormat
 from llmcal.record.templates import variables
 from llmcal.settings.for_scoring import TaskSettings
+from llmcal.tabular.in_memory import InMemory, as_sources
 from llmcal.tabular.table import Table, column_key
 
 INSTRUCTION = "{% if instruction %}{{ instruction }}\n\n{% endif %}"
@@ -34,12 +36,12 @@ OPEN_STOPS = ["\n", ". "]  # not a bare full stop or comma, which stand in 3.5 a
 @dataclass(frozen=True)
 class _Source:
     name: str
-    content: TaskDefinition | str  # or the path of a file of questions
+    content: TaskDefinition | str | InMemory  # or a table of questions, or its path
     is_built_in: bool = False
 
 
 def load_tasks(
-    names: Sequence[str],
+    names: Sequence[Any],
     options: TaskSettings,
     *,
     letters_only: bool = False,
@@ -48,7 +50,7 @@ def load_tasks(
 ) -> list[Task]:
     """With `letters_only`, letter style is the default. `recorded_shots` are a stored run's, by file stem."""
     # Resolve every name first, so that a typo in the last one is not found after a long download.
-    sources = [source for name in names for source in _resolve(name)]
+    sources = [source for name in as_sources(names) for source in _resolve(name)]
     sources = [source for i, source in enumerate(sources) if source not in sources[:i]]
     if not sources:
         raise LlmcalError("give at least one task with --task; `llmcal tasks` lists them")
@@ -57,7 +59,7 @@ def load_tasks(
     by_letter = letters_only or options["orders"] != 1 or is_written
     tasks = []
     for source in sources:
-        if isinstance(source.content, str):
+        if isinstance(source.content, str | InMemory):
             task, pool = _from_file(source.name, source.content, options, by_letter, model_labels), None
         else:
             task, pool = _from_definition(source, source.content, options, by_letter)
@@ -68,7 +70,11 @@ def load_tasks(
     return tasks
 
 
-def _resolve(name: str) -> list[_Source]:
+def _resolve(name: Any) -> list[_Source]:
+    if isinstance(name, InMemory):
+        return [_Source(name.name, name)]
+    if not isinstance(name, str):
+        raise LlmcalError(f"a task is a name, a path or a table, not {name!r:.42}")
     path = Path(name).expanduser()
     if path.suffix.lower() in (".yaml", ".yml"):
         return [_Source(task, content) for task, content in expand(path.stem, read_definition(path)).items()]
@@ -78,9 +84,9 @@ def _resolve(name: str) -> list[_Source]:
 
 
 def _from_file(
-    name: str, path: str, options: TaskSettings, by_letter: bool, model_labels: ModelLabels | None
+    name: str, path: str | InMemory, options: TaskSettings, by_letter: bool, model_labels: ModelLabels | None
 ) -> Task:
-    file = read_questions(path, options, model_labels)
+    file = read_questions(open_table(path, options), options, model_labels)
     stemless = not any(question.text for question in file.questions)
     instruction = options["instruction"] or file.instruction
     if not file.labels and not file.layout.options:

@@ -10,7 +10,7 @@ from typing import Any
 from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.questions import choices
 from llmcal.questions.choices import Choices, text_of
-from llmcal.questions.layout import Layout, find_layout, open_table
+from llmcal.questions.layout import Layout, find_layout
 from llmcal.questions.right_answers import Row, is_other, merged, with_answers
 from llmcal.questions.task import ColumnUse, Question
 from llmcal.record.prompts import MAX_OPTIONS, option_name
@@ -56,11 +56,7 @@ class QuestionFile:
         return ColumnUse(used, self.table.headers(unused), flags)
 
 
-def read_questions(path: str, options: TaskSettings, model_labels: ModelLabels | None = None) -> QuestionFile:
-    return to_questions(open_table(path, options), options, model_labels)
-
-
-def to_questions(
+def read_questions(
     table: Table, options: TaskSettings, model_labels: ModelLabels | None = None, *, merges: bool = True
 ) -> QuestionFile:
     if {"id", "drawn"} <= table.names.keys() and not table.typed:  # a sheet that `llmcal label` wrote

@@ -210,7 +210,7 @@ class MainFlags(TypedDict, total=False):
         str | None, Flag("a Hugging Face model, a folder, or a served model's name", "ID_OR_DIR")
     ]
     task: Annotated[
-        list[str], Flag("see `llmcal tasks`; or a file of questions, or a task's YAML", "NAME_OR_FILE", [])
+        list[Any], Flag("see `llmcal tasks`; or a file of questions, or a task's YAML", "NAME_OR_FILE", [])
     ]
     out: Annotated[
         str | None, Flag("the run's folder, in which the same command resumes; for `preview`, a file", "PATH")

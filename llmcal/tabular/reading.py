@@ -12,7 +12,8 @@ import pyarrow.parquet as pq
 from llmcal.errors import LlmcalError, first_line
 from llmcal.record.files import PathLike, check_size
 from llmcal.tabular.grids import from_delimited, from_workbook
-from llmcal.tabular.records import from_records, json_records
+from llmcal.tabular.in_memory import InMemory
+from llmcal.tabular.records import from_records, json_records, problem_of
 from llmcal.tabular.table import (
     MAX_MEGABYTES,
     IsHeader,
@@ -32,23 +33,12 @@ class NoHeaderError(LlmcalError):
     """A table that lacks the columns that its reader looks for."""
 
 
-def read_table(path: PathLike, is_header: IsHeader | None, expected: str = "") -> Table:
+def read_table(path: PathLike | InMemory, is_header: IsHeader | None, expected: str = "") -> Table:
     """`is_header` gets a row's column keys. `expected` describes them, for the message if none fits.
 
     Without `is_header` the file has no header, and its columns are named 1, 2, …
     """
-    suffix = Path(path).suffix.lower()
-    if suffix not in SUFFIXES:
-        raise LlmcalError(f"{path}: llmcal reads {', '.join(SUFFIXES)} files. Save it as one of those")
-    if is_header is None and suffix not in GRID_SUFFIXES:
-        raise LlmcalError(f"{path} names its own fields: leave out --no-header")
-    check_size(path, MAX_MEGABYTES)
-    if suffix in GRID_SUFFIXES:
-        table = (from_workbook if suffix == ".xlsx" else from_delimited)(path, is_header)
-    elif "json" in suffix:
-        table = from_records(path, json_records(path))
-    else:
-        table = _from_parquet(path) if suffix == ".parquet" else _from_arrays(path)
+    table = _from_memory(path, is_header) if isinstance(path, InMemory) else _from_file(path, is_header)
     if not table.names or (is_header and not is_header(list(table.names))):
         table.refuse_problems()
         found = f"it has {table.listing}" if table.names else "it is empty"
@@ -56,6 +46,33 @@ def read_table(path: PathLike, is_header: IsHeader | None, expected: str = "") -
     if not len(table):
         table.refuse_problems()
         raise LlmcalError(f"{path} has a header but no rows")
+    return table
+
+
+def _from_file(path: PathLike, is_header: IsHeader | None) -> Table:
+    suffix = Path(path).suffix.lower()
+    if suffix not in SUFFIXES:
+        raise LlmcalError(f"{path}: llmcal reads {', '.join(SUFFIXES)} files. Save it as one of those")
+    if is_header is None and suffix not in GRID_SUFFIXES:
+        raise LlmcalError(f"{path} names its own fields: leave out --no-header")
+    check_size(path, MAX_MEGABYTES)
+    if suffix in GRID_SUFFIXES:
+        return (from_workbook if suffix == ".xlsx" else from_delimited)(path, is_header)
+    if "json" in suffix:
+        return from_records(path, json_records(path))
+    return _from_parquet(path) if suffix == ".parquet" else _from_arrays(path)
+
+
+def _from_memory(source: InMemory, is_header: IsHeader | None) -> Table:
+    check_length(source.name, len(source.content))
+    columns, schema = source.columns()
+    named = [(str(name if is_header else place), cells) for place, (name, cells) in enumerate(columns, 1)]
+    table = from_columns(source.name, named, first_row=0)
+    table.class_names = _class_names(schema)
+    for cells in (cells for _, cells in columns if isinstance(cells, list)):
+        table.problems += [
+            (row, cause) for row, cell in enumerate(cells) if (cause := problem_of({"": cell}))
+        ]
     return table
 
 

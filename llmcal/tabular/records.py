@@ -40,7 +40,7 @@ def from_records(path: PathLike, records: Records) -> Table:
     keys: dict[str, str] = {}
     numbers, rows = [], []
     for number, record in limited(path, records.numbered):
-        if problem := _problem(record):
+        if problem := problem_of(record):
             table.problems.append((number, problem))
             continue
         for name in record:
@@ -95,7 +95,7 @@ def _records_in(content: dict[str, Any]) -> list[Any]:
     return lists[0] if wraps else [content]
 
 
-def _problem(record: Any) -> str | None:
+def problem_of(record: Any) -> str | None:
     if isinstance(record, ValueError):
         return f"not valid JSON: {getattr(record, 'msg', record)}"
     if not isinstance(record, dict):
