@@ -57,25 +57,15 @@ def open_table(path: str | InMemory, options: TaskSettings, also: str | None = N
     """`also` is one more name that the question's column may have."""
     if options["no_header"]:
         return read_table(path, None)
-    if options["question_column"]:
-        return _read(path, [options["question_column"]])
+    usual = [[*QUESTION[0], *filter(None, [also])], *QUESTION[1:]]
     errors = []
-    for names in ([*QUESTION[0], *filter(None, [also])], *QUESTION[1:]):
+    for names in [[options["question_column"]]] if options["question_column"] else usual:
+        wanted = {key for name in names for key in (column_key(name), column_key(name).partition(".")[0])}
         try:
-            return _read(path, list(names))
+            return read_table(path, wanted.intersection, f"a column named {' or '.join(names)}")
         except NoHeaderError as error:
             errors.append(error)
-    raise errors[0]
-
-
-def _read(path: str | InMemory, names: list[str]) -> Table:
-    wanted = {key for name in names for key in (column_key(name), column_key(name).partition(".")[0])}
-    expected = f"a column named {' or '.join(names)}"
-    try:
-        return read_table(path, lambda keys: not wanted.isdisjoint(keys), expected)
-    except NoHeaderError as error:
-        advice = "Name the question's column with --question-column"
-        raise NoHeaderError(f"{error}. {advice}. {NO_HEADER}") from None
+    raise NoHeaderError(f"{errors[0]}. Name the question's column with --question-column. {NO_HEADER}")
 
 
 def find_layout(table: Table, options: TaskSettings) -> Layout:
@@ -95,9 +85,7 @@ def find_layout(table: Table, options: TaskSettings) -> Layout:
 def _by_name(table: Table, options: TaskSettings) -> Layout:
     question = table.find(options["question_column"], QUESTION, "--question-column")
     if not question:
-        raise LlmcalError(
-            f"{table.path} has {table.listing}: name the question's field with --question-column"
-        )
+        raise LlmcalError(f"{table.path} has {table.listing}: name the question with --question-column")
     layout = Layout(table.column([f"{question}.stem"]) or _users_turn(table, question) or question)
     layout.id, layout.group = table.id_column(options["id_column"], [["id"]]), table.column(["task"])
     has_options = not options["labels"] and options["style"] != "open"

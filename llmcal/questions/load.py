@@ -19,6 +19,7 @@ from llmcal.record.files import file_stem
 from llmcal.record.prompts import ALL_ORDERS, OWN_VARIABLES, Asking, PromptFormat
 from llmcal.record.templates import variables
 from llmcal.settings.for_scoring import TaskSettings
+from llmcal.tabular.cells import cell_text
 from llmcal.tabular.in_memory import InMemory, as_sources
 from llmcal.tabular.table import Table, column_key
 
@@ -88,7 +89,7 @@ def _from_file(
 ) -> Task:
     file = read_questions(open_table(path, options), options, model_labels)
     stemless = not any(question.text for question in file.questions)
-    instruction = options["instruction"] or file.instruction
+    instruction = options["instruction"] or cell_text(file.table.beside.get("task_prefix"))  # BIG-bench's
     if not file.labels and not file.layout.options:
         style, instruction = "open", instruction or OPEN_INSTRUCTION
     else:

@@ -22,8 +22,6 @@ from llmcal.tabular.writing import written_texts
 
 # Given the labels written in a file, a classifier's own, if the model is one and they should be used.
 ModelLabels = Callable[[list[str]], list[str] | None]
-# No hint proposes these columns for the prompt: they may give the answer away, or say how a row was drawn.
-NO_CONTEXT = re.compile("answer|annotat|explanation|rationale|solution|^drawn$")
 
 
 @dataclass(frozen=True)
@@ -34,9 +32,10 @@ class QuestionFile:
     labels: list[str] | None  # of a classification task
 
     @property
-    def instruction(self) -> str:
-        """BIG-bench keeps it beside the questions."""
-        return cell_text(self.table.beside.get("task_prefix"))
+    def possible_context(self) -> list[str]:
+        """The unused columns, less those that may give the answer away or say how a row was drawn."""
+        unused = self.table.unused([*self.layout.used, "drawn"])
+        return [key for key in unused if not re.search("answer|annotat|explanation|rationale|solution", key)]
 
     @property
     def columns(self) -> ColumnUse:
@@ -50,10 +49,9 @@ class QuestionFile:
             "group": [layout.group],
         }
         used = {role: self.table.headers([key for key in keys if key]) for role, keys in roles.items()}
-        unused = self.table.unused(layout.used)
-        prose = [key for key in unused if _holds_sentences(self.table, key) and not NO_CONTEXT.search(key)]
+        prose = [key for key in self.possible_context if _holds_sentences(self.table, key)]
         flags = f"--context-columns {self.table.quoted([*layout.context, prose[0]])}" if prose else ""
-        return ColumnUse(used, self.table.headers(unused), flags)
+        return ColumnUse(used, self.table.headers(self.table.unused(layout.used)), flags)
 
 
 def read_questions(
@@ -157,8 +155,7 @@ def _notices(file: QuestionFile) -> list[str]:
 
 def _missing_context(file: QuestionFile) -> str:
     table = file.table
-    wordy = [key for key in table.unused(file.layout.used) if not all(map(str.isdecimal, table.texts(key)))]
-    wordy = [key for key in wordy if not NO_CONTEXT.search(key)]
+    wordy = [key for key in file.possible_context if not all(map(str.isdecimal, table.texts(key)))]
     if not wordy:
         return ""
     unused, flags = first_few(table.headers(wordy)), table.quoted([*file.layout.context, *wordy])

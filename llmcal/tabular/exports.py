@@ -1,10 +1,7 @@
 """Labels as labelling tools export them: in a list, in a map, or beside a verdict on them."""
 
 import re
-from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from llmcal.tabular.cells import cell_text, structured
 from llmcal.tabular.table import Table
@@ -14,7 +11,7 @@ SPELLED = re.compile(r"""[\[{]+\s*['"]|\[\d*\]$""")  # a list or a map as text; 
 VERDICTS = {"accept", "reject", "ignore"}
 
 
-def label_texts(cells: Sequence[Any]) -> list[str]:
+def label_texts(cells: list[Any]) -> list[str]:
     """Each cell's one label, or "" if it has none. A cell with several stays as it was written."""
     texts = [cell_text(cell) for cell in cells]
     are_spelled = all(SPELLED.match(text) for text in texts if text)
@@ -44,7 +41,7 @@ def has_verdicts(table: Table) -> bool:
 
 def flag_rejected(table: Table, key: str) -> None:
     """A label that was not accepted is not the truth."""
-    labels = label_texts(table.cells(key)) if has_verdicts(table) else []
-    if labels and VERDICTS.isdisjoint(labels):
-        is_rejected = (np.array(labels) != "") & (np.array(table.texts("answer")) != "accept")
-        table.flag(is_rejected, f"its {table.names[key]} was not accepted, so the right one is unknown")
+    if has_verdicts(table) and VERDICTS.isdisjoint(labels := label_texts(table.cells(key))):
+        for number, label, verdict in zip(table.numbers, labels, table.texts("answer"), strict=True):
+            if label and verdict != "accept":
+                table.problems.append((number, "its label was not accepted, so the right one is unknown"))

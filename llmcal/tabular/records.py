@@ -9,7 +9,14 @@ from typing import Any, NamedTuple
 from llmcal.errors import LlmcalError
 from llmcal.record.files import PathLike, read_text
 from llmcal.tabular.cells import Number
-from llmcal.tabular.table import MAX_MEGABYTES, Numbered, Table, check_width, column_key, column_keys, limited
+from llmcal.tabular.table import (
+    MAX_MEGABYTES,
+    Numbered,
+    Table,
+    check_width,
+    column_keys,
+    limited,
+)
 
 MAX_NESTING = 20
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
@@ -43,13 +50,9 @@ def from_records(path: PathLike, records: Records) -> Table:
         if problem := problem_of(record):
             table.problems.append((number, problem))
             continue
-        for name in record:
-            if name not in keys:
-                keys[name] = column_key(name)
-                table.names.setdefault(keys[name], name.strip())
-        check_width(path, len(keys))
-        if len({keys[name] for name in record}) < len(record):
-            keys |= zip(record, column_keys(list(record)), strict=True)
+        if len({keys[name] for name in record if name in keys}) < len(record):  # a new name, or twins
+            check_width(path, len(keys | record))
+            keys |= zip(sorted(record), column_keys(sorted(record)), strict=True)
             table.names |= {keys[name]: name.strip() for name in record}
         row = {keys[name]: value for name, value in record.items()}
         if any(value not in (None, "") for value in row.values()):

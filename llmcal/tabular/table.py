@@ -17,7 +17,7 @@ MAX_MEGABYTES = 500  # also once unpacked
 MAX_ROWS = 5_000_000
 MAX_COLUMNS = 2000
 
-IsHeader = Callable[[list[str]], bool]
+IsHeader = Callable[[list[str]], object]  # true for the keys of a header
 Numbered = Iterator[tuple[int, Any]]
 Column: TypeAlias = list[Any] | pa.ChunkedArray | np.ndarray  # typed files keep their arrays
 
