@@ -17,9 +17,11 @@ from llmcal.tabular.cells import cell_text
 from llmcal.tabular.table import (
     MAX_COLUMNS,
     MAX_MEGABYTES,
+    MAX_ROWS,
     IsHeader,
     Numbered,
     Table,
+    check_length,
     check_unpacked,
     check_width,
     column_key,
@@ -44,6 +46,10 @@ def from_delimited(path: PathLike, is_header: IsHeader | None) -> Table:
         raise LlmcalError(f"{path} is not UTF-8 text. Save it again as UTF-8")
     with _long_cells():
         separator = _separator(path, text[: 2**20], is_header)
+        if (count := text.count("\n")) > MAX_ROWS and '"' in text:  # a quoted cell may hold line breaks
+            with open(path, encoding="utf-8-sig") as file:
+                count = sum(1 for _ in csv.reader(file, delimiter=separator, skipinitialspace=True))
+        check_length(path, count)  # before any row is kept
         plain = separator == "\t" and '"' in text and _quotes_are_text(path, text, is_header)
         return _from_grid(path, "line", _rows(path, text, separator, quoted=not plain), is_header)
 

@@ -9,14 +9,7 @@ from typing import Any, NamedTuple
 from llmcal.errors import LlmcalError
 from llmcal.record.files import PathLike, read_text
 from llmcal.tabular.cells import Number
-from llmcal.tabular.table import (
-    MAX_MEGABYTES,
-    Numbered,
-    Table,
-    check_width,
-    column_keys,
-    limited,
-)
+from llmcal.tabular.table import MAX_MEGABYTES, Numbered, Table, check_length, check_width, column_keys
 
 MAX_NESTING = 20
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
@@ -38,6 +31,7 @@ def json_records(path: PathLike, max_megabytes: int = MAX_MEGABYTES) -> Records:
         return Records("record", enumerate(content, 1), beside)
     if Path(path).suffix.lower() == ".json" and getattr(content, "msg", "") != "Extra data" and text.strip():
         raise LlmcalError(f"{path} is not a JSON list of records: {content}")
+    check_length(path, text.count("}\n"))  # before any line is parsed
     lines = enumerate(text.split("\n"), 1)
     return Records("line", ((number, _parsed(line)) for number, line in lines if line.strip()), {})
 
@@ -46,7 +40,8 @@ def from_records(path: PathLike, records: Records) -> Table:
     table = Table(path, records.unit, {}, beside=records.beside)
     keys: dict[str, str] = {}
     numbers, rows = [], []
-    for number, record in limited(path, records.numbered):
+    for number, record in records.numbered:
+        check_length(path, number)
         if problem := problem_of(record):
             table.problems.append((number, problem))
             continue

@@ -143,6 +143,26 @@ def test_a_file_past_the_size_limit_is_refused_unread(tmp_path):
         read(path)
 
 
+@pytest.mark.parametrize(
+    ("name", "head", "row"),
+    [
+        ("q.csv", "question;A;B;answer\n", "Why?;so;no;A\n"),
+        ("q.csv", "A;question;B;answer\n", 'so;"Why,\n\nthen?";no;A\n'),
+        ("q.jsonl", "", json.dumps(RECORDS[1]) + "\n"),
+    ],
+)
+def test_too_many_rows_are_refused_before_any_is_kept(tmp_path, monkeypatch, name, head, row):
+    for module in ("table", "grids"):
+        monkeypatch.setattr(f"llmcal.tabular.{module}.MAX_ROWS", 4)
+    (path := tmp_path / name).write_text(head + row * 3)
+    assert len(read(path)) == 3
+    path.write_text(head + row * 5)
+    monkeypatch.setattr("llmcal.tabular.reading.from_records", None)
+    monkeypatch.setattr("llmcal.tabular.grids._from_grid", None)
+    with pytest.raises(LlmcalError, match="over the limit of 4 rows"):
+        read(path)
+
+
 def test_answers_all_in_one_slot_draw_a_warning(tmp_path):
     with pytest.warns(LlmcalWarning, match="every right answer.*option C"):
         read(write_csv(tmp_path / "q.csv", [GRID[0], *[GRID[1]] * 5]))
