@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 
@@ -30,6 +30,7 @@ from llmcal.stats import promises
 from llmcal.stats.batch import MIN_QUESTIONS, OptionBatch, Slots
 from llmcal.stats.metrics import headline
 from llmcal.stats.temperature import Likelihood, both_fits
+from llmcal.tabular.in_memory import as_sources
 
 
 def fit(
@@ -46,7 +47,7 @@ def fit(
     settings = settled(FitSettings, settings)
     require_choice("method", settings["method"], [*method_names(), AUTO])
     _costs(settings)
-    sources: list[Any] = list(scores) if isinstance(scores, list | tuple) else [scores]
+    sources = as_sources(scores)
     if out:
         _check_out(Path(out), paths_among([*sources, fallback]))
     if fallback is None and settings["agreement"]:

@@ -47,12 +47,12 @@ def score(config: str | None = None, **flags: Any) -> None:
     if not run["out"]:
         raise LlmcalError("give a folder for the results with --out")
     if is_main_process():
-        _check_out(run["out"], run["task"])
+        _check_out(run["out"], [task for task in run["task"] if isinstance(task, str)])
     scores = execute(run, most_tasks=None if run["unlabelled"] else MAX_TASKS)
     if not is_main_process():
         return
     if run["unlabelled"]:
-        _say(f"Stored {len(scores):,} unlabelled questions in {run['out']}, for `llmcal predict`.")
+        _say(f"Stored {len(scores):,} questions in {run['out']}; {scores.labelled.sum():,} have a label.")
         return
     result = evaluate_run(scores, run["out"])
     _show(result, str(result), run["out"])

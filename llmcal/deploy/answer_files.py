@@ -22,7 +22,8 @@ from llmcal.record.files import PathLike, check_version, digest
 from llmcal.record.scores import Kind, repeat_keys
 from llmcal.tabular import numbers
 from llmcal.tabular.cells import cell_text, structured, truth
-from llmcal.tabular.reading import SUFFIXES, from_columns, read_table
+from llmcal.tabular.in_memory import InMemory
+from llmcal.tabular.reading import from_columns, read_table
 from llmcal.tabular.table import Table
 from llmcal.tabular.writing import written_texts
 
@@ -108,7 +109,7 @@ def log_tables(path: PathLike) -> Iterator[Table]:
 
 def answers_table(source: object) -> Table | None:
     """The source as a table, if `predict` wrote it."""
-    if not isinstance(source, str | os.PathLike) or Path(source).suffix.lower() not in SUFFIXES:
+    if not isinstance(source, str | os.PathLike | InMemory):
         return None
     try:
         return read_table(source, holds_answers)

@@ -26,6 +26,7 @@ from llmcal.settings.flag import changed, without_effect
 from llmcal.settings.for_results import CheckSettings, IncludedTemperature, TableColumns
 from llmcal.settings.for_scoring import ModelSettings, QuestionColumns
 from llmcal.settings.validation import settled
+from llmcal.tabular.in_memory import as_sources
 from llmcal.tabular.reading import from_columns
 from llmcal.tabular.table import Table
 
@@ -48,7 +49,7 @@ def check(
     `fallback` is the dear model's answers to a random sample of those questions.
     """
     settings = settled(CheckSettings, settings)
-    sources: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
+    sources = as_sources(source)
     if out:
         keep_inputs([Path(out, "check.json")], paths_among([calibrator, *sources]))
         check_writable(Path(out, "check.json"))

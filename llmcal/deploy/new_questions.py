@@ -107,10 +107,10 @@ def read_new_questions(
     found = {
         flag: remembered[flag]
         for flag in ("question_column", "option_columns", "id_column")
-        if _is_there(table, remembered.get(flag))
+        if not flags.get(flag) and _is_there(table, remembered.get(flag))
     }
     context_columns = _context_columns(table, prompt, options)
-    options = settled(TaskSettings, {**found, **flags, **fixed})
+    options = settled(TaskSettings, {**flags, **found, **fixed})
     options["context_columns"] = context_columns
     file = read_questions(table, options, merges=False)  # each row gets an answer
     asked = []
@@ -129,9 +129,7 @@ def read_new_questions(
 
 
 def _is_there(table: Table, names: str | list[str] | None) -> bool:
-    return bool(names) and all(
-        table.column([name]) for name in ([names] if isinstance(names, str) else names or ())
-    )
+    return all(map(table.holds, names if isinstance(names, list) else [names]))
 
 
 def _context_columns(table: Table, prompt: PromptFormat, options: TaskSettings) -> list[str]:

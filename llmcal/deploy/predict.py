@@ -32,6 +32,7 @@ from llmcal.settings.for_results import (
 )
 from llmcal.settings.for_scoring import ModelSettings, QuestionColumns
 from llmcal.settings.validation import settled
+from llmcal.tabular.in_memory import InMemory, wrapped
 from llmcal.tabular.writing import table_suffix, write_table
 
 
@@ -162,13 +163,14 @@ def _of_questions(
 ) -> tuple[Scores, Columns]:
     if settings["sampling_temperature"] != 1:
         raise LlmcalError("with --model the scores are raw: leave out --sampling-temperature")
-    if isinstance(source, Scores) or Path(source).is_dir():
+    table = wrapped(os.fspath(source) if isinstance(source, os.PathLike) else source)
+    if not isinstance(table, InMemory) and (not isinstance(table, str) or Path(table).is_dir()):
         raise LlmcalError("stored scores need no --model: give a file of questions, or leave that out")
     if stray := list(changed(settings, TableColumns)):
         raise LlmcalError(f"{flag(stray[0])} does not apply to new questions")
     reading = changed(settings, QuestionColumns) | {"id_column": settings["id_column"]}
-    asked, file = read_new_questions(calibrator, os.fspath(source), reading)
-    tell(f"{Path(source).name} {file.columns}")
+    asked, file = read_new_questions(calibrator, table, reading)
+    tell(f"{Path(str(table)).name} {file.columns}")
     options = changed(settings, PredictorSettings)
     predictor = Predictor(calibrator, model, tokenizer=tokenizer, fallback=False, **options)
     others = file.table.copied([*file.layout.context, *file.table.unused(file.layout.used)])

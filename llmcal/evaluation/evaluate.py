@@ -7,7 +7,7 @@ from typing import Any, Unpack
 from llmcal.errors import LlmcalError, flag, require_choice
 from llmcal.evaluation import pairing
 from llmcal.evaluation.whole_run import MAX_TASKS, RunEvaluation
-from llmcal.importers.sources import labelled_scores, load_runs
+from llmcal.importers.sources import Source, labelled_scores, load_runs
 from llmcal.record.files import PathLike, check_writable
 from llmcal.record.folder import RunFolder
 from llmcal.record.joining import concat
@@ -19,10 +19,11 @@ from llmcal.settings.flag import changed
 from llmcal.settings.for_results import ReportSettings, SourceSettings
 from llmcal.settings.for_scoring import ScoreSettings
 from llmcal.settings.validation import settled
+from llmcal.tabular.in_memory import InMemory, as_sources
 
 
 def evaluate(
-    scores: Scores | Mapping[str, Scores] | PathLike | Sequence[PathLike], **given: Unpack[ReportSettings]
+    scores: Source | Mapping[str, Source] | Sequence[Source], **given: Unpack[ReportSettings]
 ) -> Report:
     """All that the report shows. Several runs, by name or by path, are set side by side and never pooled."""
     known = settled(ReportSettings, given)
@@ -64,20 +65,25 @@ def evaluate_run(scores: Scores, folder: PathLike) -> Report:
 
 def _runs(given: Any, settings: SourceSettings) -> tuple[Mapping[str, Scores], dict[str, list[str]]]:
     """The runs by name, and for those from files the words that name them on a command line."""
+    paths = as_sources(given)
+    if any(isinstance(one, InMemory) for one in paths):
+        given = {str(one): one for one in paths}
     if isinstance(given, Scores):
         return {"": labelled_scores(given, settings)}, {}
     if isinstance(given, Mapping) and given:
         return {name: labelled_scores(source, settings) for name, source in given.items()}, {}
-    paths = list(given) if isinstance(given, list | tuple) else [given]
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
-        raise LlmcalError("evaluate takes Scores, a dictionary of them by the name of each run, or paths")
+        raise LlmcalError(
+            "evaluate takes Scores, a dictionary of them by the name of each run, tables or paths"
+        )
     flags = []
     for name, value in changed(settings, SourceSettings).items():
         texts = value if name == "answer_key" else [",".join(value) if isinstance(value, list) else value]
         flags += [word for text in texts for word in (flag(name), str(text))]
     loaded = load_runs(paths, settings)
     sources = {name: [*map(str, run.paths), *flags] for name, run in loaded.items()}
-    return {name: run.scores for name, run in loaded.items()}, sources
+    are_files = all(isinstance(key, str | os.PathLike) for key in as_sources(settings["answer_key"] or []))
+    return {name: run.scores for name, run in loaded.items()}, sources if are_files else {}
 
 
 def sweep(

@@ -18,6 +18,7 @@ from llmcal.record.scores import Scores
 from llmcal.settings.flag import changed, without_effect
 from llmcal.settings.for_results import SourceSettings, TableColumns
 from llmcal.settings.for_scoring import LabelFlags
+from llmcal.tabular.in_memory import InMemory
 from llmcal.tabular.reading import NoHeaderError, read_table
 from llmcal.tabular.table import Table
 from llmcal.tabular.writing import written_texts
@@ -76,7 +77,7 @@ class PredictionTable:
 
 
 def read_predictions(
-    path: PathLike, settings: SourceSettings, keys: list[Key] | None, remembered: dict[str, Any]
+    path: PathLike | InMemory, settings: SourceSettings, keys: list[Key] | None, remembered: dict[str, Any]
 ) -> PredictionTable:
     """`keys` are None if no labels are wanted. `remembered` are a calibrator's column flags."""
     flags = remembered | changed(settings, SourceSettings)

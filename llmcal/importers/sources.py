@@ -25,9 +25,10 @@ from llmcal.record.scores import Scores, read_scores
 from llmcal.settings.flag import changed, without_effect
 from llmcal.settings.for_results import SourceSettings, TableColumns
 from llmcal.settings.validation import settled
+from llmcal.tabular.in_memory import InMemory, wrapped
 from llmcal.tabular.reading import NoHeaderError
 
-Source = Scores | PathLike
+Source = Scores | PathLike | Any  # or a table in memory, of one of several libraries
 # Tools whose results hold what a model wrote and no score for each option, by words that their files have.
 WITHOUT_OPTION_SCORES: dict[str, list[tuple[bytes, ...]]] = {
     "inspect": [(b'"eval"', b'"task_id"'), (b'"eval"', b'"plan"'), (b'"eval"', b'"samples"')],
@@ -120,8 +121,12 @@ def read_source(
     """`keys` are None if no labels are wanted. The last two are a calibrator's column flags and options."""
     if isinstance(source, Scores):
         return _as_stored(source, settings)
+    if isinstance(table := wrapped(source), InMemory):
+        return _from_table(table, settings, keys, remembered)
     if not isinstance(source, str | os.PathLike):
-        raise LlmcalError("give Scores, or the path of a file: see load_scores and Scores.from_logits")
+        raise LlmcalError(
+            "give Scores, a table, or the path of a file: see load_scores and Scores.from_logits"
+        )
     path = Path(source).expanduser()
     if not path.exists():
         raise LlmcalError(f"{source}: no such file or folder")
@@ -142,6 +147,15 @@ def read_source(
         written = [text for key in keys or () for text in key.labels.texts if text]
         return openai_batch.read_batch(path, settings["score_columns"] or known_options, written)
     _refuse_other_tools(path, start)
+    return _from_table(path, settings, keys, remembered)
+
+
+def _from_table(
+    path: PathLike | InMemory,
+    settings: SourceSettings,
+    keys: list[Key] | None,
+    remembered: dict[str, Any] | None,
+) -> PredictionTable:
     try:
         found = read_predictions(path, settings, keys, remembered or {})
     except NoHeaderError as error:
@@ -214,7 +228,10 @@ def _one_model(loaded: list[Scores]) -> bool:
 
 
 def _as_stored(scores: Scores, settings: SourceSettings) -> Scores:
-    idle = [*changed(settings, TableColumns), *(["id_column"] if settings["id_column"] else [])]
+    idle = [
+        *changed(settings, TableColumns),
+        *(["id_column"] if settings["id_column"] and not settings["answer_key"] else []),
+    ]
     without_effect(idle, "on stored scores or logs, which are no table of predictions")
     return scores
 

@@ -12,10 +12,12 @@ import numpy as np
 from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.labels.sheets import DRAWN, Draw, is_same_text
 from llmcal.record.files import PathLike
-from llmcal.settings.for_results import KeyFlag
+from llmcal.settings.for_results import SourceSettings
 from llmcal.tabular.cells import whole
+from llmcal.tabular.exports import EXPORTED, flag_rejected, has_verdicts, label_texts
+from llmcal.tabular.in_memory import InMemory, as_sources
 from llmcal.tabular.reading import read_table
-from llmcal.tabular.table import Table
+from llmcal.tabular.table import Table, column_key
 from llmcal.tabular.writing import written_texts
 
 # For each role, the names of the first rank, then those that count only where none of the first is there.
@@ -46,7 +48,8 @@ class Labels:
     @cached_property
     def texts(self) -> list[str]:
         """Empty where a row has none."""
-        return self.lined_up(written_texts(self.table, self.column), "")
+        cells = self.table.cells(self.column) if self.table.typed else written_texts(self.table, self.column)
+        return self.lined_up(label_texts(cells), "")
 
     @property
     def numbers(self) -> list[int]:
@@ -58,18 +61,22 @@ class Labels:
 
 
 class Key:
-    def __init__(self, path: PathLike, may_be_blank: bool = False) -> None:
+    def __init__(
+        self, path: PathLike | InMemory, may_be_blank: bool = False, given: str | None = None
+    ) -> None:
+        """`given` is --id-column. It may be meant for the scores, so the key's own ids win over `none`."""
         table = read_table(
-            path, lambda keys: not set(keys).isdisjoint(sum(ID, ())), "the columns id and label"
+            path, lambda keys: given or set(keys) & set(sum(ID, ())), "the columns id and label"
         )
-        id_column = table.find(None, ID)
-        found = [
-            table.column(names) for names in (LABEL[0], (*LABEL[1], "answer"), ("correct", "is_correct"))
-        ]
+        id_column = table.find(given if table.holds(given) else None, ID, "--id-column")
+        ranks = LABEL[0], (*LABEL[1], "answer"), ("correct", "is_correct")
+        found = map(table.column, [EXPORTED, *ranks] if has_verdicts(table) else [*ranks, EXPORTED])
         columns = [key for key in found if key]
         column = next((key for key in columns if any(table.texts(key))), columns[0] if columns else None)
-        if not id_column or not column:
+        if not column or not (id_column or column_key(given or "") == "none"):
             raise LlmcalError(f"{path} needs the columns id and label; it has {table.listing}")
+        flag_rejected(table, column)
+        ids = written_texts(table, id_column) if id_column else list(map(str, range(len(table))))
         self.path, self.table = table.path, table
         self.labels = Labels.beside(table, column, are_marks=column in sum(CORRECT, ()))
         self.is_sheet, self.names_tasks = bool(table.column([DRAWN])), bool(table.column(["task"]))
@@ -78,7 +85,7 @@ class Key:
             np.array([draw is None for draw in self.draws]), f"its {DRAWN} was changed: put it back as it was"
         )
         tasks = written_texts(table, "task") if self.names_tasks else [""] * len(table)
-        texts, self._ids = self.labels.texts, written_texts(table, id_column)
+        texts, self._ids = self.labels.texts, ids
         self._questions = table.texts("question") if self.is_sheet and table.column(["question"]) else None
         self._places: dict[tuple[str, str], int] = {}
         self._other_text: set[int] = set()  # places whose id was found beside another question
@@ -163,9 +170,9 @@ class Key:
         return re.sub(r"^0+(?=\d+$)", "", whole(str(name))) if self.is_sheet else str(name)
 
 
-def read_keys(settings: KeyFlag) -> list[Key]:
-    paths = settings["answer_key"]
-    keys = [Key(path) for path in paths] if isinstance(paths, list) else []
+def read_keys(settings: SourceSettings) -> list[Key]:
+    sources = as_sources(settings["answer_key"] or [], "answer_key")
+    keys = [Key(source, given=settings["id_column"]) for source in sources]
     return sorted(
         keys, key=lambda key: key.is_chosen
     )  # a row that is also on a random sheet counts as random

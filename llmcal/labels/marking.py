@@ -16,7 +16,9 @@ from llmcal.record.features import OTHER, UNLABELLED
 from llmcal.record.prompts import PromptFormat, are_positions, option_name
 from llmcal.record.scores import Kind, Scores, warn_of_zeros
 from llmcal.settings.for_scoring import LabelFlags
-from llmcal.tabular.cells import caseless, cell_text, structured, truth, whole
+from llmcal.tabular.cells import caseless, structured, truth, whole
+from llmcal.tabular.exports import labels_in
+from llmcal.tabular.writing import written_texts
 
 Options = tuple[str, ...]
 
@@ -83,8 +85,10 @@ class Marker:
             ]
             right = [answer in texts for answer, texts in zip(answers, accepted, strict=True)]
         else:
-            accepted = [_accepted(text) for text in labels.texts]
-            right = self._graded([answer or "" for answer in answers], accepted, labels)
+            written = labels.lined_up(written_texts(labels.table, labels.column), "")
+            accepted = [_accepted(text) for text in written]
+            is_open = any(isinstance(structured(text), list) for text in set(written))
+            right = self._graded([answer or "" for answer in answers], accepted, labels, is_open)
         is_labelled = np.array(labels.texts, object) != ""
         return np.where(is_labelled, right, UNLABELLED), [texts or None for texts in accepted]
 
@@ -99,9 +103,10 @@ class Marker:
         )
         return np.where(correct == UNLABELLED, UNLABELLED, answers.answers.clip(0) + 1 - correct)
 
-    def _graded(self, answers: list[str], accepted: list[list[str]], labels: Labels) -> list[bool]:
+    def _graded(
+        self, answers: list[str], accepted: list[list[str]], labels: Labels, is_open: bool
+    ) -> list[bool]:
         pairs = list(zip(answers, accepted, strict=True))
-        is_open = any(texts and texts != [text] for texts, text in zip(accepted, labels.texts, strict=True))
         if self.prompt or is_open:
             grading = self.prompt.grading if self.prompt else "match"
             return [bool(answer) and is_accepted(answer, texts, grading) for answer, texts in pairs]
@@ -185,7 +190,7 @@ def comparable(answer: str) -> str:
 
 def _accepted(label: str) -> list[str]:
     listed = structured(label)
-    return [text for text in map(cell_text, listed if isinstance(listed, list) else [label]) if text]
+    return labels_in(listed if isinstance(listed, list | dict) else label)
 
 
 def _marks(labels: Labels) -> np.ndarray:

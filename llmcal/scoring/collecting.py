@@ -114,7 +114,7 @@ def _look(works: Sequence[Work], drawn: list[list[int]], within: float) -> stopp
     for work, positions in zip(works, drawn, strict=True):
         if positions:
             scores, have = work.whole()
-            parts.append(scores.take(np.isin(have, positions) & scores.answered))
+            parts.append(scores.take(np.isin(have, positions) & scores.answered & (scores.labels >= 0)))
     sample = concat(parts)
     if len(sample) < stopping.FIRST_LOOK / 2:
         return None

@@ -9,12 +9,12 @@ from typing import Any
 from llmcal.errors import LlmcalError, first_few
 from llmcal.record.files import PathLike
 from llmcal.record.prompts import MAX_OPTIONS
-from llmcal.settings.for_scoring import RunConfig
+from llmcal.settings.for_scoring import LabelFlags, RunConfig
 from llmcal.settings.validation import checked, settled
 from llmcal.tabular.cells import caseless
 from llmcal.tabular.yaml_files import read_settings
 
-COLUMN_FLAGS = ("question_column", "option_columns", "answer_column", "answer_format")
+COLUMN_FLAGS = ("question_column", "option_columns", "answer_column", *LabelFlags.__annotations__)
 
 
 def run_config(config: PathLike | None, arguments: Mapping[str, Any]) -> RunConfig:

@@ -40,7 +40,7 @@ def preview(
     run = run_config(config, {**settings, "task": task, "model": model})
     if out:
         table_suffix(out)
-        keep_inputs([out], run["task"])
+        keep_inputs([out], [task for task in run["task"] if isinstance(task, str)])
         check_writable(out)
     works = plan(run, run["model"], {})
     as_seen = _as_seen(run, works[0].task, tokenizer)
@@ -104,7 +104,7 @@ def _row(task: Task, question: Question, as_seen: AsSeen) -> dict[str, Any]:
         "id": question.id,
         "prompt": prompt,
         "options": options,
-        "label": None if question.label is None else order.index(question.label),
+        "label": question.label_in(order),
         "scored": list(continuations),
         "accepted": question.accepted,
     }

@@ -68,7 +68,7 @@ class Stored:
     def _check_questions(self, scores: Scores, task: Task, grid: tuple[float, ...]) -> None:
         if scores.sampling_temperatures != grid:
             raise self._conflict(f"{task.name} has another grid of sampling temperatures")
-        if not task.questions[0].is_labelled and scores.labelled.any():
+        if not any(question.is_labelled for question in task.questions) and scores.labelled.any():
             raise self._conflict(f"{task.name} is labelled, and this run is --unlabelled")
         digests = scores.features.get("prompt_digest", [None] * len(scores))
         changed = [

@@ -104,12 +104,12 @@ def graded(scores: Scores, questions: Sequence[Question], prompt: PromptFormat) 
     correct = []
     for question, answer in zip(questions, scores.features["answer"], strict=True):
         if question.label is not None:
-            correct.append(int(answer == question.options[question.label]))
+            correct.append(int(answer == question.right_option))
         elif question.accepted:
             correct.append(int(bool(answer) and is_accepted(answer, question.accepted, prompt.grading)))
         else:
             correct.append(UNLABELLED)
-    accepted = [q.accepted if q.label is None else [q.options[q.label]] for q in questions]
+    accepted = [[q.right_option] if q.right_option else q.accepted for q in questions]
     return scores.with_features(correct=correct, accepted=accepted)
 
 

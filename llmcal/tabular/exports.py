@@ -17,21 +17,21 @@ def label_texts(cells: list[Any]) -> list[str]:
     are_spelled = all(SPELLED.match(text) for text in texts if text)
     for place, cell in enumerate(cells):
         if are_spelled or isinstance(cell, list | dict):
-            labels = _labels_in(structured(cell))
+            labels = labels_in(structured(cell))
             texts[place] = texts[place] if len(labels) > 1 else "".join(labels)
     return texts
 
 
-def _labels_in(cell: Any) -> set[str]:
-    """The items of a list at any depth, or the keys that a map marks as true."""
+def labels_in(cell: Any) -> list[str]:
+    """The distinct items of a list at any depth, or the keys that a map marks as true."""
     if isinstance(cell, list):
-        return {label for item in cell for label in _labels_in(item)}
+        return list(dict.fromkeys(label for item in cell for label in labels_in(item)))
     if isinstance(cell, dict):
-        marks = {name: cell_text(value).removesuffix(".0") for name, value in cell.items()}
-        chosen = {cell_text(name) for name, mark in marks.items() if mark not in ("", "0", "false")}
-        if chosen and set(marks.values()) <= {"", "0", "false", "1", "true"}:
+        marks = {name: cell_text(value).removesuffix(".0") or "0" for name, value in cell.items()}
+        chosen = [cell_text(name) for name, mark in marks.items() if mark in ("1", "true")]
+        if (chosen or not cell) and set(marks.values()) <= {"0", "false", "1", "true"}:
             return chosen
-    return {cell_text(cell)} - {"", "{}"}
+    return [text] if (text := cell_text(cell)) else []
 
 
 def has_verdicts(table: Table) -> bool:

@@ -31,18 +31,19 @@ class InMemory:
         return list(zip(table.column_names, table.columns, strict=True)), table.schema
 
 
-def as_sources(given: Any, name: str = "table") -> list[Any]:
-    """One source or several, as a list in which each table in memory is wrapped."""
-    sources = given if isinstance(given, list | tuple) and not _is_table(given) else [given]
-    names = [name] if len(sources) == 1 else [f"{name}_{place + 1}" for place in range(len(sources))]
-    return [InMemory(one, own) if _is_table(one) else one for one, own in zip(sources, names, strict=True)]
-
-
-def _is_table(given: Any) -> bool:
-    if isinstance(given, list | tuple):
-        return bool(given) and all(isinstance(row, dict) for row in given)
+def wrapped(given: Any, name: str = "table") -> Any:
+    """A table in memory becomes InMemory. Anything else stays as it is."""
+    is_records = isinstance(given, list | tuple) and given and all(isinstance(row, dict) for row in given)
     is_frame = hasattr(given, "__arrow_c_stream__") and hasattr(given, "columns")
-    return is_frame or (hasattr(given, "features") and hasattr(given, "num_rows"))
+    is_data_set = hasattr(given, "features") and hasattr(given, "num_rows")
+    return InMemory(given, name) if is_records or is_frame or is_data_set else given
+
+
+def as_sources(given: Any, name: str = "table") -> list[Any]:
+    """One source or several, as a list. Several tables are numbered, so that their rows stay apart."""
+    if not isinstance(given := wrapped(given, name), list | tuple):
+        return [given]
+    return [wrapped(one, f"{name}_{n}" if len(given) > 1 else name) for n, one in enumerate(given, 1)]
 
 
 def _cells(column: Any) -> Any:

@@ -64,6 +64,9 @@ class Table:
             raise LlmcalError(f"{self.path} has two columns named {self.names[found[0]]}: rename one{advice}")
         return found[0] if found else None
 
+    def holds(self, name: str | None) -> bool:
+        return bool(name and (name in self.names.values() or self.column([name])))
+
     def required(self, name: str, flag: str) -> str:
         exact = [key for key, header in self.names.items() if header == name]
         if len(exact) == 1:

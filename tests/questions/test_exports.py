@@ -18,6 +18,13 @@ def ids(path, **flags):
     return [row["id"] for row in llmcal.preview(path, **flags)]
 
 
+def keyed(key, names=range(4), **flags):
+    table = [{"id": name, "prob_technical": 0.4, "prob_billing": 0.6} for name in names]
+    scores = llmcal.load_scores(table, labelled=False)
+    labels = llmcal.load_scores(scores, answer_key=key, **flags).labels
+    return [scores.option_names[label] if label >= 0 else None for label in labels]
+
+
 def studio(*votes):
     return {"annotations": [{"result": [{"value": {"choices": [vote]}}]} for vote in votes]}
 
@@ -39,7 +46,8 @@ def export(tmp_path, cells):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_one_label_in_any_shape(tmp_path, shape):
-    assert chosen(export(tmp_path, map(SHAPES[shape], TEAMS))) == TEAMS
+    assert chosen(path := export(tmp_path, map(SHAPES[shape], TEAMS))) == TEAMS
+    assert keyed(path) == TEAMS
 
 
 @pytest.mark.parametrize(
@@ -59,6 +67,21 @@ def test_a_row_without_one_true_label_is_named(tmp_path, shape, last, cause):
     path = export(tmp_path, [*map(SHAPES[shape], TEAMS), last])
     with pytest.raises(LlmcalError, match=f"line 5: .*{cause}"):
         llmcal.preview(path)
+    if cause == "no answer":
+        assert keyed(path, range(5)) == [*TEAMS, None]
+    else:
+        with pytest.raises(LlmcalError, match=f"line 5: .*{cause}"):
+            keyed(path, range(5))
+
+
+def test_a_list_in_the_key_of_open_questions_holds_the_accepted_answers(tmp_path):
+    def marks(answers, labels):
+        table = [{"id": n, "predicted": text, "confidence": 0.5} for n, text in enumerate(answers)]
+        key = export(tmp_path, [{"label": label} for label in labels])
+        return llmcal.load_scores(table, answer_key=key).features["correct"].tolist()
+
+    assert marks(["the Nile.", "1"], [["Nile"], ["(1, 2)"]]) == [1, 0]
+    assert marks(["Rome", "Oslo"], [["Roma", "Rome"], ["Bern", "Berne"]]) == [1, 0]
 
 
 def test_brackets_in_a_label_or_an_option_stay_text(tmp_path):
@@ -140,3 +163,16 @@ def test_the_shared_exports(shared):
     with pytest.raises(LlmcalError, match="(?s)line 2: .*not accepted.*line 3: "):
         chosen(folder / "accept_reject.jsonl", answer_column="label")
     assert llmcal.preview(folder / "contexts.jsonl").columns["contexts"].context_flag.endswith(" contexts")
+
+
+def test_the_shared_exports_as_keys(shared):
+    folder = shared / "inputs/questions"
+    for name in ("label_in_list.jsonl", "cats.jsonl", "accept_list.jsonl", "messages.jsonl"):
+        assert keyed(folder / name, id_column="none") == TEAMS, name
+        with pytest.raises(LlmcalError, match="needs the columns id and label"):
+            keyed(folder / name)
+    assert keyed(folder / "studio.json", range(1, 5)) == keyed(folder / "two_annotators.csv") == TEAMS
+    assert keyed(folder / "studio.json", [4, 3, 2, 1], id_column="none") == TEAMS[::-1]
+    assert keyed(folder / "two_ids.csv", range(900, 904), id_column="ID") == TEAMS
+    with pytest.raises(LlmcalError, match="(?s)line 2: .*not accepted.*line 3: "):
+        keyed(folder / "accept_reject.jsonl", id_column="none")

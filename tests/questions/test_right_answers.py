@@ -3,10 +3,12 @@
 import datasets
 import pytest
 
+import llmcal
 from llmcal import LlmcalError
 from llmcal.questions.load import load_tasks
-from llmcal.record.features import OTHER
+from llmcal.record.features import OTHER, UNLABELLED
 from llmcal.scoring.config import run_config
+from llmcal.scoring.scorer import graded
 from llmcal.tabular.writing import write_table
 from tests.helpers import RANDOM_MODEL, allowing, write_csv, write_lines
 
@@ -131,3 +133,20 @@ def test_a_sheet_of_chosen_rows_is_no_labelled_task(tmp_path):
         with pytest.raises(LlmcalError, match="no random sample.*`llmcal fit` as the --answer-key"):
             load(path, labels="+,-", **flags)
     assert labels_of(path, labels="+,-", unlabelled=True) == [None] * 4
+
+
+def test_other_and_missing_labels_are_stored_and_can_be_filled_in_later(tiny_folder, tmp_path, cli):
+    command = ["score", "--model", tiny_folder, "--out", tmp_path / "run", "--other-label", "x"]
+    command += ["--unlabelled", "--answer-column", "label", "--task"]
+    for _ in range(2):  # the second run resumes
+        assert "3 have a label" in cli(*command, messages(tmp_path, ["", "up", "x", "down"])).out
+    stored = llmcal.load_scores(tmp_path / "run")
+    assert stored.labels.tolist() == [UNLABELLED, 1, OTHER, 0] and stored.run.columns["other_label"] == "x"
+    assert "4 have a label" in cli(*command, path := messages(tmp_path, ["x", "up", "x", "down"])).out
+    assert [row["label"] for row in llmcal.preview(path, other_label="x")] == [OTHER, 1, OTHER, 0]
+
+
+def test_a_written_answer_to_an_other_row_is_wrong(tmp_path):
+    task = load(messages(tmp_path, ["up", "down", "x", "x"]), other_label="x")
+    scores = llmcal.Scores.from_confidence([0.5] * 4, [1] * 4).with_features(answer=["up", "up", "down", ""])
+    assert graded(scores, task.questions, task.prompt).features["correct"].tolist() == [1, 0, 0, 0]
