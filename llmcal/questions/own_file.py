@@ -198,12 +198,12 @@ def _find_labels(
         listed = first_few(single, 20)
         warn(f"the labels come from {table.path}: {listed}. Give --labels to catch misspelt ones")
         return single
-    unused = table.unused([*layout.used, "drawn"])
+    unused = table.unused(layout.used)  # as `drawn` is, so a sheet is never taken for open questions
     letters = all(len(label) == 1 for label in labels)
     if layout.question == "question" and not (unused or repeat or letters or options["style"]):
         warn(f"{table.path} has no options, so the model writes its own answers (--style open)")
         return None
-    raise LlmcalError(_no_options(table, labels, unused))
+    raise LlmcalError(_no_options(table, labels, [key for key in unused if key != "drawn"]))
 
 
 def _no_options(table: Table, labels: list[str], unused: list[str]) -> str:

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from llmcal.tabular.cells import cell_text, structured
+from llmcal.tabular.cells import Number, cell_text, structured
 from llmcal.tabular.table import Table
 
 EXPORTED = ("accept", "cats", "annotations.result.value.choices")  # by Prodigy, spaCy and Label Studio
@@ -27,9 +27,9 @@ def labels_in(cell: Any) -> list[str]:
     if isinstance(cell, list):
         return list(dict.fromkeys(label for item in cell for label in labels_in(item)))
     if isinstance(cell, dict):
-        marks = {name: cell_text(value).removesuffix(".0") or "0" for name, value in cell.items()}
-        chosen = [cell_text(name) for name, mark in marks.items() if mark in ("1", "true")]
-        if (chosen or not cell) and set(marks.values()) <= {"0", "false", "1", "true"}:
+        marks = [value.value if isinstance(value, Number) else value for value in cell.values()]
+        chosen = [cell_text(name) for name, mark in zip(cell, marks, strict=True) if mark]
+        if (chosen or not cell) and all(mark in (0, 1, None) for mark in marks):
             return chosen
     return [text] if (text := cell_text(cell)) else []
 

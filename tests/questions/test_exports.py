@@ -33,6 +33,7 @@ SHAPES = {
     "a list": lambda team: {"label": [team]},
     "a list as text": lambda team: {"label": str([team])},
     "a map": lambda team: {"cats": {name: float(name == team) for name in TEAMS}},
+    "a map with exponents": lambda team: {"label": f'{{"{team}": 1e0, "neither": 0E+00}}'},
     "a map as text": lambda team: {"label": str({name: name == team for name in TEAMS})},
     "two annotations that agree": lambda team: studio(team, team),
     "an accepted choice": lambda team: {"accept": [team], "answer": "accept"},

@@ -127,6 +127,12 @@ def test_a_filled_sheet_is_read_as_it_was_written(tmp_path, suffix):
     assert not task.columns.context_flag
 
 
+def test_a_sheet_whose_labels_hardly_repeat_is_not_taken_for_open_questions(tmp_path):
+    rows = [[n, f"message {n}", label, "random"] for n, label in enumerate(["up", "down", "left"])]
+    with pytest.raises(LlmcalError, match=r"--option-columns\. .*--labels.*--style open"):
+        load(write_csv(tmp_path / "s.csv", [["id", "question", "label", "drawn"], *rows]))
+
+
 def test_a_sheet_of_chosen_rows_is_no_labelled_task(tmp_path):
     path, _ = sheet(tmp_path / "s.csv", "Surest 25% of 900")
     for flags in ({}, PARTLY):
