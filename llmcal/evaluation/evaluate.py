@@ -74,7 +74,7 @@ def _runs(given: Any, settings: SourceSettings) -> tuple[Mapping[str, Scores], d
         return {name: labelled_scores(source, settings) for name, source in given.items()}, {}
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
         raise LlmcalError(
-            "evaluate takes Scores, a dictionary of them by the name of each run, tables or paths"
+            "evaluate takes Scores, tables or paths, or a dictionary of them by each run's name"
         )
     flags = []
     for name, value in changed(settings, SourceSettings).items():

@@ -124,9 +124,7 @@ def read_source(
     if isinstance(table := wrapped(source), InMemory):
         return _from_table(table, settings, keys, remembered)
     if not isinstance(source, str | os.PathLike):
-        raise LlmcalError(
-            "give Scores, a table, or the path of a file: see load_scores and Scores.from_logits"
-        )
+        raise LlmcalError("give Scores, a table or a path: see load_scores and Scores.from_logits")
     path = Path(source).expanduser()
     if not path.exists():
         raise LlmcalError(f"{source}: no such file or folder")
@@ -228,10 +226,8 @@ def _one_model(loaded: list[Scores]) -> bool:
 
 
 def _as_stored(scores: Scores, settings: SourceSettings) -> Scores:
-    idle = [
-        *changed(settings, TableColumns),
-        *(["id_column"] if settings["id_column"] and not settings["answer_key"] else []),
-    ]
+    idle = list(changed(settings, TableColumns))
+    idle += ["id_column"] if settings["id_column"] and not settings["answer_key"] else []
     without_effect(idle, "on stored scores or logs, which are no table of predictions")
     return scores
 

@@ -40,7 +40,9 @@ class Marker:
             )
         rows = [row for row, text in enumerate(labels.texts) if text]
         numbers = labels.numbers
-        written = [Label(numbers[row], labels.texts[row], options[row]) for row in rows]
+        classes = {} if self.settings["answer_format"] else labels.table.classes(labels.column, options[0])
+        texts = [classes.get(text, text) for text in labels.texts]
+        written = [Label(numbers[row], texts[row], options[row]) for row in rows]
         shared = options[0] if all(listed is options[0] or listed == options[0] for listed in options) else ()
         preferred = [self.remembered.get("answer_format", "")]
         other_label = self.settings["other_label"] or self.remembered.get("other_label")

@@ -104,7 +104,7 @@ def graded(scores: Scores, questions: Sequence[Question], prompt: PromptFormat) 
     correct = []
     for question, answer in zip(questions, scores.features["answer"], strict=True):
         if question.label is not None:
-            correct.append(int(answer == question.right_option))
+            correct.append(int(bool(answer) and answer == question.right_option))
         elif question.accepted:
             correct.append(int(bool(answer) and is_accepted(answer, question.accepted, prompt.grading)))
         else:

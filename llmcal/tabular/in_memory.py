@@ -24,9 +24,8 @@ class InMemory:
             return [(name, [_plain(row.get(name)) for row in content]) for name in names], pa.schema([])
         if hasattr(content, "iloc"):  # pandas, whose index counts only if it has a name of its own
             levels = [name for name in content.index.names if name is not None and name not in content]
-            return [
-                (name, _cells(column)) for name, column in content.reset_index(levels).items()
-            ], pa.schema([])
+            frame = content.reset_index(levels)
+            return [(name, _cells(column)) for name, column in frame.items()], pa.schema([])
         table = content.with_format("arrow")[:] if hasattr(content, "features") else pa.table(content)
         return list(zip(table.column_names, table.columns, strict=True)), table.schema
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from llmcal.errors import LlmcalError, first_few, refuse_rows
 from llmcal.record.files import PathLike
-from llmcal.tabular.cells import Number, cell_text, is_plain_number
+from llmcal.tabular.cells import Number, caseless, cell_text, is_plain_number
 
 MAX_MEGABYTES = 500  # also once unpacked
 MAX_ROWS = 5_000_000
@@ -95,6 +95,12 @@ class Table:
 
     def texts(self, key: str) -> list[str]:
         return [cell_text(cell) for cell in self.cells(key)]
+
+    def classes(self, key: str, known: Sequence[str]) -> dict[str, str]:
+        """The names of a column's numbers, if the table has them and they are among the known ones."""
+        names = self.class_names.get(key, [])
+        are_known = not set(map(caseless, names)).isdisjoint(map(caseless, known))
+        return {str(number): name for number, name in enumerate(names) if are_known}
 
     def rows(self) -> Iterator[tuple[int, dict[str, Any]]]:
         columns = {key: self.cells(key) for key in self.columns}

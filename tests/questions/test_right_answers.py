@@ -154,5 +154,5 @@ def test_other_and_missing_labels_are_stored_and_can_be_filled_in_later(tiny_fol
 
 def test_a_written_answer_to_an_other_row_is_wrong(tmp_path):
     task = load(messages(tmp_path, ["up", "down", "x", "x"]), other_label="x")
-    scores = llmcal.Scores.from_confidence([0.5] * 4, [1] * 4).with_features(answer=["up", "up", "down", ""])
+    scores = llmcal.Scores.from_confidence([0.5] * 4, [1] * 4).with_features(answer=["up", "up", "x", None])
     assert graded(scores, task.questions, task.prompt).features["correct"].tolist() == [1, 0, 0, 0]

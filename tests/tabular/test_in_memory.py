@@ -99,6 +99,14 @@ def test_a_class_label_keeps_its_names_in_a_part_of_a_data_set():
     ]
 
 
+def test_a_class_label_in_a_key_is_matched_by_its_name():
+    key = datasets.Dataset.from_dict({"id": ["a", "b"], "label": [0, 1]})
+    key = key.cast_column("label", datasets.ClassLabel(names=["up", "down"]))
+    for first, second, expected in (("down", "up", [1, 0]), ("0", "1", [0, 1])):
+        table = [{"id": name, f"prob_{first}": 0.4, f"prob_{second}": 0.6} for name in "ab"]
+        assert llmcal.load_scores(table, answer_key=key).labels.tolist() == expected
+
+
 def test_an_index_counts_only_if_it_has_a_name():
     frame = pd.DataFrame({"text": ["a", "b"], "label": pd.Categorical(["up", "down"])}, index=[9, 4])
     assert [row["id"] for row in llmcal.preview(frame)] == ["0", "1"]
