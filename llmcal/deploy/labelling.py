@@ -23,6 +23,7 @@ from llmcal.settings.flag import changed
 from llmcal.settings.for_results import LabelSettings, SourceSettings, TableColumns
 from llmcal.settings.for_scoring import LabelFlags, QuestionColumns, TaskSettings
 from llmcal.settings.validation import settled
+from llmcal.tabular.in_memory import as_sources
 from llmcal.tabular.reading import NoHeaderError
 from llmcal.tabular.table import Table
 from llmcal.tabular.writing import table_suffix, write_table, written_texts
@@ -58,9 +59,7 @@ def label(
     `source` is a file of questions, scores, a table of predictions, or the service's logs.
     """
     settings = settled(LabelSettings, settings)
-    sources: list[Any] = (
-        list(source) if isinstance(source, list | tuple) and paths_among(source) else [source]
-    )
+    sources = as_sources(source)
     if not isinstance(n, int | np.integer) or n < 0:
         raise LlmcalError(f"n must be a number of rows, or 0 to see where things stand, not {n!r}")
     table_suffix(out)

@@ -10,7 +10,7 @@ from llmcal.calibration.steps import LessPrior
 from llmcal.errors import LlmcalError, first_few, first_line, warn
 from llmcal.questions.defined_rows import field_of, named_rows
 from llmcal.questions.layout import CONTEXT, open_table
-from llmcal.questions.own_file import QuestionFile, read_questions
+from llmcal.questions.own_file import QuestionFile, to_questions
 from llmcal.questions.task import Question, Task, option_problem
 from llmcal.record.prompts import PromptFormat
 from llmcal.record.templates import variables
@@ -112,7 +112,7 @@ def read_new_questions(
     context_columns = _context_columns(table, prompt, options)
     options = settled(TaskSettings, {**flags, **found, **fixed})
     options["context_columns"] = context_columns
-    file = read_questions(table, options, merges=False)  # each row gets an answer
+    file = to_questions(table, options, merges=False)  # each row gets an answer
     asked = []
     for question, (_, row) in zip(file.questions, named_rows(table), strict=True):
         task = question.group or default

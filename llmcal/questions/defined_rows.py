@@ -60,7 +60,7 @@ def _read_file(path: str, question: str) -> Table:
     return read_table(path, lambda keys: not named.isdisjoint(keys), f"the columns that {question!r} names")
 
 
-def to_questions(
+def mapped_questions(
     table: Table, definition: TaskDefinition, context: Sequence[str], options: TaskSettings, *, verbatim: bool
 ) -> list[Question]:
     """`verbatim` keeps the whitespace around text, as lm-evaluation-harness does."""

@@ -10,10 +10,10 @@ from typing import Any
 from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.questions import shots
 from llmcal.questions.choices import shuffled
-from llmcal.questions.defined_rows import fetch_splits, keys_named, to_questions
+from llmcal.questions.defined_rows import fetch_splits, keys_named, mapped_questions
 from llmcal.questions.definition import TaskDefinition, expand, find_built_in, read_definition
 from llmcal.questions.layout import CONTEXT, open_table
-from llmcal.questions.own_file import ModelLabels, read_questions
+from llmcal.questions.own_file import ModelLabels, to_questions
 from llmcal.questions.task import CLOZE_PROMPT, LETTER_PROMPT, ColumnUse, Question, Task
 from llmcal.record.files import file_stem
 from llmcal.record.prompts import ALL_ORDERS, OWN_VARIABLES, Asking, PromptFormat
@@ -87,7 +87,7 @@ def _resolve(name: Any) -> list[_Source]:
 def _from_file(
     name: str, path: str | InMemory, options: TaskSettings, by_letter: bool, model_labels: ModelLabels | None
 ) -> Task:
-    file = read_questions(open_table(path, options), options, model_labels)
+    file = to_questions(open_table(path, options), options, model_labels)
     stemless = not any(question.text for question in file.questions)
     instruction = options["instruction"] or cell_text(file.table.beside.get("task_prefix"))  # BIG-bench's
     if not file.labels and not file.layout.options:
@@ -131,7 +131,7 @@ def _from_definition(
     context = prompt.context_columns
 
     def read(table: Table, settings: TaskSettings) -> list[Question]:
-        questions = to_questions(table, definition, context, settings, verbatim=source.is_built_in)
+        questions = mapped_questions(table, definition, context, settings, verbatim=source.is_built_in)
         return [shuffled(question) for question in questions] if shuffles else questions
 
     pool = None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmcal.errors import LlmcalError, first_few, warn
+from llmcal.labels.sheets import DRAWN
 from llmcal.questions import choices
 from llmcal.questions.choices import Choices, text_of
 from llmcal.questions.layout import Layout, find_layout
@@ -34,7 +35,7 @@ class QuestionFile:
     @property
     def possible_context(self) -> list[str]:
         """The unused columns, less those that may give the answer away or say how a row was drawn."""
-        unused = self.table.unused([*self.layout.used, "drawn"])
+        unused = self.table.unused([*self.layout.used, DRAWN])
         return [key for key in unused if not re.search("answer|annotat|explanation|rationale|solution", key)]
 
     @property
@@ -54,10 +55,10 @@ class QuestionFile:
         return ColumnUse(used, self.table.headers(self.table.unused(layout.used)), flags)
 
 
-def read_questions(
+def to_questions(
     table: Table, options: TaskSettings, model_labels: ModelLabels | None = None, *, merges: bool = True
 ) -> QuestionFile:
-    if {"id", "drawn"} <= table.names.keys() and not table.typed:  # a sheet that `llmcal label` wrote
+    if {"id", DRAWN} <= table.names.keys() and not table.typed:  # a sheet that `llmcal label` wrote
         table.columns = {key: written_texts(table, key) for key in table.columns}
     layout, labels = find_layout(table, options), options["labels"]
     if not layout.options and layout.answer:
@@ -203,7 +204,7 @@ def _find_labels(
     if layout.question == "question" and not (unused or repeat or letters or options["style"]):
         warn(f"{table.path} has no options, so the model writes its own answers (--style open)")
         return None
-    raise LlmcalError(_no_options(table, labels, [key for key in unused if key != "drawn"]))
+    raise LlmcalError(_no_options(table, labels, [key for key in unused if key != DRAWN]))
 
 
 def _no_options(table: Table, labels: list[str], unused: list[str]) -> str:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from llmcal.errors import LlmcalError, warn
 from llmcal.labels.readings import READINGS, Label, answer_indexes, by_text
+from llmcal.labels.sheets import DRAWN
 from llmcal.questions.choices import Choices
 from llmcal.questions.task import Question
 from llmcal.record.features import OTHER
@@ -43,7 +44,7 @@ def with_answers(
     """`labels` are those of a classification task, and `column` is the header of the answers."""
     if not rows or not reads_answers(options):
         return [row.question for row in rows]
-    if "drawn" in table.names and any(re.match(r"(?i)surest\b", text) for text in table.texts("drawn")):
+    if DRAWN in table.names and any(re.match(r"(?i)surest\b", text) for text in table.texts(DRAWN)):
         raise LlmcalError(
             f"{table.path} holds rows that were chosen as the surest, which are no random sample. Give it to "
             "`llmcal fit` as the --answer-key of the scores that it was drawn from"

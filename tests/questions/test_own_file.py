@@ -8,7 +8,7 @@ import pytest
 import llmcal
 from llmcal import LlmcalError, LlmcalWarning
 from llmcal.questions.layout import open_table
-from llmcal.questions.own_file import read_questions
+from llmcal.questions.own_file import to_questions
 from llmcal.scoring.config import run_config
 from llmcal.tabular import reading as tables
 from tests.helpers import RANDOM_MODEL, write_csv
@@ -27,7 +27,7 @@ RECORDS = [{"question": q, "choices": options, "answer": label} for q, options, 
 
 def read(path, **options):
     run = run_config(None, options)
-    return [(q.text, q.options, q.label) for q in read_questions(open_table(str(path), run), run).questions]
+    return [(q.text, q.options, q.label) for q in to_questions(open_table(str(path), run), run).questions]
 
 
 def joined(separator, end="\n", grid=GRID):

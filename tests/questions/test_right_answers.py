@@ -10,7 +10,7 @@ from llmcal.record.features import OTHER, UNLABELLED
 from llmcal.scoring.config import run_config
 from llmcal.scoring.scorer import graded
 from llmcal.tabular.writing import write_table
-from tests.helpers import RANDOM_MODEL, allowing, write_csv, write_lines
+from tests.helpers import RANDOM_MODEL, allowing, read_csv, write_csv, write_lines
 
 pytestmark = [*RANDOM_MODEL, allowing("the labels come from")]
 
@@ -125,6 +125,15 @@ def test_a_filled_sheet_is_read_as_it_was_written(tmp_path, suffix):
     task = load(path, labels="+,-")
     assert [{"id": q.id, "question": q.text, "label": q.right_option} for q in task.questions] == rows
     assert not task.columns.context_flag
+
+
+def test_a_sheet_that_label_wrote_is_a_task_once_it_is_filled(tmp_path):
+    pool = [{"text": f"@shop message {number}"} for number in range(9)]
+    drawn = llmcal.label(pool, n=4, out=(path := tmp_path / "s.csv"))
+    rows = [row | {"label": label} for row, label in zip(read_csv(path), ["up", "down"] * 2, strict=True)]
+    task = load(write_csv(path, [list(rows[0]), *(row.values() for row in rows)]))
+    assert [(q.id, q.text) for q in task.questions] == [(row["id"], row["question"]) for row in drawn]
+    assert [q.label for q in task.questions] == [1, 0, 1, 0] and not task.columns.context_flag
 
 
 def test_a_sheet_whose_labels_hardly_repeat_is_not_taken_for_open_questions(tmp_path):
