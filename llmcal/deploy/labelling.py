@@ -1,5 +1,6 @@
 """Draw the rows to label, onto a sheet that can be handed to a colleague."""
 
+import json
 import os
 import shlex
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ from llmcal.settings.flag import changed
 from llmcal.settings.for_results import LabelSettings, SourceSettings, TableColumns
 from llmcal.settings.for_scoring import LabelFlags, QuestionColumns, TaskSettings
 from llmcal.settings.validation import settled
+from llmcal.tabular.in_memory import as_sources
 from llmcal.tabular.reading import NoHeaderError
 from llmcal.tabular.table import Table
 from llmcal.tabular.writing import RowList, table_suffix, write_table, written_texts
@@ -58,9 +60,7 @@ def label(
     `source` is a file of questions, scores, a table of predictions, or the service's logs.
     """
     settings = settled(LabelSettings, settings)
-    sources: list[Any] = (
-        list(source) if isinstance(source, list | tuple) and paths_among(source) else [source]
-    )
+    sources = as_sources(source)
     if not isinstance(n, int | np.integer) or n < 0:
         raise LlmcalError(f"n must be a number of rows, or 0 to see where things stand, not {n!r}")
     table_suffix(out)
@@ -208,7 +208,12 @@ def _rows(sources: list[Any], settings: LabelSettings) -> _Rows:
     except NoHeaderError:
         return _of_questions(sources[0], settings)
     scores = found if isinstance(found, Scores) else found.finished(found.scores)
-    shown = {"question": found.questions, "context": scores.features.get("context")}
+    shown = {"question": found.questions}
+    contexts = [json.loads(text or "{}") for text in scores.features.get("context", ())]
+    shown |= {
+        name: [one.get(name) for one in contexts]
+        for name in dict.fromkeys(n for one in contexts for n in one)
+    }
     shown["options"] = None if scores.option_names else scores.options
     return _Rows(
         list(scores.tasks),

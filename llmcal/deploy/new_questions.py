@@ -17,6 +17,7 @@ from llmcal.record.templates import variables
 from llmcal.settings.for_scoring import TaskSettings
 from llmcal.settings.validation import settled
 from llmcal.tabular.cells import cell_text
+from llmcal.tabular.in_memory import InMemory
 from llmcal.tabular.table import Table, column_key
 
 AS_FITTED = "this calibrator was fitted without context, and goes on asking in that way"
@@ -95,7 +96,7 @@ def new_question(
 
 
 def read_new_questions(
-    calibrator: Calibrator, path: str, flags: Mapping[str, Any]
+    calibrator: Calibrator, path: str | InMemory, flags: Mapping[str, Any]
 ) -> tuple[list[Asked], QuestionFile]:
     """It is checked before the model loads."""
     default = list(calibrator.prompts)[0]
@@ -105,13 +106,13 @@ def read_new_questions(
     table = open_table(path, options, also=remembered.get("question_column"))
     found = {
         flag: remembered[flag]
-        for flag in ("question_column", "option_columns")
-        if _is_there(table, remembered.get(flag))
+        for flag in ("question_column", "option_columns", "id_column")
+        if not flags.get(flag) and _is_there(table, remembered.get(flag))
     }
     context_columns = _context_columns(table, prompt, options)
-    options = settled(TaskSettings, {**found, **flags, **fixed})
+    options = settled(TaskSettings, {**flags, **found, **fixed})
     options["context_columns"] = context_columns
-    file = to_questions(table, options)
+    file = to_questions(table, options, merges=False)  # each row gets an answer
     asked = []
     for question, (_, row) in zip(file.questions, named_rows(table), strict=True):
         task = question.group or default
@@ -128,9 +129,7 @@ def read_new_questions(
 
 
 def _is_there(table: Table, names: str | list[str] | None) -> bool:
-    return bool(names) and all(
-        table.column([name]) for name in ([names] if isinstance(names, str) else names or ())
-    )
+    return all(map(table.holds, names if isinstance(names, list) else [names]))
 
 
 def _context_columns(table: Table, prompt: PromptFormat, options: TaskSettings) -> list[str]:

@@ -16,7 +16,9 @@ from llmcal.record.features import OTHER, UNLABELLED
 from llmcal.record.prompts import PromptFormat, are_positions, option_name
 from llmcal.record.scores import Kind, Scores, warn_of_zeros
 from llmcal.settings.for_scoring import LabelFlags
-from llmcal.tabular.cells import caseless, cell_text, structured, truth, whole
+from llmcal.tabular.cells import caseless, structured, truth, whole
+from llmcal.tabular.exports import labels_in
+from llmcal.tabular.writing import written_texts
 
 Options = tuple[str, ...]
 
@@ -38,7 +40,9 @@ class Marker:
             )
         rows = [row for row, text in enumerate(labels.texts) if text]
         numbers = labels.numbers
-        written = [Label(numbers[row], labels.texts[row], options[row]) for row in rows]
+        classes = {} if self.settings["answer_format"] else labels.table.classes(labels.column, options[0])
+        texts = [classes.get(text, text) for text in labels.texts]
+        written = [Label(numbers[row], texts[row], options[row]) for row in rows]
         shared = options[0] if all(listed is options[0] or listed == options[0] for listed in options) else ()
         preferred = [self.remembered.get("answer_format", "")]
         other_label = self.settings["other_label"] or self.remembered.get("other_label")
@@ -83,8 +87,10 @@ class Marker:
             ]
             right = [answer in texts for answer, texts in zip(answers, accepted, strict=True)]
         else:
-            accepted = [_accepted(text) for text in labels.texts]
-            right = self._graded([answer or "" for answer in answers], accepted, labels)
+            written = labels.lined_up(written_texts(labels.table, labels.column), "")
+            accepted = [_accepted(text) for text in written]
+            is_open = any(isinstance(structured(text), list) for text in set(written))
+            right = self._graded([answer or "" for answer in answers], accepted, labels, is_open)
         is_labelled = np.array(labels.texts, object) != ""
         return np.where(is_labelled, right, UNLABELLED), [texts or None for texts in accepted]
 
@@ -99,9 +105,10 @@ class Marker:
         )
         return np.where(correct == UNLABELLED, UNLABELLED, answers.answers.clip(0) + 1 - correct)
 
-    def _graded(self, answers: list[str], accepted: list[list[str]], labels: Labels) -> list[bool]:
+    def _graded(
+        self, answers: list[str], accepted: list[list[str]], labels: Labels, is_open: bool
+    ) -> list[bool]:
         pairs = list(zip(answers, accepted, strict=True))
-        is_open = any(texts and texts != [text] for texts, text in zip(accepted, labels.texts, strict=True))
         if self.prompt or is_open:
             grading = self.prompt.grading if self.prompt else "match"
             return [bool(answer) and is_accepted(answer, texts, grading) for answer, texts in pairs]
@@ -185,7 +192,7 @@ def comparable(answer: str) -> str:
 
 def _accepted(label: str) -> list[str]:
     listed = structured(label)
-    return [text for text in map(cell_text, listed if isinstance(listed, list) else [label]) if text]
+    return labels_in(listed if isinstance(listed, list | dict) else label)
 
 
 def _marks(labels: Labels) -> np.ndarray:

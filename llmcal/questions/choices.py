@@ -9,7 +9,7 @@ from llmcal.errors import LlmcalError
 from llmcal.questions.task import Question, option_problem
 from llmcal.record.prompts import MAX_OPTIONS, option_name
 from llmcal.tabular.cells import cell_text, structured
-from llmcal.tabular.table import Table, column_key
+from llmcal.tabular.table import column_key
 
 _OWN_LETTER = re.compile(r"(?:\(([A-Za-z])\)|([A-Z])[.):]\s|([A-Za-z])\))\s*(.+)", re.DOTALL)
 
@@ -30,7 +30,9 @@ class Choices:
 
 def text_of(cell: Any, what: str, may_be_empty: bool = False) -> str:
     if isinstance(cell, list | dict):
-        raise LlmcalError(f"{what} is not text: name a field within it, as in question.stem")
+        raise LlmcalError(
+            f"{what} is not text: name a field within it, as in question.stem or input.0.content"
+        )
     if not (text := cell_text(cell)) and not may_be_empty:
         raise LlmcalError(f"{what} is empty")
     return text
@@ -55,29 +57,18 @@ def from_right_and_wrong(right: Any, wrong: list[Any]) -> Choices:
     return Choices(_texts([right, *(cell for cell in wrong if cell_text(cell))]), right=0)
 
 
-def accepted_answers(table: Table, number: int, cell: Any) -> list[str]:
-    """Of an open question: one text, or a list of them."""
-    listed = structured(cell)
-    if isinstance(listed, dict):  # as SQuAD and TriviaQA keep them
-        listed = listed.get("aliases") or listed.get("text")
-    texts = map(cell_text, listed if isinstance(listed, list) else [listed])
-    if not (accepted := [text for text in texts if text]):
-        table.problems.append((number, "it has no answer"))
-    return accepted
-
-
 def shuffled(question: Question) -> Question:
     """Reorder the options, seeded by the question alone."""
     order = list(range(len(question.options)))
     random.Random(question.key).shuffle(order)
-    label = None if question.label is None else order.index(question.label)
-    return replace(question, options=[question.options[i] for i in order], label=label)
+    return replace(question, options=[question.options[i] for i in order], label=question.label_in(order))
 
 
 def _from_list(cell: Any) -> Choices:
     cell = structured(cell)
     if isinstance(cell, list) and cell and all(isinstance(item, dict) and "text" in item for item in cell):
-        cell = {name: [item.get(name) for item in cell] for name in ("text", "label")}
+        own_keys = [item.get("label", item.get("id")) for item in cell]
+        cell = {"text": [item["text"] for item in cell], "label": own_keys}
     if isinstance(cell, dict) and isinstance(cell.get("text"), list):
         keys = list(map(cell_text, cell["label"])) if isinstance(cell.get("label"), list) else None
         return Choices(_texts(cell["text"]), keys)

@@ -5,19 +5,22 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.questions import shots
 from llmcal.questions.choices import shuffled
-from llmcal.questions.defined_rows import fetch_splits, keys_named, to_questions
+from llmcal.questions.defined_rows import fetch_splits, keys_named, mapped_questions
 from llmcal.questions.definition import TaskDefinition, expand, find_built_in, read_definition
-from llmcal.questions.layout import CONTEXT
-from llmcal.questions.own_file import ModelLabels, read_questions
+from llmcal.questions.layout import CONTEXT, open_table
+from llmcal.questions.own_file import ModelLabels, to_questions
 from llmcal.questions.task import CLOZE_PROMPT, LETTER_PROMPT, ColumnUse, Question, Task
 from llmcal.record.files import file_stem
 from llmcal.record.prompts import ALL_ORDERS, OWN_VARIABLES, Asking, PromptFormat
 from llmcal.record.templates import variables
 from llmcal.settings.for_scoring import TaskSettings
+from llmcal.tabular.cells import cell_text
+from llmcal.tabular.in_memory import InMemory, as_sources
 from llmcal.tabular.table import Table, column_key
 
 INSTRUCTION = "{% if instruction %}{{ instruction }}\n\n{% endif %}"
@@ -34,12 +37,12 @@ OPEN_STOPS = ["\n", ". "]  # not a bare full stop or comma, which stand in 3.5 a
 @dataclass(frozen=True)
 class _Source:
     name: str
-    content: TaskDefinition | str  # or the path of a file of questions
+    content: TaskDefinition | str | InMemory  # or a table of questions, or its path
     is_built_in: bool = False
 
 
 def load_tasks(
-    names: Sequence[str],
+    names: Sequence[Any],
     options: TaskSettings,
     *,
     letters_only: bool = False,
@@ -48,7 +51,7 @@ def load_tasks(
 ) -> list[Task]:
     """With `letters_only`, letter style is the default. `recorded_shots` are a stored run's, by file stem."""
     # Resolve every name first, so that a typo in the last one is not found after a long download.
-    sources = [source for name in names for source in _resolve(name)]
+    sources = [source for name in as_sources(names) for source in _resolve(name)]
     sources = [source for i, source in enumerate(sources) if source not in sources[:i]]
     if not sources:
         raise LlmcalError("give at least one task with --task; `llmcal tasks` lists them")
@@ -57,7 +60,7 @@ def load_tasks(
     by_letter = letters_only or options["orders"] != 1 or is_written
     tasks = []
     for source in sources:
-        if isinstance(source.content, str):
+        if isinstance(source.content, str | InMemory):
             task, pool = _from_file(source.name, source.content, options, by_letter, model_labels), None
         else:
             task, pool = _from_definition(source, source.content, options, by_letter)
@@ -68,7 +71,11 @@ def load_tasks(
     return tasks
 
 
-def _resolve(name: str) -> list[_Source]:
+def _resolve(name: Any) -> list[_Source]:
+    if isinstance(name, InMemory):
+        return [_Source(name.name, name)]
+    if not isinstance(name, str):
+        raise LlmcalError(f"a task is a name, a path or a table, not {name!r:.42}")
     path = Path(name).expanduser()
     if path.suffix.lower() in (".yaml", ".yml"):
         return [_Source(task, content) for task, content in expand(path.stem, read_definition(path)).items()]
@@ -78,11 +85,11 @@ def _resolve(name: str) -> list[_Source]:
 
 
 def _from_file(
-    name: str, path: str, options: TaskSettings, by_letter: bool, model_labels: ModelLabels | None
+    name: str, path: str | InMemory, options: TaskSettings, by_letter: bool, model_labels: ModelLabels | None
 ) -> Task:
-    file = read_questions(path, options, model_labels)
+    file = to_questions(open_table(path, options), options, model_labels)
     stemless = not any(question.text for question in file.questions)
-    instruction = options["instruction"] or file.instruction
+    instruction = options["instruction"] or cell_text(file.table.beside.get("task_prefix"))  # BIG-bench's
     if not file.labels and not file.layout.options:
         style, instruction = "open", instruction or OPEN_INSTRUCTION
     else:
@@ -115,21 +122,25 @@ def _from_definition(
     prompt = _defined_prompt(definition, style, options, source.is_built_in)
     is_folder = not source.is_built_in and Path(str(definition.dataset)).is_dir()
     splits = fetch_splits(source.name, definition, None if is_folder else options["data_dir"])
-    answer_format = definition.answer_format or options["answer_format"]
-    definition = definition.model_copy(update={"answer_format": answer_format})
+    options = options | {"answer_format": definition.answer_format or options["answer_format"]}
+    if source.is_built_in:
+        options["answer_column"] = None
+    elif given := options["id_column"]:
+        definition = definition.model_copy(update={"id": None if column_key(given) == "none" else given})
     shuffles = definition.shuffle and style == "letter" and not definition.labels
     context = prompt.context_columns
 
-    def read(table: Table, labelled: bool) -> list[Question]:
-        questions = to_questions(table, definition, context, verbatim=source.is_built_in, labelled=labelled)
+    def read(table: Table, settings: TaskSettings) -> list[Question]:
+        questions = mapped_questions(table, definition, context, settings, verbatim=source.is_built_in)
         return [shuffled(question) for question in questions] if shuffles else questions
 
     pool = None
     if options["shots"] and definition.shots_split in splits.keys() - {definition.split}:
-        pool = read(splits[definition.shots_split](), labelled=True)
+        examples = read(splits[definition.shots_split](), options | {"unlabelled": False})
+        pool = list(filter(shots.can_be_shot, examples))
     table = splits[definition.split]()
     columns = None if source.is_built_in else _column_use(table, definition, context)
-    return Task(source.name, prompt, read(table, labelled=not options["unlabelled"]), columns), pool
+    return Task(source.name, prompt, read(table, options), columns), pool
 
 
 def _defined_style(name: str, definition: TaskDefinition, given: str | None, by_letter: bool) -> str:
@@ -248,10 +259,6 @@ def _check_names(tasks: list[Task]) -> None:
             raise LlmcalError(
                 f"two tasks are named {first_few(twice)}: rename one, or score them into two folders"
             )
-    for task in tasks:
-        ids = Counter((question.group, question.id) for question in task.questions)
-        if twice := [name for (_, name), count in ids.items() if count > 1]:
-            raise LlmcalError(f"{task.name} uses the ids {first_few(twice)} more than once")
     if len({task.prompt.style == "open" for task in tasks}) > 1:
         raise LlmcalError(
             "open questions and questions with options cannot be pooled: score them into two folders"

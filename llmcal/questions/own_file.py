@@ -4,19 +4,22 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from llmcal.errors import LlmcalError, first_few, warn
-from llmcal.labels.readings import READINGS, Label, answer_indexes, by_text
+from llmcal.labels.sheets import DRAWN
 from llmcal.questions import choices
 from llmcal.questions.choices import Choices, text_of
-from llmcal.questions.layout import Layout, find_layout, open_table
+from llmcal.questions.layout import Layout, find_layout
+from llmcal.questions.right_answers import Row, is_other, merged, with_answers
 from llmcal.questions.task import ColumnUse, Question
 from llmcal.record.prompts import MAX_OPTIONS, option_name
-from llmcal.settings.for_scoring import AnswerFormat, TaskSettings
+from llmcal.settings.for_scoring import TaskSettings
 from llmcal.tabular.cells import caseless, cell_text
+from llmcal.tabular.exports import SPELLED, flag_rejected, has_verdicts, label_texts
 from llmcal.tabular.table import Table
+from llmcal.tabular.writing import written_texts
 
 # Given the labels written in a file, a classifier's own, if the model is one and they should be used.
 ModelLabels = Callable[[list[str]], list[str] | None]
@@ -30,9 +33,10 @@ class QuestionFile:
     labels: list[str] | None  # of a classification task
 
     @property
-    def instruction(self) -> str:
-        """BIG-bench keeps it beside the questions."""
-        return cell_text(self.table.beside.get("task_prefix"))
+    def possible_context(self) -> list[str]:
+        """The unused columns, less those that may give the answer away or say how a row was drawn."""
+        unused = self.table.unused([*self.layout.used, DRAWN])
+        return [key for key in unused if not re.search("answer|annotat|explanation|rationale|solution", key)]
 
     @property
     def columns(self) -> ColumnUse:
@@ -46,49 +50,34 @@ class QuestionFile:
             "group": [layout.group],
         }
         used = {role: self.table.headers([key for key in keys if key]) for role, keys in roles.items()}
-        unused = self.table.unused(layout.used)
-        prose = [key for key in unused if _holds_sentences(self.table, key)]
+        prose = [key for key in self.possible_context if _holds_sentences(self.table, key)]
         flags = f"--context-columns {self.table.quoted([*layout.context, prose[0]])}" if prose else ""
-        return ColumnUse(used, self.table.headers(unused), flags)
-
-
-class _Row(NamedTuple):
-    number: int
-    question: Question
-    listed: Choices
-    answer: Any
-
-
-def read_questions(path: str, options: TaskSettings, model_labels: ModelLabels | None = None) -> QuestionFile:
-    return to_questions(open_table(path, options), options, model_labels)
+        return ColumnUse(used, self.table.headers(self.table.unused(layout.used)), flags)
 
 
 def to_questions(
-    table: Table, options: TaskSettings, model_labels: ModelLabels | None = None
+    table: Table, options: TaskSettings, model_labels: ModelLabels | None = None, *, merges: bool = True
 ) -> QuestionFile:
+    if {"id", DRAWN} <= table.names.keys() and not table.typed:  # a sheet that `llmcal label` wrote
+        table.columns = {key: written_texts(table, key) for key in table.columns}
     layout, labels = find_layout(table, options), options["labels"]
     if not layout.options and layout.answer:
-        _name_classes(table, layout.answer, labels)
+        _name_classes(table, layout.answer, options)
     if not layout.options and not labels and options["style"] != "open":
         labels = _find_labels(table, layout, options, model_labels)
     # A choice of sentences may have no stem, but then no row has.
     stemless = bool(layout.options) and not any(table.texts(layout.question))
-    rows, seen = [], set()
+    rows = []
     for position, (number, cells) in enumerate(table.rows()):
         try:
             question, listed = _row(table, layout, cells, str(position), labels, stemless)
-            if (question.group, question.id) in seen:
-                raise LlmcalError(f"the id {question.id} is used twice")
+            rows.append(Row(number, question, listed, cells.get(layout.answer or "")))
         except LlmcalError as error:
             table.problems.append((number, str(error)))
-            continue
-        seen.add((question.group, question.id))
-        rows.append(_Row(number, question, listed, cells.get(layout.answer or "")))
-    if options["unlabelled"]:
-        questions = [row.question for row in rows]
-    else:
-        questions = _with_answers(table, rows, labels, options["answer_format"])
-    table.refuse_problems()
+    if layout.answer:
+        flag_rejected(table, layout.answer)
+    column = table.quoted([layout.answer] if layout.answer else [])
+    questions = merged(table, rows, with_answers(table, rows, options, labels, column), merges)
     if layout.right_comes_first:
         questions = [choices.shuffled(question) for question in questions]
     file = QuestionFile(table, layout, questions, labels)
@@ -120,8 +109,8 @@ def _row(
 
 
 def _holds_sentences(table: Table, key: str) -> bool:
-    cells = table.cells(key)
-    return 2 * sum(isinstance(cell, str) and cell.count(" ") >= 2 for cell in cells) > len(cells)
+    texts = [_passage(cell) for cell in table.cells(key) if isinstance(cell, str | list)]
+    return 2 * sum(text.count(" ") >= 2 for text in texts) > len(table)
 
 
 def _passage(cell: Any) -> str:
@@ -131,27 +120,10 @@ def _passage(cell: Any) -> str:
     return cell_text(cell)
 
 
-def _with_answers(
-    table: Table, rows: list[_Row], labels: list[str] | None, answer_format: AnswerFormat | None
-) -> list[Question]:
-    if rows and not rows[0].question.options:
-        accepted = [choices.accepted_answers(table, row.number, row.answer) for row in rows]
-        return [replace(row.question, accepted=texts) for row, texts in zip(rows, accepted, strict=True)]
-    indexes: Sequence[int | None] = [row.listed.index(cell_text(row.answer)) for row in rows]
-    # The options' own keys decide, unless one does not fit or --answer-format says how to read the answers.
-    if None in indexes or (answer_format and any(row.listed.right is None for row in rows)):
-        shared = tuple(labels or ())
-        answers = [Label(r.number, cell_text(r.answer), shared or tuple(r.listed.texts)) for r in rows]
-        # Where the labels' own names fit every row, they are what was meant, even if they are 1 to 5.
-        named = labels and {caseless(answer.text) for answer in answers} <= set(map(caseless, labels))
-        indexes = answer_indexes(table, answers, answer_format, {"text": by_text} if named else READINGS)
-    return [replace(row.question, label=index) for row, index in zip(rows, indexes, strict=True)]
-
-
 def _notices(file: QuestionFile) -> list[str]:
     table, questions, notices = file.table, file.questions, []
     slots = {question.label for question in questions}
-    if len(questions) >= 5 and len(slots) == 1 and (slot := slots.pop()) is not None:
+    if len(questions) >= 5 and len(slots) == 1 and (slot := slots.pop()) is not None and slot >= 0:
         notices.append(
             f"every right answer is option {option_name(slot)}, so a liking for that slot looks like "
             "knowledge: mix the answers"
@@ -166,10 +138,15 @@ def _notices(file: QuestionFile) -> list[str]:
             f"the cells {first_few(lost, 12)} are read as their bare values, without the format that the "
             "sheet shows, such as $5.00 or 1/3. Save the sheet as CSV to keep that"
         )
+    if file.layout.answer == "answer" and has_verdicts(table) and "label" in table.unused(file.layout.used):
+        notices.append(
+            "each row accepts or rejects its label, which is left out of the prompt: pass --context-columns "
+            f"{table.quoted([*file.layout.context, 'label'])}"
+        )
     answers = defaultdict(set)
     for question in questions:
         if question.label is not None:
-            answers[question.group, question.key].add(question.options[question.label])
+            answers[question.group, question.key].add(question.right_option)
     if clashes := sum(len(found) > 1 for found in answers.values()):
         notices.append(
             f"{clashes} prompt(s) stand in several rows with different answers{_missing_context(file)}"
@@ -179,17 +156,17 @@ def _notices(file: QuestionFile) -> list[str]:
 
 def _missing_context(file: QuestionFile) -> str:
     table = file.table
-    wordy = [key for key in table.unused(file.layout.used) if not all(map(str.isdecimal, table.texts(key)))]
+    wordy = [key for key in file.possible_context if not all(map(str.isdecimal, table.texts(key)))]
     if not wordy:
         return ""
     unused, flags = first_few(table.headers(wordy)), table.quoted([*file.layout.context, *wordy])
     return f". If the answer depends on the unused {unused}, pass --context-columns {flags}"
 
 
-def _name_classes(table: Table, key: str, given: list[str] | None) -> None:
+def _name_classes(table: Table, key: str, options: TaskSettings) -> None:
     """Put a file's own names in place of its classes' numbers, unless --labels gives them other names."""
-    names = table.class_names.get(key)
-    if not names or (given and not set(map(caseless, names)) <= set(map(caseless, given))):
+    names, given = table.class_names.get(key, []), set(map(caseless, options["labels"] or ()))
+    if not names or (given and not all(caseless(name) in given or is_other(name, options) for name in names)):
         return
     by_number = dict(enumerate(names))
     table.columns[key] = [by_number.get(cell, cell) for cell in table.cells(key)]
@@ -199,12 +176,12 @@ def _find_labels(
     table: Table, layout: Layout, options: TaskSettings, of_model: ModelLabels | None
 ) -> list[str] | None:
     """What a file without options asks for: one of a few labels, or (None) the model's own words."""
-    written = Counter(table.texts(layout.answer) if layout.answer else [])
+    written = Counter(label_texts(table.cells(layout.answer)) if layout.answer else [])
     spellings: dict[str, str] = {}
     for label, _ in written.most_common():
         spellings.setdefault(caseless(label), label)
-    labels = [spellings[key] for key in sorted(spellings) if key]
-    if layout.answer and not labels:
+    labels = [spellings[key] for key in sorted(spellings) if key and not is_other(key, options)]
+    if layout.answer and not any(written):
         raise LlmcalError(
             f"{table.path}: the column {table.names[layout.answer]} is empty. For questions without answers, "
             "use `llmcal predict --model`"
@@ -212,23 +189,22 @@ def _find_labels(
     if of_model and (known := of_model(labels)):
         return [spellings.get(caseless(label), label) for label in known]
     if names := table.class_names.get(layout.answer or ""):
-        return names
+        return [name for name in names if not is_other(name, options)]
     coded = all(len(label) == 1 or re.fullmatch(r"-?[\d.]+", label) for label in labels)
-    repeat = 2 * len(labels) <= len(table)
+    repeat = 2 * len(labels) <= len(table) - written[""]
     classifying = layout.question == "text" or options["question_column"] or options["instruction"] or repeat
-    if classifying and not coded and 2 <= len(labels) <= MAX_OPTIONS:
-        _refuse_look_alikes(table, labels)
-        warn(
-            f"the labels come from {table.path}: {first_few(labels, 20)}. Give --labels to catch misspelt "
-            "ones"
-        )
-        return labels
-    unused = table.unused(layout.used)
+    single = [label for label in labels if not SPELLED.match(label)]  # a list of several is no label
+    if classifying and not coded and 2 <= len(single) <= MAX_OPTIONS:
+        _refuse_look_alikes(table, single)
+        listed = first_few(single, 20)
+        warn(f"the labels come from {table.path}: {listed}. Give --labels to catch misspelt ones")
+        return single
+    unused = table.unused(layout.used)  # as `drawn` is, so a sheet is never taken for open questions
     letters = all(len(label) == 1 for label in labels)
     if layout.question == "question" and not (unused or repeat or letters or options["style"]):
         warn(f"{table.path} has no options, so the model writes its own answers (--style open)")
         return None
-    raise LlmcalError(_no_options(table, labels, unused))
+    raise LlmcalError(_no_options(table, labels, [key for key in unused if key != DRAWN]))
 
 
 def _no_options(table: Table, labels: list[str], unused: list[str]) -> str:

@@ -66,7 +66,7 @@ class PromptFlags(TypedDict, total=False):
     style: Annotated[Style | None, Flag("score the options' letters or their text, or let the model write")]
     instruction: Annotated[str | None, Flag("put before the questions", "TEXT")]
     labels: Annotated[list[str] | None, Flag("the fixed labels of a classification task", "LABEL")]
-    unlabelled: Annotated[bool, Flag("score questions that have no answers")]
+    unlabelled: Annotated[bool, Flag("ignore the answers; with --answer-column, allow blank ones")]
 
 
 class QuestionColumns(TypedDict, total=False):
@@ -210,7 +210,7 @@ class MainFlags(TypedDict, total=False):
         str | None, Flag("a Hugging Face model, a folder, or a served model's name", "ID_OR_DIR")
     ]
     task: Annotated[
-        list[str], Flag("see `llmcal tasks`; or a file of questions, or a task's YAML", "NAME_OR_FILE", [])
+        list[Any], Flag("see `llmcal tasks`; or a file of questions, or a task's YAML", "NAME_OR_FILE", [])
     ]
     out: Annotated[
         str | None, Flag("the run's folder, in which the same command resumes; for `preview`, a file", "PATH")

@@ -4,7 +4,6 @@ import csv
 import io
 import re
 import zipfile
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import date, datetime, time
@@ -18,12 +17,15 @@ from llmcal.tabular.cells import cell_text
 from llmcal.tabular.table import (
     MAX_COLUMNS,
     MAX_MEGABYTES,
+    MAX_ROWS,
     IsHeader,
     Numbered,
     Table,
+    check_length,
     check_unpacked,
     check_width,
     column_key,
+    column_keys,
     limited,
 )
 
@@ -44,6 +46,10 @@ def from_delimited(path: PathLike, is_header: IsHeader | None) -> Table:
         raise LlmcalError(f"{path} is not UTF-8 text. Save it again as UTF-8")
     with _long_cells():
         separator = _separator(path, text[: 2**20], is_header)
+        if (count := text.count("\n")) > MAX_ROWS and '"' in text:  # a quoted cell may hold line breaks
+            with open(path, encoding="utf-8-sig") as file:
+                count = sum(1 for _ in csv.reader(file, delimiter=separator, skipinitialspace=True))
+        check_length(path, count)  # before any row is kept
         plain = separator == "\t" and '"' in text and _quotes_are_text(path, text, is_header)
         return _from_grid(path, "line", _rows(path, text, separator, quoted=not plain), is_header)
 
@@ -173,10 +179,9 @@ def _from_grid(path: PathLike, unit: str, grid: Numbered, is_header: IsHeader | 
 
 def _under_header(path: PathLike, unit: str, header: list[str], rows: Numbered, written: bool) -> Table:
     check_width(path, len(header))
-    keys, width = _keys(header), _filled_width(header)
+    keys, width = column_keys(header), _filled_width(header)
     names = {key: name.strip() for key, name in zip(keys, header, strict=True) if key}
     table = Table(path, unit, names, typed=False)
-    table.repeated = {key for key, count in Counter(keys).items() if count > 1}
     numbers, kept = [], []
     for number, cells in rows:
         if unit == "line" and any(cell.strip() for cell in cells[width:]):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from llmcal.errors import LlmcalError
 from llmcal.record.files import PathLike, read_text
 from llmcal.tabular.cells import Number
-from llmcal.tabular.table import MAX_MEGABYTES, Numbered, Table, check_width, column_key, limited
+from llmcal.tabular.table import MAX_MEGABYTES, Numbered, Table, check_length, check_width, column_keys
 
 MAX_NESTING = 20
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
@@ -31,6 +31,7 @@ def json_records(path: PathLike, max_megabytes: int = MAX_MEGABYTES) -> Records:
         return Records("record", enumerate(content, 1), beside)
     if Path(path).suffix.lower() == ".json" and getattr(content, "msg", "") != "Extra data" and text.strip():
         raise LlmcalError(f"{path} is not a JSON list of records: {content}")
+    check_length(path, text.count("}\n"))  # before any line is parsed
     lines = enumerate(text.split("\n"), 1)
     return Records("line", ((number, _parsed(line)) for number, line in lines if line.strip()), {})
 
@@ -39,18 +40,16 @@ def from_records(path: PathLike, records: Records) -> Table:
     table = Table(path, records.unit, {}, beside=records.beside)
     keys: dict[str, str] = {}
     numbers, rows = [], []
-    for number, record in limited(path, records.numbered):
-        if problem := _problem(record):
+    for number, record in records.numbered:
+        check_length(path, number)
+        if problem := problem_of(record):
             table.problems.append((number, problem))
             continue
-        for name in record:
-            if name not in keys:
-                keys[name] = column_key(name)
-                table.names.setdefault(keys[name], name.strip())
-        check_width(path, len(keys))
+        if len({keys[name] for name in record if name in keys}) < len(record):  # a new name, or twins
+            check_width(path, len(keys | record))
+            keys |= zip(sorted(record), column_keys(sorted(record)), strict=True)
+            table.names |= {keys[name]: name.strip() for name in record}
         row = {keys[name]: value for name, value in record.items()}
-        if len(row) < len(record):
-            table.repeated |= {key for key, n in Counter(keys[name] for name in record).items() if n > 1}
         if any(value not in (None, "") for value in row.values()):
             numbers.append(number)
             rows.append(row)
@@ -94,7 +93,7 @@ def _records_in(content: dict[str, Any]) -> list[Any]:
     return lists[0] if wraps else [content]
 
 
-def _problem(record: Any) -> str | None:
+def problem_of(record: Any) -> str | None:
     if isinstance(record, ValueError):
         return f"not valid JSON: {getattr(record, 'msg', record)}"
     if not isinstance(record, dict):

@@ -105,3 +105,14 @@ def test_a_ranking_of_confidence_tables_gives_the_ece_after_calibration():
         figures = report["runs"][rank["run"]]["pooled"]
         assert rank["ece"] == pytest.approx(figures["calibrators"]["platt"]["ece"])
         assert rank["ece"] < 0.1 < figures["before"]["ece"]
+
+
+def test_a_key_whose_texts_stand_under_other_ids_is_refused(tmp_path):
+    texts = [f"message number {row}" for row in range(4)]
+    scores = planted_scores(4).with_features(question=texts)
+    rows = [[row, text, "A"] for row, text in enumerate(texts[::-1])]
+    with pytest.raises(LlmcalError, match="line 2: its question is not that of the id 0"):
+        llmcal.load_scores(scores, answer_key=write_csv(tmp_path / "k.csv", [["id", "text", "label"], *rows]))
+    rows = [[row, "in other words", "A"] for row in range(4)]
+    key = write_csv(tmp_path / "k.csv", [["id", "text", "label"], *rows])
+    assert llmcal.load_scores(scores, answer_key=key).labels.tolist() == [0] * 4

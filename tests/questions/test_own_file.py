@@ -7,7 +7,8 @@ import pytest
 
 import llmcal
 from llmcal import LlmcalError, LlmcalWarning
-from llmcal.questions.own_file import read_questions
+from llmcal.questions.layout import open_table
+from llmcal.questions.own_file import to_questions
 from llmcal.scoring.config import run_config
 from llmcal.tabular import reading as tables
 from tests.helpers import RANDOM_MODEL, write_csv
@@ -25,9 +26,8 @@ RECORDS = [{"question": q, "choices": options, "answer": label} for q, options, 
 
 
 def read(path, **options):
-    return [
-        (q.text, q.options, q.label) for q in read_questions(str(path), run_config(None, options)).questions
-    ]
+    run = run_config(None, options)
+    return [(q.text, q.options, q.label) for q in to_questions(open_table(str(path), run), run).questions]
 
 
 def joined(separator, end="\n", grid=GRID):
@@ -140,6 +140,26 @@ def test_a_file_past_the_size_limit_is_refused_unread(tmp_path):
     with (path := tmp_path / "q.csv").open("wb") as file:
         file.truncate(tables.MAX_MEGABYTES * 2**20 + 1)
     with pytest.raises(LlmcalError, match="over the limit"):
+        read(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "row"),
+    [
+        ("q.csv", "question;A;B;answer\n", "Why?;so;no;A\n"),
+        ("q.csv", "A;question;B;answer\n", 'so;"Why,\n\nthen?";no;A\n'),
+        ("q.jsonl", "", json.dumps(RECORDS[1]) + "\n"),
+    ],
+)
+def test_too_many_rows_are_refused_before_any_is_kept(tmp_path, monkeypatch, name, head, row):
+    for module in ("table", "grids"):
+        monkeypatch.setattr(f"llmcal.tabular.{module}.MAX_ROWS", 4)
+    (path := tmp_path / name).write_text(head + row * 3)
+    assert len(read(path)) == 3
+    path.write_text(head + row * 5)
+    monkeypatch.setattr("llmcal.tabular.reading.from_records", None)
+    monkeypatch.setattr("llmcal.tabular.grids._from_grid", None)
+    with pytest.raises(LlmcalError, match="over the limit of 4 rows"):
         read(path)
 
 
