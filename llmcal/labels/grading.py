@@ -8,20 +8,25 @@ from decimal import Decimal
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _NUMBER = re.compile(r"[$€£]?\s*([+-]?(?:\d{1,3}(?:,\d{3})+|\d+)?(?:\.\d+)?)\s*%?\.?")
+# Quotes, emphasis or brackets around a whole answer. Those around a comma make an interval or a tuple.
+_WRAPPED = re.compile(r"""(?:(\*+|_+|`+|"|')(.+)\1|[“‘«](.+)[”’»]|\(([^(),]+)\))[.!]?""")
+# The marks of prose. Beside a digit most have a meaning, as in 1.5, 1:5, 5' and 5!.
+_PROSE = re.compile(r"""(?<!\d)['"!](?!=)|[.,:;?](?![\d=])|(?<=[^\W\d])\.|,(?=\d{3}\b)|[¡¿«»‘’“”„。、،؟।]""")
+_HYPHEN = re.compile(r"(?<=\w)(-| - )(?=\w)|,")
+_ACCENT = re.compile("[\u0300-\u0337\u0339-\u036f]")  # U+0338 is the stroke of ≠
 
 
 def _match(text: str) -> str:
-    """A number by its value. Other text less its case, accents, punctuation, articles and spacing."""
-    number = _NUMBER.fullmatch(text.strip().replace("\u2212", "-"))
+    """A number by its value. Other text by its words and symbols, less case, accents and articles."""
+    text = re.sub("[\u2010-\u2014\u2212]", "-", text.strip())
+    while wrapped := _WRAPPED.fullmatch(text):
+        text = (wrapped[2] or wrapped[3] or wrapped[4]).strip()
+    number = _NUMBER.fullmatch(text)
     if number and any(character.isdigit() for character in number[1]):
         return f"#{(Decimal(number[1].replace(',', '')) + 0).normalize():f}"
-    decomposed = unicodedata.normalize("NFKD", text.casefold())
-    # Within a number, a mark carries meaning: 1.5 kg is not 15 kg.
-    marked = re.sub(r"(?<=\d)[./:](?=\d)", " ", re.sub("[\u0300-\u036f]", "", decomposed))
-    words = "".join(
-        c for c in marked.replace("-", " ") if not unicodedata.category(c).startswith("P")
-    ).split()
-    return " ".join([word for word in words if word not in ("a", "an", "the")] or words) or text.strip()
+    plain = _ACCENT.sub("", unicodedata.normalize("NFKD", text.casefold()))
+    plain = _HYPHEN.sub(" ", _PROSE.sub("", plain))
+    return " ".join(re.findall(r"\w+|\S", re.sub(r"\b(a|an|the) (?=\w)", "", plain))) or text
 
 
 def _exact(text: str) -> str:

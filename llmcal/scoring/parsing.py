@@ -3,33 +3,42 @@
 import re
 from collections.abc import Sequence
 
-from llmcal.tabular.cells import caseless
+from llmcal.labels.grading import is_accepted
 
-_DECORATION = re.compile(r"[*_`#$]|\\boxed|\\text|[{}]")
+_DECORATION = re.compile(r"[*_`$]|(?<!\w)#|\\boxed|\\text|[{}]")
 _OPENING_LETTER = re.compile(r"\(?([A-Z])(?:[.):,\]]|\s*$|\s*\n| - )")
 _NAMED_LETTER = re.compile(
     r"(?i:answer|option|choice)(?i: is| would be)?\s*:?\s*\(?([A-Z])"
-    # Not the first letter of a word, nor the "A" of "A cat".
-    r"(?![\w']| (?!because\b|since\b|is\b)[a-z]{2,})"
+    # Not the first letter of a word or of "C++", nor the "A" of "A cat".
+    r"(?![\w'+#-]| (?!because\b|since\b|is\b)[a-z]{2,})"
 )
-_ALTERNATIVE = re.compile(r"\b[A-Z]\)?(?:,| or| and|/) ?\(?[A-Z]\b(?![\w'])")
+_ANY_LETTER = re.compile(r"(?<![\w°])(?![AI] (?!is\b|or\b|and\b)[a-z]{2})[A-Z](?![\w'’])")
+_DOUBT = re.compile(
+    r"(?i)n['’]t\b|\b(not?|cannot|never|neither|wrong|incorrect|false|invalid|unlikely|mistaken?|wait|but|"
+    r"however|actually|instead|except|sorry|rule[ds]? out|eliminated?|excluded?|rejected?)\b"
+)
 _NUMBER = r"(?<![\w.,-])(\d+(?:[.,]\d+)?|\.\d+)"
 _RANGE = re.compile(r"\d\s*%?\s*(?:-|–|to|or)\s*\d")
 
 
 def option(reply: str, options: Sequence[str]) -> int | None:
-    """By its letter, or by its whole text."""
-    text = _DECORATION.sub("", reply).strip()
-    first_line = text.partition("\n")[0]
-    if _ALTERNATIVE.search(first_line) and not re.match(r"[A-Z][.)] ", text):
+    """By its letter or its whole text, unless the rest of the reply names another option or casts doubt."""
+    reply = re.split(r"\n(?:Question|Text):", reply.strip())[0]  # a plain completion makes up the next one
+    text, (first_line, _, later_lines) = _DECORATION.sub("", reply).strip(), reply.partition("\n")
+    said = re.sub(r"(?i)^(the )?(correct |right )?answer( is|:):? ", "", first_line).strip()
+    spelled = [slot for slot, known in enumerate(options) if is_accepted(said, [known], "match")]
+    letter = _OPENING_LETTER.match(text.upper() if len(text) <= 2 else text) or _NAMED_LETTER.search(text)
+    slot, rest = ord(letter[1]) - ord("A") if letter else len(options), text
+    # "E. coli" and "A*" are texts. A lone letter is a letter, also where it is another option's text.
+    if len(spelled) == 1 and (slot >= len(options) or len(options[spelled[0]].strip("().")) > 1):
+        slot, rest = spelled[0], later_lines
+    if slot >= len(options):
         return None
-    opening = _OPENING_LETTER.match(text.upper() if len(text) <= 2 else text)
-    letters = {opening[1]} if opening else set(_NAMED_LETTER.findall(text))
-    if len(letters) == 1 and (slot := ord(letters.pop()) - ord("A")) < len(options):
-        return slot
-    said = re.sub(r"^(the )?(correct |right )?answer( is|:):? ", "", caseless(first_line)).rstrip(".")
-    matches = [slot for slot, known in enumerate(options) if caseless(known).rstrip(".") == said]
-    return matches[0] if len(matches) == 1 else None
+    mentions = [re.compile(rf"(?i)(?<!\w){re.escape(known)}(?!\w)") for known in options]
+    rest = mentions[slot].sub(" ", rest)
+    named = {ord(found) - ord("A") for found in _ANY_LETTER.findall(rest)} & set(range(len(options)))
+    named |= {other for other, known in enumerate(options) if len(known) > 1 and mentions[other].search(rest)}
+    return None if named - {slot} or _DOUBT.search(rest) else slot
 
 
 def confidence(reply: str) -> float | None:

@@ -16,6 +16,8 @@ OPTIONS = ["a cat", "Paris", "7", "none"]
         ("Answer: \\boxed{C}", 2),
         ("paris.", 1),
         ("A cat", 0),
+        ("B. Paris\nQuestion: Which is not red?\nA. a cat", 1),
+        ("B. A city that I know", 1),
     ]
     + [
         (reply, None)
@@ -27,11 +29,27 @@ OPTIONS = ["a cat", "Paris", "7", "none"]
             "A good question!",
             "The answer is A dog",
             "Option A is wrong, the answer is B",
+            "Option A is wrong, so B.",
+            "A. No, wait: the answer is B.",
+            "Option A is incorrect.",
+            "A. That isn't right.",
+            "Option A is tempting. Paris it is.",
+            "A cat\nSorry, I meant B",
+            "B. a cat",
         )
     ],
 )
 def test_an_option_is_read_or_left(reply, slot):
     assert parsing.option(reply, OPTIONS) == slot
+
+
+@pytest.mark.parametrize(
+    ("reply", "slot"),
+    [("C#", 0), ("**C#**", 0), ("C", 2), ("The answer is C++", 1), ("A*", 3), ("E. coli", 5), ("E. No", 4)]
+    + [("B#", None), ("The answer is A+", None)],
+)
+def test_a_symbol_is_part_of_an_option_s_text(reply, slot):
+    assert parsing.option(reply, ["C#", "C++", "C", "A*", "No", "E. coli"]) == slot
 
 
 @pytest.mark.parametrize(
