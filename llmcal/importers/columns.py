@@ -28,7 +28,8 @@ CONFIDENCE = ("confidence",), ("conf", "stated_confidence", "confidence_score")
 _WORDS = "|".join(sorted(SCORE_WORDS, key=len, reverse=True))
 _PREFIXED = re.compile(rf"(?P<word>{_WORDS})[\s_-](?P<name>.+)", re.IGNORECASE | re.DOTALL)
 _SUFFIXED = re.compile(rf"(?P<name>.+?)[\s_-]+(?P<word>{_WORDS})", re.IGNORECASE | re.DOTALL)
-_SUMMARY = re.compile(r"(?<![a-z])(margin|max|min|mean|sum|top|gap|diff|entropy|score|chosen)(?![a-z])")
+_SUMMARIES = "margin|max|min|mean|sum|top|gap|diff|entropy|score|chosen|pred(icted|iction)?|conf(idence)?"
+_SUMMARY = re.compile(rf"(?<![a-z])({_SUMMARIES})(?![a-z])")
 
 
 def with_remembered(settings: SourceSettings, remembered: dict[str, Any], table: Table) -> SourceSettings:
@@ -142,11 +143,12 @@ def _without_summaries(table: Table, columns: ScoreColumns) -> ScoreColumns:
     ):
         doubtful.append(columns.keys[columns.names.index(others[-1])])
     doubtful = [key for key, name in pairs if key in doubtful and not _is_label(table, name)]
-    if doubtful and len(doubtful) < len(pairs):
+    if doubtful:
         sound = [key for key in columns.keys if key not in doubtful]
+        advice = f"--score-columns {table.quoted(sound)}" if len(sound) > 1 else "--confidence-column NAME"
         raise LlmcalError(
-            f"{table.path}: {first_few(table.headers(doubtful))} may not be an option. Name those that are, "
-            f"as in --score-columns {table.quoted(sound)}"
+            f"{table.path}: {first_few(table.headers(doubtful))} may not be an option. Name the options' "
+            f"columns, or the answer's confidence, as in {advice}"
         )
     return columns
 

@@ -1,5 +1,6 @@
 """The logs that lm-evaluation-harness writes with --log_samples."""
 
+import glob
 import json
 import os
 import re
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from llmcal.errors import LlmcalError, first_line, refuse_rows
-from llmcal.record.files import digest, read_text
+from llmcal.record.files import digest, read_text, visible
 from llmcal.record.prompts import fold_key
 from llmcal.record.provenance import Provenance
 from llmcal.record.scores import Scores, from_rows
@@ -216,8 +217,9 @@ def _task_and_run(path: Path) -> tuple[str, Provenance]:
     match = _NAME.fullmatch(path.stem)
     assert match
     task, details = match[1], {"imported_from": "lm-evaluation-harness"}
-    results = path.with_name(f"results_{match[2]}.json" if match[2] else "results.json")
-    if not results.is_file():
+    # With `--output_path out.json`, that file is out_DATE.json in place of results_DATE.json.
+    beside = visible(path.parent, f"*_{glob.escape(match[2])}.json" if match[2] else "results.json")
+    if not (results := next((file for file in beside if not file.name.startswith("samples_")), None)):
         return task, Provenance(raw=True, details=details)
     try:
         content = json.loads(read_text(results, MAX_MEGABYTES))

@@ -4,14 +4,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from llmcal.errors import LlmcalError, first_line, refuse_rows
+from llmcal.errors import LlmcalError, first_few, first_line, refuse_rows
 from llmcal.record.features import UNLABELLED
-from llmcal.record.prompts import option_name
+from llmcal.record.prompts import LETTERS
 from llmcal.record.provenance import Provenance
 from llmcal.record.scores import Scores, from_rows
-from llmcal.record.top_lists import first_token, upper_bound
+from llmcal.record.top_lists import Unread, first_token, fitting, read_options
 from llmcal.tabular.cells import caseless
 from llmcal.tabular.records import json_records
 
@@ -32,7 +30,7 @@ def read_batch(path: Path, names: list[str] | None, labels: list[str]) -> Scores
         )
     names = names or _option_names(path, labels, tops)
     rows = [
-        {"task": path.stem, "id": name, "label": UNLABELLED, "options": names, **_read(reply, names)}
+        {"task": path.stem, "id": name, "label": UNLABELLED, "options": names, **_read(path, reply, names)}
         for name, reply in replies.items()
     ]
     if len(models) > 1:
@@ -54,12 +52,27 @@ def _replies(path: Path) -> tuple[dict[str, Top | str], set[str]]:
         else:
             try:
                 body = record["response"]["body"]
-                replies[name] = first_token(body["choices"][0]["logprobs"])
+                replies[name] = _answer(body)
                 models |= {body["model"]} if body.get("model") else set()
             except (LookupError, TypeError, ValueError, AttributeError):
                 replies[name] = _failure(record)
     refuse_rows(path, problems, records.unit)
     return replies, models
+
+
+def _answer(body: dict[str, Any]) -> Top | Unread:
+    """The top list after any opening `**` or quote. The body is of /v1/responses, or of completions."""
+    if "output" in body:
+        message = [item for item in body["output"] if item["type"] == "message"][0]
+        logprobs = {"content": message["content"][0]["logprobs"]}
+    else:
+        logprobs = body["choices"][0]["logprobs"]
+    tokens = logprobs.get("content") or []
+    while len(tokens) > 1 and not tokens[0]["token"].strip(' \n*`"'):
+        tokens = tokens[1:]
+    if len(tokens) > 1 and (tokens[0]["token"].strip() + tokens[1]["token"]).isdecimal():
+        return Unread.SHARED_TOKEN  # each digit is a token, so 10 would count for 1
+    return first_token(logprobs | {"content": tokens})
 
 
 def _failure(record: dict[str, Any]) -> str:
@@ -69,39 +82,30 @@ def _failure(record: dict[str, Any]) -> str:
 
 
 def _option_names(path: Path, labels: list[str], tops: list[Top]) -> list[str]:
-    """The key's labels. Letters run from A to the last that the key holds or the model gave."""
-    given = [max(top, key=top.__getitem__).strip() for top in tops]
-    letters = [text.upper() for text in labels if re.fullmatch("[A-Za-z]", text)]
-    if labels and len(letters) == len(labels):
-        seen = {*letters, *given}
-        count = max(ord(max(letters)) - ord("A") + 1, 2)
-        while option_name(count) in seen:
+    """The key's labels, or letters from A. Without an option that the key lacks, the others would gain."""
+    given = {max(top, key=top.__getitem__).strip() for top in tops}
+    # Labels that differ in case are one, unless they are single characters that the model gives.
+    names = sorted(
+        {text if len(text) == 1 and text in given else caseless(text): text for text in labels}.values()
+    )
+    if labels and all(re.fullmatch("[A-Za-z]", text) for text in labels):
+        count = max(LETTERS.index(max(map(str.upper, labels))) + 1, 2)
+        while count < len(LETTERS) and LETTERS[count] in given:
             count += 1
-        return [option_name(slot) for slot in range(count)]
-    names = sorted({caseless(text): text for text in labels if text}.values())
-    if len(names) < 2:
-        raise LlmcalError(f"{path} does not list the options: name them, as in --score-columns A,B,C,D")
+        # Y and N are no letters from A, as the ones between are never listed.
+        if {*labels, *(token.strip() for top in tops for token in top)}.issuperset(LETTERS[:count]):
+            names, given = list(LETTERS[:count]), given & set(LETTERS) - {"I"}
+    strays = sorted(text for text in given if re.search(r"\w", text) and not fitting(text, names))
+    if strays or len(names) < 2:
+        beyond = f", and the model gave {first_few(strays)} beside the key's labels" if strays else ""
+        raise LlmcalError(f"{path} does not list the options{beyond}: name them, as in --score-columns A,B,C")
     return names
 
 
-def _read(top: Top | str, names: list[str]) -> dict[str, Any]:
-    """A token counts for the option that it spells, or for the only one that starts with it."""
-    if isinstance(top, str):
-        return {"set_aside": top}
-    found = np.full(len(names), -np.inf)
-    for token, logprob in top.items():
-        text = token.strip()
-        exact = [
-            slot
-            for slot, name in enumerate(names)
-            if text == name or (len(name) > 1 and caseless(text) == caseless(name))
-        ]
-        starts = [
-            slot
-            for slot, name in enumerate(names)
-            if len(text) > 1 and caseless(name).startswith(caseless(text))
-        ]
-        if len(slots := exact or starts) == 1:
-            found[slots[0]] = np.logaddexp(found[slots[0]], logprob)
-    bounded = found == -np.inf
-    return {"logprobs": np.where(bounded, upper_bound(top.values()), found), "bounded": bounded}
+def _read(path: Path, top: Top | str, names: list[str]) -> dict[str, Any]:
+    found = top if isinstance(top, str) else read_options(names, top)
+    if found in (Unread.NOT_LOGPROBS, Unread.SHARED_TOKEN):  # setting those rows aside would bias the rest
+        raise LlmcalError(f"{path}: {found}")
+    return (
+        {"set_aside": str(found)} if isinstance(found, str) else {"logprobs": found[0], "bounded": found[1]}
+    )

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from llmcal.errors import LlmcalError, Shown, first_few, printable, warn
-from llmcal.record import arrays, parquet, provenance
+from llmcal.record import arrays, parquet, provenance, top_lists
 from llmcal.record.arrays import SMALLEST_PROBABILITY
 from llmcal.record.features import OPTION, OTHER, SIGNAL, UNLABELLED, as_array, declared
 from llmcal.record.files import PathLike, digest
@@ -300,6 +300,7 @@ def read_scores(path: PathLike) -> Scores:
         header, tasks, ids, features = parquet.read(path, FORMAT_VERSION)
         if header["format_version"] == 1:
             header, features = _from_version_1(header, features)
+        features = top_lists.without_guesses(features)
         prompts = provenance.prompts_from_json(header["prompts"])
         grid = tuple(header["sampling_temperatures"])
         scores = Scores(tasks, ids, features, prompts, Provenance(**header["run"]), grid)

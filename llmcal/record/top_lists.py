@@ -1,12 +1,54 @@
-"""A server lists only its likeliest tokens. Any other has an upper bound, not a value."""
+"""Read the options from a server's list of likeliest tokens. One that it lacks has only an upper bound."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from enum import StrEnum
 from typing import Any
 
 import numpy as np
 
 ABSENT = -9999  # OpenAI's mark for a token outside the top k
+FLOOR = -100  # where some servers clip their values
 LEAST_LEFT_OVER = 1e-12  # rounding can make the listed probabilities sum to 1
+MOST_MASS = 1.05  # with room for rounding
+TIE_BREAK = 1e-6  # keeps a bound below the last listed token, or the earlier option would win the tie
+
+
+class Unread(StrEnum):
+    """Why a top list is no distribution over the options."""
+
+    NOT_LOGPROBS = "the top list holds no natural log-probabilities: one is above 0, or they sum past 1"
+    NO_OPTION = "no option was in the model's reply"
+    SHARED_TOKEN = "several options start with the same token, which cannot tell them apart: use letters"
+
+
+def read_options(
+    names: Sequence[str], top: Mapping[str, float], *, exact: bool = False
+) -> tuple[np.ndarray, np.ndarray] | Unread:
+    """(K,) log-probabilities, and (K,) which are only bounds. With `exact`, the names are the very tokens."""
+    top = {token: value for token, value in top.items() if value > ABSENT}
+    if max(top.values(), default=0) > 1e-3 or np.exp(list(top.values())).sum() > MOST_MASS:
+        return Unread.NOT_LOGPROBS
+    own, shared = np.full((2, len(names)), -np.inf)  # from tokens that fit one option, and several
+    for token, value in top.items():
+        slots = [slot for slot, name in enumerate(names) if name == token] if exact else fitting(token, names)
+        sums = own if len(slots) == 1 else shared
+        sums[slots] = np.logaddexp(sums[slots], value if value > FLOOR else -np.inf)
+    listed = np.logaddexp(own, shared)
+    if (listed == -np.inf).all():
+        return Unread.NO_OPTION
+    if shared.max() > own.max():
+        return Unread.SHARED_TOKEN
+    return np.where(listed > -np.inf, listed, upper_bound(top.values()) - TIE_BREAK), own <= shared
+
+
+def fitting(token: str, names: Sequence[str]) -> list[int]:
+    """The options that a reply which opens with this token may be. A single letter keeps its case."""
+    text = token.strip()
+    fold = str.casefold if len(text) > 1 and text not in names else str
+    starts = [slot for slot, name in enumerate(names) if text and fold(name).startswith(fold(text))]
+    # "no" is a word of "no" and of "no idea", so it fits those and not "none". "A" and "I" are always words.
+    words = [slot for slot in starts if not names[slot][len(text) : len(text) + 1].isalnum()]
+    return words if words or text in ("A", "a", "I") else starts
 
 
 def upper_bound(listed: Iterable[float]) -> float:
@@ -24,9 +66,19 @@ def first_token(logprobs: dict[str, Any]) -> dict[str, float]:
         entries = list(logprobs["top_logprobs"][0].items())
     top: dict[str, float] = {}
     for token, value in entries:
-        if value is not None and ABSENT < float(value) <= 1e-3:
+        if value is not None and float(value) > ABSENT:
             text = " " + token[1:] if token[:1] in ("Ġ", "▁") else token
             top[text] = max(float(value), top.get(text, ABSENT))
     if not top:
         raise ValueError("the top list is empty")
     return top
+
+
+def without_guesses(features: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Earlier releases stored a reply that lists no option as equal bounds, which read as the first."""
+    if "bounded" not in features:
+        return features
+    present = features["logprobs"] > -np.inf
+    is_guess = (features["bounded"] | ~present).all(axis=1) & present.any(axis=1)
+    reasons = np.where(is_guess, Unread.NO_OPTION.value, features.get("set_aside", np.array(None)))
+    return features | {"set_aside": reasons} if is_guess.any() else features

@@ -103,3 +103,10 @@ def test_the_file_names_of_early_releases(tmp_path):
     (tmp_path / "results.json").write_text(json.dumps(results))
     scores = llmcal.load_scores(tmp_path)
     assert (list(scores.prompts), scores.run.model) == (["quiz"], "org/m")
+
+
+def test_the_model_is_named_by_results_under_any_name(tmp_path):
+    date = "2026-01-02T03-04-05.678"
+    (tmp_path / f"samples_quiz_{date}.jsonl").write_text(json.dumps(row()))
+    (tmp_path / f"out_{date}.json").write_text(json.dumps({"config": {}, "model_name": "org/m"}))
+    assert llmcal.load_scores(tmp_path).run.model == "org/m"
