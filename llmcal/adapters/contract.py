@@ -6,6 +6,7 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
+from llmcal.errors import LlmcalError
 from llmcal.record.provenance import Provenance
 from llmcal.record.request import Request
 
@@ -24,9 +25,26 @@ class Scored:
 
 @dataclass(frozen=True)
 class Failed:
-    """This request cannot be answered, however often it is tried. Others may be."""
+    """The question's fault: this request is set aside, and others may be answered."""
 
-    reason: str
+    reason: str  # never quotes a server, so anyone may be shown it
+    server_reply: str | None = None
+
+
+class ServerError(LlmcalError):
+    """A server gave no usable reply. The message may quote it, and its URL."""
+
+    def __init__(self, message: str, status: int = 0, reply: str = "") -> None:
+        super().__init__(message)
+        self.status, self.reply = status, reply  # the server's own words
+
+
+class Unavailable(ServerError):
+    """The moment's fault, which outlasted the retries: a time-out, a rate limit or an outage."""
+
+
+class AccountError(ServerError):
+    """The account's fault: a wrong key, or a limit, credit or quota that is spent."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -209,9 +209,7 @@ def _runs_in(source: PathLike) -> list[PathLike]:
     folder = Path(source).expanduser()
     if not folder.is_dir() or visible(folder, "*.parquet"):
         return [source]
-    runs: list[PathLike] = [
-        run for run in visible(folder, "*/") if (run / ".lock").exists() and visible(run, "*.parquet")
-    ]
+    runs: list[PathLike] = [run for run in visible(folder, "*/") if RunFolder(run).finished()]
     return runs or [source]
 
 

@@ -29,7 +29,9 @@ def set_aside(
     if count >= len(questions) or count > len(usable):
         raise LlmcalError(f"{name} has too few labelled questions to set {count} aside as shots")
     places = {(questions[place].id, questions[place].text): place for place in usable}
-    chosen = [places[key] for shot in recorded if (key := (shot["id"], shot["question"])) in places]
+    moved = {questions[place].text: place for place in usable}  # row numbers shift
+    found = [places.get((shot["id"], shot["question"]), moved.get(shot["question"])) for shot in recorded]
+    chosen = [place for place in dict.fromkeys(found) if place is not None]
     which = f"the {count} questions that its stored run used"
     if len(chosen) != count:
         chosen, which = usable[-count:], f"its last {count} questions"

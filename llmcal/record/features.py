@@ -59,6 +59,7 @@ FEATURES = {
     "shots_dropped": _counts(),
     "truncated": _flags(),
     "set_aside": TEXT,  # why it has no answer
+    "server_reply": TEXT,  # what a server said of that, in its own words
     "kept_order": _flags(),  # its options refer to each other, so they were not rotated
     # What else the model gave.
     "bounded": _flags(OPTION),  # the log-probability is only an upper bound

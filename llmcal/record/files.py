@@ -106,7 +106,11 @@ def digest(content: Any) -> str:
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
-def file_stem(name: str) -> str:
-    """A task's name as a safe file name. Distinct names stay distinct."""
+def file_stem(name: str, others: Iterable[str] = ()) -> str:
+    """A task's name as a safe file name. It stays distinct from the `others` also where case is ignored."""
     safe = re.sub(r"[^\w\- .()]", "_", name).lstrip(".")[:60]
-    return name if safe == name else f"{safe}-{digest(name)[:8]}"
+    if re.fullmatch(r"(?i)(con|prn|aux|nul|com\d|lpt\d) *(\..*)?", safe):  # devices, on Windows
+        safe = f"_{safe}"
+    has_twin = any(other != name and other.casefold() == name.casefold() for other in others)
+    is_kept = safe == name and not name.endswith((".", " ")) and not has_twin
+    return name if is_kept else f"{safe}-{digest(name)[:8]}"

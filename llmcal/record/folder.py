@@ -58,15 +58,32 @@ class RunFolder:
             stored[stem] = concat(earlier + [read_scores(path) for path in paths])
         return stored
 
+    @contextmanager
+    def journaling(self) -> Iterator[Path]:
+        """Keeps the journal while any question is set aside, as some of its replies may be paid for."""
+        kept = self.journal.with_name("kept.jsonl")
+        if kept.exists():
+            kept.replace(self.journal)
+        yield self.journal
+        if self.journal.exists() and not all(scores.answered.all() for scores in self.everything().values()):
+            self.journal.replace(kept)
+        self.journal.unlink(missing_ok=True)
+
+    def stem(self, task: str) -> str:
+        """The one that the task's scores have already, or else one that no other task's has."""
+        taken = {path.stem for path in visible(self.path, "*.parquet")}
+        taken |= {path.name for path in visible(self.path / PARTS, "*/")}
+        return task if task in taken else file_stem(task, taken)
+
     def file(self, task: str) -> Path:
-        return self.path / f"{file_stem(task)}.parquet"
+        return self.path / f"{self.stem(task)}.parquet"
 
     def add(self, task: str, part: Scores) -> None:
-        part.save(self.path / PARTS / file_stem(task) / f"{uuid.uuid4().hex}.parquet")
+        part.save(self.path / PARTS / self.stem(task) / f"{uuid.uuid4().hex}.parquet")
 
     def finish(self, task: str, scores: Scores) -> None:
         scores.save(self.file(task))
-        shutil.rmtree(self.path / PARTS / file_stem(task), ignore_errors=True)
+        shutil.rmtree(self.path / PARTS / self.stem(task), ignore_errors=True)
 
     def replaceable(self, tasks: list[str]) -> list[Path]:
         """The files of scores, with any damaged one that bears the name of one of these tasks."""

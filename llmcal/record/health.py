@@ -49,7 +49,7 @@ def inspect(scores: Scores) -> Health:
                 health.warnings.append(f"{rows.sum()} question(s) {meaning} (ids {ids})")
     if (aside := ~scores.answered).any():
         health.counts["set_aside"] = int(aside.sum())
-        causes = [cause for cause, _ in Counter(scores.features["set_aside"][aside]).most_common()]
+        causes = [cause for cause, _ in Counter(set_aside_causes(scores)[aside]).most_common()]
         health.warnings.append(
             f"{aside.sum()} question(s) are set aside, and count as abstentions (ids "
             f"{first_few(scores.ids[aside])}): {first_few(causes, 2)}"
@@ -59,6 +59,13 @@ def inspect(scores: Scores) -> Health:
         shown = first_few((repr(text[:60]) for text, _ in Counter(unparsed).most_common()), 3)
         health.warnings.append(f"{len(unparsed)} of the model's replies could not be read, such as {shown}")
     return health
+
+
+def set_aside_causes(scores: Scores) -> np.ndarray:
+    """(n,): why each question is set aside, with what its server said; or None."""
+    gaps = [None] * len(scores)
+    reasons, replies = scores.features.get("set_aside", gaps), scores.features.get("server_reply", gaps)
+    return np.array([f"{why}: {said}" if said else why for why, said in zip(reasons, replies, strict=True)])
 
 
 def option_mass(scores: Scores) -> float | None:

@@ -85,7 +85,8 @@ def _add_panels(
     gallery: Gallery, entry: Entry, kind: str, panels: list[canvas.Panel], images: list[Image], form: str
 ) -> None:
     """The file has the panels side by side. The page has them singly, so that a phone can stack them."""
-    name = kind if entry.task is None else f"{file_stem(entry.task)}.{kind}"
+    drawn = [task for run, task, other in gallery.pictures if task and (run, kind) == (entry.run, other)]
+    name = kind if entry.task is None else f"{file_stem(entry.task, drawn)}.{kind}"
     whole, (width, height) = canvas.side_by_side(images), images[0].size
     content = canvas.png(whole) if form == "png" else _vector(canvas.to_figure(panels), form)
     gallery.files[Path(file_stem(entry.run), f"{name}.{form}")] = content

@@ -25,8 +25,9 @@ class Item:
     def is_live(self) -> bool:
         return "set_aside" not in self.row
 
-    def set_aside(self, reason: str) -> None:
-        self.row.setdefault("set_aside", reason)
+    def set_aside(self, reason: str, server_reply: str | None = None) -> None:
+        if self.is_live:
+            self.row |= {"set_aside": reason, "server_reply": server_reply}
 
     def note(self, feature: str, value: Any) -> None:
         """Of a flag or a count that several readings give, the row keeps the highest."""
@@ -94,7 +95,7 @@ def _replies(asked: Sequence[tuple[Item, Any]], ask: Callable[[list[Any]], Repli
     for index, place in enumerate(live):
         item, reply = asked[place][0], replies[index]
         if isinstance(reply, Failed):
-            item.set_aside(reply.reason)
+            item.set_aside(reply.reason, reply.server_reply)
         else:
             item.note("truncated", reply.truncated)
             ordered[place] = reply

@@ -11,10 +11,12 @@ from llmcal.adapters.hf.processes import Processes
 from llmcal.errors import tell, warn
 from llmcal.questions.task import Task
 from llmcal.record.folder import RunFolder
+from llmcal.record.health import set_aside_causes
 from llmcal.record.joining import concat
 from llmcal.record.scores import Scores
 from llmcal.scoring.progress import Progress
 from llmcal.scoring.scorer import Scorer, graded
+from llmcal.scoring.signals import NO_ANSWER
 from llmcal.stats import stopping
 from llmcal.stats.batch import log_softmax
 
@@ -28,6 +30,14 @@ class Work:
     grid: tuple[float, ...]
     parts: list[Scores] = field(default_factory=list)
     have: set[int] = field(default_factory=set)
+    failed_before: set[tuple[str, str]] = field(default_factory=set)  # by task and id
+
+    def resume(self, stored: Scores) -> None:
+        """Questions that failed keep their rows until they are asked again."""
+        failed = ~stored.answered & [cause not in NO_ANSWER for cause in set_aside_causes(stored)]
+        self.parts.append(stored)
+        self.have.update(np.array(self.task.positions(stored))[~failed].tolist())
+        self.failed_before = set(zip(stored.tasks[failed], stored.ids[failed], strict=True))
 
     def add(self, part: Scores) -> None:
         self.parts.append(part)
@@ -37,9 +47,10 @@ class Work:
         return [position for position in positions if position not in self.have]
 
     def whole(self) -> tuple[Scores, np.ndarray]:
-        """Each question that has scores, once and in the task's order; and their positions."""
+        """Each question's latest row, in the task's order; and their positions."""
         joined = concat(self.parts)
-        positions, rows = np.unique(self.task.positions(joined), return_index=True)
+        latest = {position: row for row, position in enumerate(self.task.positions(joined))}
+        positions, rows = np.array(sorted(latest.items())).T
         scores = graded(joined.take(rows), [self.task.questions[p] for p in positions], self.task.prompt)
         return replace(scores, prompts=dict.fromkeys(scores.tasks, self.task.prompt)), positions
 
@@ -53,12 +64,13 @@ class Collector:
     columns: Mapping[str, Any]  # the flags that named the user's columns
 
     def collect(self, work: Work, positions: Sequence[int]) -> None:
-        missing = self.processes.from_main(work.missing(positions))
+        missing, failed_before = self.processes.from_main((work.missing(positions), work.failed_before))
         self.progress.start(work.task, stored=len(positions) - len(missing))
         for chunk in self.scorer.chunks(work.task, [work.task.questions[p] for p in missing], work.grid):
-            self.progress.add(chunk)
-            if self.folder:
+            # If everything fails, a setting may be wrong, and stored rows would forbid another.
+            if self.folder and (work.parts or chunk.answered.any()):
                 self.folder.add(work.task.name, chunk)
+            self.progress.add(chunk, failed_before)
             work.add(chunk)
 
     def finish(self, work: Work, positions: Sequence[int], stopped: dict[str, Any] | None = None) -> Scores:

@@ -1,6 +1,6 @@
 """Watch chunks as they come: the bar, an early warning, and a stop when many questions fail."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -8,10 +8,10 @@ from tqdm import tqdm
 
 from llmcal.errors import LlmcalError, first_few, printable, tell, warn
 from llmcal.questions.task import Question, Task
-from llmcal.record.health import mass_warnings
+from llmcal.record.health import mass_warnings, set_aside_causes
 from llmcal.record.scores import Scores
 from llmcal.scoring.scorer import requests_for
-from llmcal.scoring.signals import UNREADABLE
+from llmcal.scoring.signals import NO_ANSWER
 
 FEW_FAILURES = 10
 FAILING_SHARE = 0.1
@@ -31,12 +31,16 @@ class Progress(AbstractContextManager["Progress"]):
     def start(self, task: Task, stored: int = 0) -> None:
         self.bar.set_description(printable(task.name), refresh=False)
         self.bar.update(stored)
+        self._seen += stored
 
-    def add(self, chunk: Scores) -> None:
-        """Raises before a chunk that makes the failures too many is stored."""
+    def add(self, chunk: Scores, failed_before: Container[tuple[str, str]] = ()) -> None:
+        """Raises when new failures are too many. Old ones do not count, so that a resume gets past them."""
         self._seen += len(chunk)
-        reasons = zip(chunk.ids, chunk.features.get("set_aside", ()), strict=False)
-        self._failed += [(name, reason) for name, reason in reasons if reason and reason != UNREADABLE]
+        for task, name, cause in zip(chunk.tasks, chunk.ids, set_aside_causes(chunk), strict=True):
+            if cause and cause not in NO_ANSWER and (task, name) not in failed_before:
+                if not self._failed:
+                    tell(f"Question {name} is set aside: {cause}")
+                self._failed.append((name, cause))
         if self._too_many_fail():
             ids, causes = zip(*self._failed, strict=True)
             raise LlmcalError(
@@ -60,10 +64,11 @@ class Progress(AbstractContextManager["Progress"]):
         for warning in mass_warnings(chunk):
             warn(f"on the first {len(chunk)} questions, {warning}")
         unread = [texts[0] for texts in chunk.features.get("unparsed", ()) if texts]
-        if (~chunk.answered).mean() > 0.5 and unread:
+        if sum(cause in NO_ANSWER for cause in set_aside_causes(chunk)) > len(chunk) / 2:
+            example = f"such as {unread[0][:80]!r}" if unread else "as they list no option"
             warn(
-                f"most of the first {len(chunk)} replies cannot be read, such as {unread[0][:80]!r}. The "
-                "model may need --chat, --shots or --think"
+                f"most of the first {len(chunk)} replies cannot be read, {example}. The model may need "
+                "--chat, --shots or --think"
             )
 
 

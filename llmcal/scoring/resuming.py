@@ -1,12 +1,15 @@
-"""Whether a folder's stored scores and a new run may stand together."""
+"""Whether a folder's stored scores and a new run may stand together, and which rows the run keeps."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from llmcal.errors import LlmcalError, first_few
+import numpy as np
+
+from llmcal.errors import LlmcalError, first_few, tell
 from llmcal.questions.task import Task
 from llmcal.record import identity
-from llmcal.record.files import file_stem
 from llmcal.record.folder import RunFolder
 from llmcal.record.provenance import Provenance
 from llmcal.record.scores import Scores
@@ -28,13 +31,13 @@ class Stored:
         ours = folder.replaceable([task.name for task in tasks]) if overwrite else []
         for task in tasks:
             file = folder.file(task.name)
-            if file.exists() and file not in ours and file_stem(task.name) not in self.scores:
+            if file.exists() and file not in ours and file.stem not in self.scores:
                 raise LlmcalError(f"{file} is in the way of the scores: use another --out")
         self._check_names(run["model"], run["dtype"])
         for work in works:
             self._check_task(work.task, work.grid)
-            if part := self.scores.get(file_stem(work.task.name)):
-                work.add(part)
+            if part := self.scores.get(folder.stem(work.task.name)):
+                work.resume(self._still_asked(part, work.task))
 
     def _check_names(self, model: str | None, dtype: str | None) -> None:
         """Refuse another Hub id or dtype before the model loads. A local folder may just have moved."""
@@ -52,7 +55,7 @@ class Stored:
     def _check_task(self, task: Task, grid: tuple[float, ...]) -> None:
         groups = {task.group(question) for question in task.questions}
         for stem, scores in self.scores.items():
-            same_task = stem == file_stem(task.name)
+            same_task = stem == self.folder.stem(task.name)
             for prompt in {id(prompt): prompt for prompt in scores.prompts.values()}.values():
                 if prompt is None:
                     raise self._conflict("no prompt format")
@@ -70,14 +73,28 @@ class Stored:
             raise self._conflict(f"{task.name} has another grid of sampling temperatures")
         if not any(question.is_labelled for question in task.questions) and scores.labelled.any():
             raise self._conflict(f"{task.name} is labelled, and this run is --unlabelled")
-        digests = scores.features.get("prompt_digest", [None] * len(scores))
-        changed = [
-            name
-            for name, position, digest in zip(scores.ids, task.positions(scores), digests, strict=True)
-            if position < 0 or task.request(task.questions[position]).digest() != digest
-        ]
-        if changed:
-            raise self._conflict(f"the prompts of {task.name} have changed, at ids {first_few(changed)}")
+
+    def _still_asked(self, scores: Scores, task: Task) -> Scores:
+        """The rows whose prompts the task still has, under the ids that their questions have now."""
+        with_key, same_id = defaultdict(list), task.positions(scores)
+        for position, question in enumerate(task.questions):
+            with_key[question.key].append(position)
+        rows: dict[int, int] = {}  # by the position of their question
+        # A question may be stored twice, set aside and then answered. The answer comes first.
+        for row in np.argsort(~scores.answered, kind="stable").tolist():
+            digest, key = scores.features["prompt_digest"][row], scores.features["fold_key"][row]
+            for at in [same_id[row], *with_key[key]]:
+                if at >= 0 and at not in rows and task.request(task.questions[at]).digest() == digest:
+                    rows[at] = row
+                    break
+        if not rows:  # another file of the same name, perhaps, for which no scores should be lost
+            raise self._conflict(f"all the prompts of {task.name} have changed, or its shots have")
+        kept, questions = scores.take(list(rows.values())), [task.questions[at] for at in rows]
+        if gone := len(set(scores.features["prompt_digest"]) - set(kept.features["prompt_digest"])):
+            tell(f"{gone:,} stored question(s) of {task.name} have changed or left it, and are dropped")
+        groups = np.array([task.group(question) for question in questions], object)
+        ids = np.array([question.id for question in questions], object)
+        return replace(kept, tasks=groups, ids=ids, prompts=dict.fromkeys(groups, task.prompt))
 
     def _refuse(self, found: list[identity.Difference]) -> None:
         if problems := identity.RESUMING.refusals(found):

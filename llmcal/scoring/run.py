@@ -77,14 +77,13 @@ def execute(
             stored.check_model(Scorer(adapter).provenance(prompt), prompt.chat or bool(run["think"]))
         if folder and run["overwrite"]:
             folder.clear([task.name for task in tasks])
-        journal = Journal(folder.journal) if folder else None
-        scorer = Scorer(adapter, journal, processes)
-        with Progress(sum(len(work.wanted) for work in works), shown=processes.is_main) as progress:
+        with (
+            folder.journaling() if folder else nullcontext() as journal,
+            Progress(sum(len(work.wanted) for work in works), shown=processes.is_main) as progress,
+        ):
+            scorer = Scorer(adapter, Journal(journal) if journal else None, processes)
             collector = Collector(scorer, processes, folder, progress, column_flags(run))
-            scores = concat(_collect(collector, works, run))
-        if journal:
-            journal.remove()
-        return scores
+            return concat(_collect(collector, works, run))
 
 
 def plan(run: RunConfig, model: Any, recorded: dict[str, Any]) -> list[Work]:

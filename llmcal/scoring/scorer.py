@@ -19,6 +19,7 @@ from llmcal.record.prompts import PromptFormat
 from llmcal.record.provenance import Provenance
 from llmcal.record.request import Request
 from llmcal.record.scores import Kind, Scores, from_rows
+from llmcal.record.top_lists import Unread
 from llmcal.scoring import signals
 from llmcal.scoring.asking import Asker, Item
 from llmcal.scoring.journal import Journal
@@ -128,10 +129,11 @@ def questions_of(scores: Scores) -> list[Question]:
     """The questions of a record that llmcal scored."""
     assert scores.questions is not None and scores.options is not None
     contexts = scores.features.get("context", [None] * len(scores))
+    labels = [None if label == UNLABELLED else label for label in scores.labels.tolist()]
     return [
-        Question(str(name), text, list(options), int(label), context=json.loads(context or "{}"))
+        Question(str(name), text, list(options), label, context=json.loads(context or "{}"))
         for name, text, options, label, context in zip(
-            scores.ids, scores.questions, scores.options, scores.labels, contexts, strict=True
+            scores.ids, scores.questions, scores.options, labels, contexts, strict=True
         )
     ]
 
@@ -162,6 +164,9 @@ def _read(asker: Asker, items: Sequence[Item], grid: Sequence[float]) -> list[di
         signals.write_answers(asker, items)
     elif "logits" in wanted:
         read_logits(asker, items, grid)
+    for item in items:
+        if np.all(item.row.get("bounded", False)):
+            item.set_aside(Unread.NO_OPTION.value)
     for name, read in signals.SIGNALS.items():
         if name in wanted:
             read(asker, [item for item in items if item.is_live])

@@ -10,6 +10,7 @@ from llmcal.adapters.contract import Writing, Written
 from llmcal.labels.grading import is_accepted
 from llmcal.record.features import SIGNAL
 from llmcal.record.request import Request
+from llmcal.record.top_lists import Unread
 from llmcal.scoring import parsing
 from llmcal.scoring.asking import Asker, Item
 from llmcal.scoring.logits import in_order, rotations
@@ -20,6 +21,7 @@ STATED_TOKENS = 24
 HOW_SURE = "How likely is it that the proposed answer is right? Reply with only a percentage.\nConfidence:"
 IS_IT_TRUE = "Is the proposed answer true?\nA. True\nB. False\nAnswer:"
 UNREADABLE = "its reply could not be read"
+NO_ANSWER = (UNREADABLE, Unread.NO_OPTION)  # the model did reply, so asking again would give the same
 
 
 def write_answers(asker: Asker, items: Sequence[Item]) -> None:

@@ -126,7 +126,7 @@ def test_other_settings_neither_mix_nor_overwrite(tiny_folder, tmp_path, change)
 def test_new_weights_or_questions_under_old_names_are_noticed(tiny_folder, tmp_path):
     model, own = shutil.copytree(tiny_folder, tmp_path / "model"), write_questions(tmp_path / "own.jsonl", 5)
     llmcal.score(model, own, out=tmp_path / "run")
-    write_questions(tmp_path / "own.jsonl", 5, start=1)
+    write_questions(tmp_path / "own.jsonl", 5, start=5)
     with pytest.raises(LlmcalError, match="prompts of own have changed"):
         llmcal.score(model, own, out=tmp_path / "run")
     tiny_model(seed=1).save_pretrained(model)

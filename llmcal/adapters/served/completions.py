@@ -20,23 +20,22 @@ from llmcal.adapters.contract import (
 )
 from llmcal.adapters.served import probing
 from llmcal.adapters.served.endpoint import Endpoint, Reply, Thinking
-from llmcal.adapters.served.server import MISSHAPEN, Refused, Server
+from llmcal.adapters.served.server import MISSHAPEN, TOO_LONG, Refused, Server, or_failed
 from llmcal.errors import LlmcalError, warn
 from llmcal.record.files import digest
 from llmcal.record.prompts import PromptFormat
 from llmcal.record.provenance import Provenance
 from llmcal.record.request import STEPS_STOPS, Request
-from llmcal.record.top_lists import upper_bound
+from llmcal.record.top_lists import Unread, read_options, upper_bound
 from llmcal.settings.for_scoring import ServerFlags
 
-TOO_LONG = ("context length", "context size", "context window", "context_length", "too long")
 LONG_TOP_LIST = 2000  # llama.cpp lists as many tokens as it is asked for
 CHOICE_TOKENS = 32  # room for "The correct answer is B"
 HIDDEN_THOUGHT_TOKENS = 4096  # room for a model whose thinking cannot be turned off
 BY_LETTER = "Reply with only the letter of the right option."
 _SPECIAL_TOKEN = re.compile(r"<[|｜][^<>\s]+[|｜]>|</s>|\[/?INST\]|<(start|end)_of_turn>")
 
-Found = tuple[list[float | None], dict[str, float]]  # each option's value, or None; and the top list
+Found = tuple[list[str], dict[str, float]]  # each option's token, as the top list writes it; and that list
 
 
 class CompletionsAdapter:
@@ -49,6 +48,7 @@ class CompletionsAdapter:
         self.top_logprobs, self.chunk_size = settings["top_logprobs"], 4 * self.server.concurrency
         self.endpoint = Endpoint(self.server, model, self.top_logprobs)
         self._findings = probing.probe(self.endpoint, prompt)
+        self._control = partial(probing.ask, self.endpoint, prompt)
         self._token_ids: dict[str, int | None] = {}
         self._asks_by_id = False
         self._notices: set[str] = set()
@@ -80,25 +80,27 @@ class CompletionsAdapter:
         asked = self._dropping_shots(request, partial(self._option_logprobs, request))
         if isinstance(asked, Failed):
             return asked
-        (found, top), dropped = asked
+        (tokens, top), dropped = asked
         if len(top) == 1:
             self._say_once(probing.ONE_TOKEN)
-        bounded = np.array([value is None for value in found])
-        values = [upper_bound(top.values()) if value is None else value for value in found]
-        return Scored(np.array(values), bounded=bounded, shots_dropped=dropped)
+        found = read_options(tokens, top, exact=True)
+        if isinstance(found, Unread):  # it lists no option, so there is nothing but bounds
+            found = np.full(len(tokens), upper_bound(top.values())), np.ones(len(tokens), bool)
+        return Scored(found[0], bounded=found[1], shots_dropped=dropped)
 
     def _option_logprobs(self, request: Request, shots: int) -> Found:
         """It asks again where the server can do better."""
         if self._asks_by_id and (by_id := self._by_token_id(request, shots)):
             return by_id
         reply = self.endpoint.first_token(request, shots)
-        found = _by_text(request, reply.top)
+        tokens = _spelled(request, reply.top)
+        lacks_one = not reply.top.keys() >= set(tokens)
         # Such a server writes " A" and "A" alike, and the less likely overwrites the other.
         ambiguous = reply.keyed_by_text and not request.chat and not any(t.startswith(" ") for t in reply.top)
-        if None in found and reply.from_llama_cpp:
+        if lacks_one and reply.from_llama_cpp:
             reply = self.endpoint.first_token(request, shots, top_logprobs=LONG_TOP_LIST)
-            return _by_text(request, reply.top), reply.top
-        if (None in found or ambiguous) and (by_id := self._by_token_id(request, shots)):
+            return _spelled(request, reply.top), reply.top
+        if (lacks_one or ambiguous) and (by_id := self._by_token_id(request, shots)):
             self._asks_by_id = True
             return by_id
         if ambiguous and len(reply.top) > 1:
@@ -106,7 +108,7 @@ class CompletionsAdapter:
                 'this server drops the space before each token, so " A" and "A" may overwrite each other. '
                 "Use --chat, or upgrade the server"
             )
-        return found, reply.top
+        return tokens, reply.top
 
     def _by_token_id(self, request: Request, shots: int) -> Found | None:
         """vLLM gives the values of chosen tokens. Before 0.33 it at least names its top list by id."""
@@ -120,8 +122,8 @@ class CompletionsAdapter:
         except Refused:
             return None
         if not any(token.startswith("token_id:") for token in top):
-            return _by_text(request, top), top
-        return [top.get(f"token_id:{token_id}") for token_id in ids], top
+            return _spelled(request, top), top
+        return [f"token_id:{token_id}" for token_id in ids], top
 
     def _token_id(self, letter: str) -> int | None:
         """None if the server has no tokenizer to ask. One failure is taken to hold for every letter."""
@@ -129,7 +131,7 @@ class CompletionsAdapter:
             if letter not in self._token_ids and None not in self._token_ids.values():
                 text = ("Answer:" if letter.startswith(" ") else "\n") + letter
                 body = {"model": self.model, "prompt": text, "add_special_tokens": False}
-                url = self.server.url.removesuffix("/v1") + "/tokenize"
+                url = f"{self.server.root}/tokenize"
                 try:
                     self._token_ids[letter] = int(self.server.post(url, body, retry=False)["tokens"][-1])
                 except MISSHAPEN:
@@ -175,14 +177,13 @@ class CompletionsAdapter:
 
     def _dropping_shots(self, request: Request, ask: Callable[[int], Any]) -> tuple[Any, int] | Failed:
         """What `ask` gives with as many shots as fit, and how many were dropped."""
-        shots = len(request.shots)
-        while True:
-            try:
-                return ask(shots), len(request.shots) - shots
-            except Refused as error:
-                if not shots or not any(sign in error.reply.lower() for sign in TOO_LONG):
-                    return Failed(str(error))
-                shots -= 1
+        for shots in reversed(range(len(request.shots) + 1)):
+            outcome = or_failed(partial(ask, shots), self._control)
+            if not isinstance(outcome, Failed):
+                return outcome, len(request.shots) - shots
+            if outcome.reason != TOO_LONG:
+                break
+        return outcome
 
     def _mind_special_tokens(self, requests: Sequence[Request]) -> None:
         for request in requests:
@@ -199,16 +200,10 @@ class CompletionsAdapter:
             warn(notice + detail)
 
 
-def _by_text(request: Request, top: dict[str, float]) -> list[float | None]:
+def _spelled(request: Request, top: dict[str, float]) -> list[str]:
     # Some servers strip each token's leading space. Where they keep it, " A" and "A" differ.
     spaced = any(token.startswith(" ") for token in top)
-    found = [top.get(letter if spaced else letter.strip()) for letter in request.continuations]
+    spellings = [[letter if spaced else letter.strip() for letter in request.continuations]]
     if request.chat:  # some models open their turn with a space
-        with_space = [top.get(" " + letter) for letter in request.continuations]
-        if _mass(with_space) > _mass(found):
-            return with_space
-    return found
-
-
-def _mass(logprobs: list[float | None]) -> float:
-    return float(sum(np.exp(value) for value in logprobs if value is not None))
+        spellings.append([" " + letter for letter in request.continuations])
+    return max(spellings, key=lambda tokens: sum(np.exp(top[token]) for token in tokens if token in top))

@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypedDict, Unpack
 
-from llmcal.adapters.served.server import MISSHAPEN, RESUME, Server
-from llmcal.errors import LlmcalError
+from llmcal.adapters.contract import ServerError
+from llmcal.adapters.served.server import MISSHAPEN, RESUME, TOO_LONG, Refused, Server, cause_in
 from llmcal.record.request import STEPS_CLOSING, STEPS_OPENING, Request
-from llmcal.record.top_lists import first_token
+from llmcal.record.top_lists import Unread, first_token, read_options
 
 # Beyond OpenAI's own parameters. Other servers default to filters, or take them from the model's files.
 FILTERS_OFF = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "repeat_penalty": 1.0}
@@ -19,6 +19,7 @@ THINKING_OFF: tuple[dict[str, Any], ...] = (
 )
 OPTIONAL = ("top_p", "temperature", "seed", "stop")
 FEW_TOP_LOGPROBS = 5  # all that TGI and OpenAI's reasoning models list
+SHORTEST_CONTEXT = 128  # tokens; no server cuts a prompt to less
 
 _THOUGHT = re.compile(r"\s*<(think|thinking|reasoning)>(.*?)(?:</\1>|$)(.*)", re.DOTALL)
 
@@ -84,6 +85,7 @@ class Reply:
     keyed_by_text: bool  # so tokens that are written alike overwrite each other
     tokens: list[tuple[str, float]]  # as written
     from_llama_cpp: bool
+    refusal: str | None  # of a filter, or the model's own
 
 
 def _read(content: Any) -> Reply:
@@ -102,15 +104,18 @@ def _read(content: Any) -> Reply:
         reasoning, text = tagged[2], tagged[3]
     details = (content.get("usage") or {}).get("completion_tokens_details") or {}
     opens_a_tag = bool(top) and bool(re.fullmatch(r"<\|?(think|channel)\|?>", max(top, key=top.__getitem__)))
+    ending = str(choice.get("finish_reason"))
+    is_withheld = message.get("refusal") or ending.startswith(("content_filter", "refusal"))
     return Reply(
         text,
         reasoning,
         bool(reasoning or tagged or details.get("reasoning_tokens") or opens_a_tag),
-        choice.get("finish_reason") == "length",
+        ending == "length",
         top,
         not logprobs.get("content"),
         tokens,
         "timings" in content,
+        f"refusal: {message.get('refusal') or ending}" if is_withheld else None,
     )
 
 
@@ -120,13 +125,14 @@ def _tokens(logprobs: dict[str, Any]) -> list[tuple[str, float]]:
     return list(zip(logprobs["tokens"], map(float, logprobs["token_logprobs"]), strict=True))
 
 
-class NoLogprobsError(LlmcalError):
+class NoLogprobsError(ServerError):
     """A reply without the top log-probabilities that were asked for."""
 
 
 class Endpoint:
     def __init__(self, server: Server, model: str, top_logprobs: int) -> None:
         self.server, self.model, self.dialect = server, model, Dialect(top_logprobs)
+        self.thinking_dialect: Dialect | None = None  # while the model thinks in its own way
 
     def first_token(
         self, request: Request, shots: int, top_logprobs: int | None = None, **fields: Unpack[Fields]
@@ -143,6 +149,8 @@ class Endpoint:
             raise NoLogprobsError(
                 f"{self.server.url} replied without top log-probabilities. {advice}. {WITHOUT_LOGPROBS}"
             )
+        if read_options((), reply.top, exact=True) is Unread.NOT_LOGPROBS:
+            raise ServerError(f"{self.server.url} replied, but {Unread.NOT_LOGPROBS}. {WITHOUT_LOGPROBS}")
         return reply
 
     def complete(
@@ -155,7 +163,8 @@ class Endpoint:
         top_logprobs: int | None = None,
         **fields: Unpack[Fields],
     ) -> Reply:
-        body = {"model": self.model, **self.dialect.body(max_tokens, fields)}
+        dialect = self.thinking_dialect if thinking == "own" and self.thinking_dialect else self.dialect
+        body = {"model": self.model, **dialect.body(max_tokens, fields)}
         if request.chat:
             body["messages"] = _messages(request, shots, thinking)
             body |= {"logprobs": True, "top_logprobs": top_logprobs} if top_logprobs else {}
@@ -166,9 +175,29 @@ class Endpoint:
             body |= {"prompt": _text(request, shots, thinking), "logprobs": top_logprobs}
         content = self.server.ask("/chat/completions" if request.chat else "/completions", body)
         try:
-            return _read(content)
+            reply = _read(content)
         except MISSHAPEN:
-            raise LlmcalError(f"{self.server.url} did not reply with a completion. {RESUME}") from None
+            raise ServerError(f"{self.server.url} did not reply with a completion. {RESUME}") from None
+        if said := reply.refusal or self._silent_cut(body, content):
+            said = self.server.redacted(said)
+            raise Refused(f"{self.server.url} answered 200: {said}", 200, said)
+        return reply
+
+    def _silent_cut(self, body: dict[str, Any], content: dict[str, Any]) -> str | None:
+        """What shows that the server has cut a long prompt, or dropped its first turns."""
+        messages = body.get("messages") or [{"role": "user", "content": body["prompt"]}]
+        text = " ".join(message["content"] for message in messages)
+        counted = (content.get("usage") or {}).get("prompt_tokens") or 0
+        if SHORTEST_CONTEXT <= counted < len(text.split()):  # each word takes a token or more
+            return f"it cut the prompt to its context length, {counted} tokens"
+        if content.get("system_fingerprint") == "fp_ollama" and len(text.encode()) > SHORTEST_CONTEXT:
+            # Ollama's own API can be told to refuse instead. The prompt is still in its cache.
+            check = {"model": self.model, "messages": messages, "truncate": False, "stream": False}
+            try:
+                self.server.post(self.server.root + "/api/chat", check | {"options": {"num_predict": 1}})
+            except ServerError as error:  # a proxy may not pass that route on
+                return error.reply if cause_in(error.reply) == TOO_LONG else None
+        return None
 
 
 def _messages(request: Request, shots: int, thinking: Thinking) -> list[dict[str, str]]:

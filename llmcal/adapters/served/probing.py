@@ -9,11 +9,12 @@ from llmcal.adapters.served.endpoint import THINKING_OFF, WITHOUT_LOGPROBS, Endp
 from llmcal.adapters.served.server import CHECK_KEY, Refused
 from llmcal.errors import LlmcalError, warn
 from llmcal.record.prompts import PromptFormat
-from llmcal.record.request import Request
+from llmcal.record.request import STEPS_STOPS, Request
 
 QUESTION = "Pick a letter at random.\nA. one\nB. two\nC. three\nAnswer:"
 PROBE_TEMPERATURE = 2.0
 PROBE_TOKENS = 16  # enough to see whether it opens a thought
+WITH_LOGPROBS = {"logits", "self-check"}  # the signals that need them
 ONE_TOKEN = (
     "a reply lists only one token, which is no distribution: every other option has just an upper bound. "
     "If that is common, use --confidence votes or stated"
@@ -27,36 +28,52 @@ class Findings:
     includes_temperature: bool | None = None  # its log-probabilities do; None if that cannot be told
 
 
+def ask(endpoint: Endpoint, prompt: PromptFormat, thinks: bool = False, temperature: float = 1.0) -> Reply:
+    """A question that any working server answers, with each field that the run's requests will have."""
+    request, asking = Request((QUESTION,), (), chat=prompt.chat, chat_args=prompt.chat_args), prompt.asking
+    seed = 0 if "votes" in asking.confidence else None
+    writes = asking.think or prompt.style == "open" or asking.confidence != ["logits"]
+    stop = list(STEPS_STOPS) if writes and not prompt.chat else None
+    if thinks:
+        return endpoint.complete(request, 0, asking.think, thinking="own", temperature=0.5, seed=seed)
+    if WITH_LOGPROBS.isdisjoint(asking.confidence):
+        return endpoint.complete(request, 0, PROBE_TOKENS, temperature=0.5, seed=seed, stop=stop)
+    return endpoint.first_token(request, 0, temperature=temperature, seed=seed, stop=stop)
+
+
 def probe(endpoint: Endpoint, prompt: PromptFormat) -> Findings:
-    request = Request((QUESTION,), (), chat=prompt.chat, chat_args=prompt.chat_args)
-    signals = prompt.asking.confidence
-    needs_logprobs = "logits" in signals or "self-check" in signals
-    outcome = _try(endpoint, request, needs_logprobs)
+    outcome = _try(endpoint, prompt)
     thinks = isinstance(outcome, Reply) and outcome.thinks
     # Some models give log-probabilities only when they do not reason.
     may_think = prompt.chat and (thinks or not isinstance(outcome, Reply))
-    if may_think and (quiet := _without_thinking(endpoint, request, needs_logprobs)):
+    if may_think and (quiet := _without_thinking(endpoint, prompt)):
         outcome, thinks = quiet, True
         if not prompt.asking.think:
             warn(
                 "this model thinks by default, and is asked not to. To measure it as it thinks, pass --think"
             )
+    if isinstance(outcome, Reply) and thinks and prompt.asking.think:
+        plain = endpoint.dialect
+        thoughtful = _try(endpoint, prompt, thinks=True)
+        endpoint.dialect, endpoint.thinking_dialect = plain, endpoint.dialect
+        outcome = outcome if isinstance(thoughtful, Reply) else thoughtful
     if isinstance(outcome, Refused):
         raise LlmcalError(f"{outcome}. {_advice(outcome)}")
     if isinstance(outcome, LlmcalError):
         raise outcome
-    if "temperature" in endpoint.dialect.refused and prompt.asking.sampling_temperature != 1:
+    refused = (endpoint.thinking_dialect or endpoint.dialect).refused
+    if "temperature" in refused and prompt.asking.sampling_temperature != 1:
         raise LlmcalError(
             "this model takes no sampling temperature but its own: leave out --sampling-temperature"
         )
-    if not needs_logprobs:
+    if WITH_LOGPROBS.isdisjoint(prompt.asking.confidence):
         return Findings(thinks, outcome.thinks)
     if outcome.thinks:
         raise LlmcalError(
             "this model opens every reply with a thought, so its first token is no answer. Turn that off "
             "with --extra-body, or use --confidence votes or --confidence stated"
         )
-    return Findings(thinks, False, _includes_temperature(endpoint, request, outcome.top))
+    return Findings(thinks, False, _includes_temperature(endpoint, prompt, outcome.top))
 
 
 def _advice(refusal: Refused) -> str:
@@ -65,13 +82,11 @@ def _advice(refusal: Refused) -> str:
     return CHECK_KEY if refusal.status == 403 else "See --extra-body"
 
 
-def _try(endpoint: Endpoint, request: Request, needs_logprobs: bool) -> Reply | Refused | NoLogprobsError:
+def _try(endpoint: Endpoint, prompt: PromptFormat, thinks: bool = False) -> Reply | Refused | NoLogprobsError:
     """Asks until the server takes the dialect, or there is none left to try."""
     while True:
         try:
-            if needs_logprobs:
-                return endpoint.first_token(request, 0)
-            return endpoint.complete(request, 0, PROBE_TOKENS, temperature=0.5, seed=0)
+            return ask(endpoint, prompt, thinks)
         except NoLogprobsError as error:
             return error
         except Refused as refusal:
@@ -80,24 +95,24 @@ def _try(endpoint: Endpoint, request: Request, needs_logprobs: bool) -> Reply | 
             endpoint.dialect = dialect
 
 
-def _without_thinking(endpoint: Endpoint, request: Request, needs_logprobs: bool) -> Reply | None:
+def _without_thinking(endpoint: Endpoint, prompt: PromptFormat) -> Reply | None:
     """Keeps the first switch that works in the endpoint's dialect."""
     before = endpoint.dialect
     for switch in THINKING_OFF:
         # What it refused while reasoning, it may take now.
         endpoint.dialect = replace(before, thinking_off=switch, refused=frozenset())
-        outcome = _try(endpoint, request, needs_logprobs)
+        outcome = _try(endpoint, prompt)
         if isinstance(outcome, Reply) and not outcome.thinks:
             return outcome
     endpoint.dialect = before
     return None
 
 
-def _includes_temperature(endpoint: Endpoint, request: Request, plain: dict[str, float]) -> bool | None:
+def _includes_temperature(endpoint: Endpoint, prompt: PromptFormat, plain: dict[str, float]) -> bool | None:
     heated = {}
     with suppress(Refused, NoLogprobsError):
         if "temperature" not in endpoint.dialect.refused:
-            heated = endpoint.first_token(request, 0, temperature=PROBE_TEMPERATURE).top
+            heated = ask(endpoint, prompt, temperature=PROBE_TEMPERATURE).top
     pairs = np.array([(plain[token], heated[token]) for token in plain if token in heated]).reshape(-1, 2)
     can_tell = len(pairs) > 1 and pairs[:, 0].std() > 0.05
     ratio = pairs[:, 1].std() / pairs[:, 0].std() if can_tell else np.nan

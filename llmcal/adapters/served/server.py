@@ -5,11 +5,13 @@ import queue
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import openai
 
+from llmcal.adapters.contract import AccountError, Failed, ServerError, Unavailable
 from llmcal.errors import LlmcalError, printable, warn
 from llmcal.record.files import digest
 from llmcal.settings.for_scoring import ServerFlags
@@ -31,19 +33,23 @@ NEUTRAL_HEADERS = (
 CHECK_KEY = "Check the key in the variable that --api-key-env names"
 RESUME = "The same command goes on from the scores that are stored"
 MISSHAPEN = (LookupError, TypeError, ValueError, AttributeError)
+TOO_LONG, FILTERED = "it is too long for the model", "a filter or the model refused it"
+# Servers share no codes for these causes, so their words decide.
+CAUSES = {
+    TOO_LONG: r"context[ _](length|size|window)|too long|model length|`inputs` (tokens|must have less)",
+    FILTERED: "filter|flagged|moderation|refusal",
+}
+SPENT = re.compile(r"(?i)insufficient[_ ](quota|credit)|credit balance is|key limit|API usage limit")
 
 
-class Refused(LlmcalError):
+class Refused(ServerError):
     """The server turned the request itself down, so sending it again would not help."""
-
-    def __init__(self, message: str, status: int, reply: str) -> None:
-        super().__init__(message)
-        self.status, self.reply = status, reply  # the server's own words
 
 
 class Server:
     def __init__(self, settings: ServerFlags, default_key_env: str) -> None:
         self.url, self.concurrency = _checked_url(str(settings["base_url"])), settings["concurrency"]
+        self.root = self.url.removesuffix("/v1")  # where servers keep routes of their own
         self.extra_body = settings["extra_body"] or {}
         self.extras_digest = digest(self.extra_body) if self.extra_body else None  # they may hold a secret
         self._host = urlsplit(self.url).hostname
@@ -56,7 +62,7 @@ class Server:
             max_retries=settings["retries"],
             # Without redirects, the key goes to this URL only.
             http_client=openai.DefaultHttpxClient(
-                follow_redirects=False, event_hooks={"request": [self._prepare]}
+                follow_redirects=False, event_hooks={"request": [self._prepare], "response": [_unmask_error]}
             ),
         )
 
@@ -68,7 +74,7 @@ class Server:
         except openai.OpenAIError as error:
             raise self._explained(error) from None  # the cause may quote the key
         except ValueError:
-            raise LlmcalError(f"{self.url} did not reply with JSON. {RESUME}") from None
+            raise ServerError(f"{self.url} did not reply with JSON. {RESUME}") from None
 
     def ask(self, path: str, body: dict[str, Any]) -> Any:
         """Post with the user's extra fields. They win, and a null among them takes a field out."""
@@ -119,23 +125,24 @@ class Server:
                 del request.headers[name]
         request.headers["Authorization"] = f"Bearer {self._key or 'none'}"
 
-    def _explained(self, error: Exception) -> LlmcalError:
+    def _explained(self, error: Exception) -> ServerError:
         if isinstance(error, openai.APITimeoutError):
-            return LlmcalError(f"{self.url} timed out, also on retries: raise --timeout. {RESUME}")
+            return Unavailable(f"{self.url} timed out, also on retries: raise --timeout. {RESUME}")
         if not isinstance(error, openai.APIStatusError):
-            return LlmcalError(f"cannot reach {self.url}. {RESUME}")
-        status, reply = error.status_code, self._redacted(error.response.text)
+            return Unavailable(f"cannot reach {self.url}. {RESUME}")
+        status, reply = error.status_code, self.redacted(error.response.text)
         said = f"{self.url} answered {status}: {reply}"
+        # A filter may quote the question, whose words say nothing of the account.
+        if status in (401, 402) or (SPENT.search(reply) and not cause_in(reply)):
+            return AccountError(f"{said}. {CHECK_KEY if status == 401 else RESUME}", status)
         if status in (400, 403, 413, 422):
             return Refused(said, status, reply)
-        advice = {
-            401: CHECK_KEY,
-            404: "Check --model, --chat, and that --base-url ends in /v1",
-            429: f"{RESUME}, best with less --concurrency",
-        }
-        return LlmcalError(f"{said}. {advice.get(status, RESUME)}")
+        if status == 404:
+            return ServerError(f"{said}. Check --model, --chat, and that --base-url ends in /v1", status)
+        advice = f"{RESUME}, best with less --concurrency" if status == 429 else RESUME
+        return Unavailable(f"{said}. {advice}", status)
 
-    def _redacted(self, text: str) -> str:
+    def redacted(self, text: str) -> str:
         """Servers quote a key whole, or its start and its end around some stars."""
 
         def hidden(word: re.Match[str]) -> str:
@@ -146,6 +153,43 @@ class Server:
 
         text = text[:5000].replace(self._key, "***") if self._key else text[:5000]
         return printable(" ".join(re.sub(r"[\w*.…\-]+", hidden, text).split()))[:400]
+
+
+def or_failed(ask: Callable[[], Result], control: Callable[[], Any]) -> Result | Failed:
+    """What `ask` gives, or why its question is at fault. Any other fault is raised.
+
+    Unless the server names a cause, the question must fail before and after a harmless `control` succeeds.
+    """
+    for is_first_try in (True, False):
+        try:
+            return ask()
+        except ServerError as error:
+            if isinstance(error, AccountError) or error.status == 429:
+                raise
+            if isinstance(error, Refused) and (cause := cause_in(error.reply)):
+                return Failed(cause, error.reply)
+            failed = Failed("the server fails on it, and answers other questions", str(error))
+        try:
+            if is_first_try:
+                control()
+        except Refused as error:
+            raise AccountError(f"{error}. It now refuses every question. {RESUME}") from None
+    return failed
+
+
+def cause_in(reply: str) -> str | None:
+    return next((cause for cause, signs in CAUSES.items() if re.search(signs, reply, re.IGNORECASE)), None)
+
+
+def _unmask_error(response: Any) -> None:
+    """An error inside a 200 gets its own status, by which the SDK retries it."""
+    if b'"error"' in response.read() and response.status_code == 200:
+        with suppress(*MISSHAPEN):
+            choice = (response.json().get("choices") or [{}])[0]
+            error = response.json().get("error") or choice.get("error")
+            if error or choice.get("finish_reason") == "error":
+                code = str(error.get("code")) if isinstance(error, dict) else ""
+                response.status_code = int(code) if re.fullmatch(r"[45]\d\d", code) else 502
 
 
 def _key(chosen: str | None, default: str, host: str | None) -> str:

@@ -1,11 +1,12 @@
 """Decision models behind the System One API, which give a probability for each option."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
 from llmcal.adapters.contract import Failed, Scored, Traits
-from llmcal.adapters.served.server import MISSHAPEN, Refused, Server
+from llmcal.adapters.served.server import MISSHAPEN, Server, or_failed
 from llmcal.errors import LlmcalError
 from llmcal.record.prompts import Asking, PromptFormat, option_name
 from llmcal.record.provenance import Provenance
@@ -48,12 +49,10 @@ class SystemOneAdapter:
         instruction = request.bare.instruction or INSTRUCTION
         question = {"type": "choice", "instructions": instruction, "criteria": criteria}
         body = {"model": self.model, "state": request.bare.text, "questions": {NAME: question}}
-        try:
-            reply = self.server.ask(self._path, body)
-        except Refused as error:
-            if error.status == 403:
-                raise
-            return Failed(str(error))
+        ask = partial(self.server.ask, self._path)
+        reply = or_failed(partial(ask, body), control=partial(ask, body | {"state": "Hello"}))
+        if isinstance(reply, Failed):
+            return reply
         try:
             p = np.array([reply["answers"][NAME]["probabilities"][name] for name in criteria], float)
         except MISSHAPEN:

@@ -31,3 +31,19 @@ def test_a_decision_model_from_score_to_ask(server, tmp_path):
 def test_what_a_decision_model_cannot_take_is_refused(server):
     with pytest.raises(LlmcalError, match="leave out --shots"):
         server.score(api="systemone", chat=True)
+
+
+def test_the_probabilities_count_and_not_the_rescaled_confidence(server, tmp_path):
+    answer = {"probabilities": {"red": 0.6, "green": 0.3, "blue": 0.1}, "confidence": 0.4}
+    server.answer = lambda _: {"answers": {"answer": answer}}
+    scores = server.score(write_texts(tmp_path / "t.csv", 3), api="systemone", labels="red,green,blue")
+    np.testing.assert_allclose(np.exp(scores.logprobs), [[0.6, 0.3, 0.1]] * 3)
+
+
+def test_a_refusal_is_the_question_s_only_while_others_are_answered(server, tmp_path):
+    path, options = write_texts(tmp_path / "t.csv", 3), {"api": "systemone", "labels": "red,green,blue"}
+    server.answer = lambda body: (403, "No") if body["state"].endswith("green") else decide(body)
+    assert server.score(path, **options).answered.tolist() == [True, False, True]
+    server.answer = lambda _: (400, "No")
+    with pytest.raises(LlmcalError, match="refuses every question"):
+        server.score(path, **options)
