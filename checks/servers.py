@@ -1,6 +1,7 @@
 """Compare one set of weights through real llama.cpp and Ollama servers with the local adapter.
 
-Needs the `bench` extra, and `llama-server` and `ollama` on the PATH.
+Needs the `bench` extra, and `llama-server` and `ollama` on the PATH. From conda-forge, give each an
+environment of its own: Ollama crashes on the libggml of llama.cpp.
 """
 
 import json
@@ -25,9 +26,11 @@ from scipy.special import softmax
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import llmcal
+from llmcal.adapters.served.server import TOO_LONG
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOLERANCE = 0.02
+CONTEXT = 512  # tokens
 
 
 def write_gguf(model: Any, tokenizer: Any, path: Path) -> None:
@@ -96,6 +99,7 @@ def llama_cpp(model: Any, tokenizer: Any, folder: Path) -> Iterator[str]:
     write_gguf(model, tokenizer, weights := folder / "model.gguf")
     port = free_port()
     command = ["llama-server", "--model", str(weights), "--host", "127.0.0.1", "--port", str(port)]
+    command += ["--ctx-size", str(CONTEXT), "--parallel", "1", "--threads", "1"]
     with running(command, f"http://127.0.0.1:{port}/health", folder / "llama.log"):
         yield f"http://127.0.0.1:{port}/v1"
 
@@ -105,6 +109,7 @@ def ollama(tokenizer: Any, folder: Path) -> Iterator[str]:
     address = f"127.0.0.1:{free_port()}"
     environment = os.environ | {"OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1", "HOME": str(folder)}
     environment["OLLAMA_MODELS"] = str(folder / "models")
+    environment["OLLAMA_CONTEXT_LENGTH"] = str(CONTEXT)
     shutil.copytree(
         snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"]), folder / "copy"
     )
@@ -147,6 +152,18 @@ def works_without_logprobs(url: str, folder: Path) -> bool:
     return min(answered) >= 30
 
 
+def minds_long_prompts(url: str, folder: Path) -> bool:
+    """The questions fit with their shot, only without it, and not at all. The last row is that shot."""
+    # A word of several tokens, so that the count of words does not give the length away.
+    lengths = {"fits": 1, "fits alone": 70, "too long": 130, "shot": 50}
+    rows = [f"{name},{'zqxv ' * count}What color is grass?,green,red,A\n" for name, count in lengths.items()]
+    (path := folder / "long.csv").write_text("id,question,A,B,answer\n" + "".join(rows))
+    features = llmcal.score("smol", path, base_url=url, chat=True, shots=1).features
+    dropped, reasons = features["shots_dropped"].tolist(), list(features.get("set_aside", ()))
+    print(f"  long prompts: shots dropped {dropped}; set aside {reasons}")
+    return dropped[:2] == [0, 1] and reasons == [None, None, TOO_LONG]
+
+
 def main() -> None:
     if missing := [program for program in ("llama-server", "ollama") if not shutil.which(program)]:
         sys.exit(f"not on the PATH: {', '.join(missing)}. conda-forge has them, as llama.cpp and ollama")
@@ -158,9 +175,11 @@ def main() -> None:
             print("llama.cpp")
             passed = [agrees(url, model, tokenizer, chat, 200) for chat in (False, True)]
             passed.append(works_without_logprobs(url, folder))
+            passed.append(minds_long_prompts(url, folder))
         with ollama(tokenizer, folder) as url:
             print("Ollama")
             passed.append(agrees(url, model, tokenizer, True, 20))
+            passed.append(minds_long_prompts(url, folder))
     if not all(passed):
         sys.exit("a check failed")
 
