@@ -25,7 +25,7 @@ from llmcal.record.scores import Kind, Scores
 from llmcal.scoring.journal import Journal
 from llmcal.scoring.progress import Progress, announce_requests
 from llmcal.scoring.scorer import Scorer
-from llmcal.scoring.signals import NO_ANSWER
+from llmcal.scoring.signals import UNUSABLE_REPLY
 from llmcal.settings.flag import declared
 from llmcal.settings.for_results import PredictorSettings
 from llmcal.settings.for_scoring import ModelSettings, RunConfig
@@ -83,7 +83,7 @@ class Predictor:
         answer = self.answer(
             [new_question(self.calibrator, question, options, task, context, self.force)]
         ).row(0)
-        if not answer.has_answer and answer.problem not in NO_ANSWER and answer.answered_by != FALLBACK:
+        if not answer.has_answer and answer.problem not in UNUSABLE_REPLY and answer.answered_by != FALLBACK:
             raise LlmcalError(f"cannot ask this question: {answer.problem}")
         if answer.problem and answer.problem != UNFAMILIAR:
             warn(f"this answer is not to be trusted: {answer.problem}")

@@ -16,7 +16,7 @@ from llmcal.record.joining import concat
 from llmcal.record.scores import Scores
 from llmcal.scoring.progress import Progress
 from llmcal.scoring.scorer import Scorer, graded
-from llmcal.scoring.signals import NO_ANSWER
+from llmcal.scoring.signals import UNUSABLE_REPLY
 from llmcal.stats import stopping
 from llmcal.stats.batch import log_softmax
 
@@ -34,7 +34,7 @@ class Work:
 
     def resume(self, stored: Scores) -> None:
         """Questions that failed keep their rows until they are asked again."""
-        failed = ~stored.answered & [cause not in NO_ANSWER for cause in set_aside_causes(stored)]
+        failed = ~stored.answered & [cause not in UNUSABLE_REPLY for cause in set_aside_causes(stored)]
         self.parts.append(stored)
         self.have.update(np.array(self.task.positions(stored))[~failed].tolist())
         self.failed_before = set(zip(stored.tasks[failed], stored.ids[failed], strict=True))

@@ -11,7 +11,7 @@ from llmcal.questions.task import Question, Task
 from llmcal.record.health import mass_warnings, set_aside_causes
 from llmcal.record.scores import Scores
 from llmcal.scoring.scorer import requests_for
-from llmcal.scoring.signals import NO_ANSWER
+from llmcal.scoring.signals import UNUSABLE_REPLY
 
 FEW_FAILURES = 10
 FAILING_SHARE = 0.1
@@ -37,7 +37,7 @@ class Progress(AbstractContextManager["Progress"]):
         """Raises when new failures are too many. Old ones do not count, so that a resume gets past them."""
         self._seen += len(chunk)
         for task, name, cause in zip(chunk.tasks, chunk.ids, set_aside_causes(chunk), strict=True):
-            if cause and cause not in NO_ANSWER and (task, name) not in failed_before:
+            if cause and cause not in UNUSABLE_REPLY and (task, name) not in failed_before:
                 if not self._failed:
                     tell(f"Question {name} is set aside: {cause}")
                 self._failed.append((name, cause))
@@ -64,7 +64,7 @@ class Progress(AbstractContextManager["Progress"]):
         for warning in mass_warnings(chunk):
             warn(f"on the first {len(chunk)} questions, {warning}")
         unread = [texts[0] for texts in chunk.features.get("unparsed", ()) if texts]
-        if sum(cause in NO_ANSWER for cause in set_aside_causes(chunk)) > len(chunk) / 2:
+        if sum(cause in UNUSABLE_REPLY for cause in set_aside_causes(chunk)) > len(chunk) / 2:
             example = f"such as {unread[0][:80]!r}" if unread else "as they list no option"
             warn(
                 f"most of the first {len(chunk)} replies cannot be read, {example}. The model may need "

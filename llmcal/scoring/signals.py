@@ -21,7 +21,7 @@ STATED_TOKENS = 24
 HOW_SURE = "How likely is it that the proposed answer is right? Reply with only a percentage.\nConfidence:"
 IS_IT_TRUE = "Is the proposed answer true?\nA. True\nB. False\nAnswer:"
 UNREADABLE = "its reply could not be read"
-NO_ANSWER = (UNREADABLE, Unread.NO_OPTION)  # the model did reply, so asking again would give the same
+UNUSABLE_REPLY = (UNREADABLE, Unread.NO_OPTION)  # the model did reply, and would do so again
 
 
 def write_answers(asker: Asker, items: Sequence[Item]) -> None:
