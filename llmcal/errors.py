@@ -2,11 +2,14 @@
 
 import difflib
 import html
+import logging
 import re
 import sys
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
+LOGGER = logging.getLogger("llmcal")
 MAX_LISTED_PROBLEMS = 50
 # With the marks that reverse the direction of a line, and halves of characters, which cannot be printed.
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -32,8 +35,22 @@ def warn(message: str) -> None:
 
 
 def tell(message: str) -> None:
-    """Say what is going on, where the progress bar is. Nothing is wrong."""
-    print(printable(message), file=sys.stderr, flush=True)
+    """Say what is going on. Nothing is wrong, so a library call only logs it."""
+    LOGGER.info("%s", printable(message))
+
+
+@contextmanager
+def narrating() -> Iterator[None]:
+    """Print what `tell` says, as the command line and the service do."""
+    handler, level = logging.StreamHandler(sys.stderr), LOGGER.level
+    if not LOGGER.handlers:
+        LOGGER.addHandler(handler)
+    LOGGER.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        LOGGER.removeHandler(handler)
+        LOGGER.setLevel(level)
 
 
 def refuse_rows(source: object, problems: Sequence[tuple[int, str]], unit: str = "line") -> None:

@@ -1,5 +1,6 @@
 """A fitted calibrator, and applying it."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Annotated, Any, Literal
@@ -13,10 +14,10 @@ from llmcal.calibration.rules import UNFAMILIAR, Abstention, Conformal, Costs, F
 from llmcal.calibration.samples import DOUBTFUL, checked_temperature, doubts, to_batch
 from llmcal.calibration.steps import Normalization, apply_all, normalised
 from llmcal.errors import LlmcalError, Shown, first_few, printable_lines, warn
-from llmcal.record import arrays, identity, provenance
+from llmcal.record import arrays, identity, provenance, top_lists
 from llmcal.record.answers import FALLBACK, MODEL, NO_ANSWER, Answers
 from llmcal.record.files import PathLike, digest, write_json
-from llmcal.record.prompts import PromptFormat, are_positions
+from llmcal.record.prompts import MAX_OPTIONS, PromptFormat, are_positions, option_name
 from llmcal.record.provenance import Prompts, Provenance, TaskProvenance
 from llmcal.record.scores import Kind, Scores
 from llmcal.settings.for_results import Guarantee
@@ -159,11 +160,18 @@ class Calibrator(Shown):
         return [prompt for prompt in prompts if prompt]
 
     def predict_proba(
-        self, logits: ArrayLike, *, sampling_temperature: float = 1.0, task: str | None = None
+        self,
+        logits: ArrayLike | Mapping[Any, Any],
+        *,
+        sampling_temperature: float = 1.0,
+        task: str | None = None,
+        options: Sequence[str] | None = None,
     ) -> np.ndarray:
-        """Calibrated probabilities from bare logits: (K,) for one question, or (n, K).
+        """Calibrated probabilities from the options' logits: (K,) for one question, or (n, K).
 
-        Give `sampling_temperature` if the logits were already divided by one.
+        `logits` may also be a server's top list for one reply. Its tokens are matched to the `options`, which
+        default to the calibrator's own. Give `sampling_temperature` if the logits were already divided by
+        one.
         """
         fit = self.fit_for(task)
         if isinstance(fit.steps[0], Normalization):
@@ -171,6 +179,13 @@ class Calibrator(Shown):
                 "this calibrator needs each option's length, or its score without the question: give "
                 "Scores to predict()"
             )
+        if (top := top_lists.from_client(logits)) is not None:
+            if not (options := options or self._tokens(task)):
+                raise LlmcalError('name the options that the tokens stand for, as in options=["A", "B", "C"]')
+            found = top_lists.read_options(options, top)
+            if isinstance(found, top_lists.Unread):
+                raise LlmcalError(f"this reply has no answer: {found}")
+            logits = found[0]
         given = arrays.as_numbers(logits)
         values = arrays.checked_logits(np.atleast_2d(given)) * checked_temperature(sampling_temperature)
         self._check_width(values.shape[1], task)
@@ -325,6 +340,27 @@ class Calibrator(Shown):
         widths = {len(prompt.labels or ()) for prompt in self.prompts_for(task)}
         if widths and 0 not in widths and width not in widths:
             raise LlmcalError(f"this calibrator belongs to {first_few(widths)} labels, not {width}")
+        # A T may serve more options than it saw, but not a whole vocabulary.
+        seen = len(self._tokens(task))
+        if width > max(seen, MAX_OPTIONS):
+            raise LlmcalError(
+                f"{width:,} logits look like a whole vocabulary. Give only the options' own, as in "
+                "logits[..., option_token_ids]"
+            )
+        if seen and width > max(10 * seen, 26):
+            warn(
+                f"this calibrator was fitted on {seen} options, and gets {width}: are these the options' "
+                "logits?"
+            )
+
+    def _tokens(self, task: str | None) -> list[str]:
+        """What the model writes for each option: its letter or its name. Empty if that is not recorded."""
+        fit = self.fit_for(task)
+        names = fit.option_names or (fit.seen.answers if fit.seen else None) or []
+        is_lettered = any(prompt.style == "letter" for prompt in self.prompts_for(task))
+        if fit.option_names and not is_lettered:
+            return fit.option_names
+        return [option_name(slot) for slot in range(len(names))]
 
     @staticmethod
     def _refuse(problem: str, force: bool) -> None:

@@ -4,7 +4,6 @@ import os
 from typing import Any, Unpack
 
 import numpy as np
-from tqdm import tqdm
 
 from llmcal.adapters.opening import open_adapter
 from llmcal.errors import LlmcalError, printable, warn
@@ -15,6 +14,7 @@ from llmcal.record import identity
 from llmcal.record.scores import Kind, Scores
 from llmcal.report.report import Report
 from llmcal.report.schema import Observed, ObservedRow, Rate
+from llmcal.scoring.progress import progress_bar
 from llmcal.scoring.scorer import Scorer, questions_of
 from llmcal.settings.flag import changed
 from llmcal.settings.for_results import CompareSettings, SampleFlags, SourceSettings
@@ -82,9 +82,7 @@ def _observe(scorer: Scorer, name: str, scores: Scores, settings: SampleFlags) -
     task = Task(name, prompt, questions_of(scores))
     right, off = np.zeros((2, len(grid)))
     seeds = np.random.SeedSequence(abs(seed)).generate_state(len(scores))
-    for row, question in enumerate(
-        tqdm(task.questions, desc=f"sampling {printable(name)}", unit="question", mininterval=1)
-    ):
+    for row, question in enumerate(progress_bar(task.questions, desc=f"sampling {printable(name)}")):
         counts = scorer.sample_counts(
             task, question, list(grid), samples, int(seeds[row]), top_k=top_k, top_p=top_p
         )

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 from scipy.special import ndtri
-from tqdm import tqdm
 
 from llmcal.calibration.drawn import Pool, usable_labels
 from llmcal.calibration.samples import labelled
@@ -18,6 +18,7 @@ from llmcal.evaluation.verdicts import ALPHA
 from llmcal.record.scores import Scores
 from llmcal.report.advice import needs_t_per_task
 from llmcal.report.schema import Figures, Harm, Run, Settings, Transfer
+from llmcal.scoring.progress import progress_bar
 from llmcal.stats.batch import Batch
 from llmcal.stats.intervals import mean_interval
 from llmcal.stats.temperature import Likelihood
@@ -43,7 +44,7 @@ class RunEvaluation:
         self.tasks: dict[str, TaskEvaluation] = {}
         found: list[tuple[Figures, verdicts.Evidence]] = []
         total = 2 * len(batches.pooled) if several else len(batches.pooled)
-        with tqdm(total=total, desc="statistics", unit="question", delay=QUIET_SECONDS, leave=False) as bar:
+        with progress_bar(total=total, desc="statistics", delay=QUIET_SECONDS, leave=False) as bar:
             for name, batch in batches.tasks.items():
                 # A run's only task also answers for any whose questions were all set aside.
                 self.tasks[name] = TaskEvaluation(
@@ -108,7 +109,7 @@ def _judged(found: list[tuple[Figures, verdicts.Evidence]]) -> list[Figures]:
     return [figures for figures, _ in found]
 
 
-def _ticking(bar: tqdm, questions: int) -> Callable[[float], object]:
+def _ticking(bar: Any, questions: int) -> Callable[[float], object]:
     """Moves the bar by a share of one task's questions."""
     return lambda share: bar.update(int(share * questions))
 

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
+from numbers import Real
 from typing import Any
 
 import numpy as np
+
+from llmcal.errors import LlmcalError
 
 ABSENT = -9999  # OpenAI's mark for a token outside the top k
 FLOOR = -100  # where some servers clip their values
@@ -72,6 +75,23 @@ def first_token(logprobs: dict[str, Any]) -> dict[str, float]:
     if not top:
         raise ValueError("the top list is empty")
     return top
+
+
+def from_client(given: Any) -> dict[str, float] | None:
+    """{token: logprob} as it is, vLLM's {id: Logprob}, or the OpenAI client's top_logprobs. Else None."""
+    if isinstance(given, Mapping):
+        pairs = [
+            (getattr(one, "decoded_token", key), getattr(one, "logprob", one)) for key, one in given.items()
+        ]
+    elif isinstance(given, list) and given and all(hasattr(one, "logprob") for one in given):
+        pairs = [(one.token, one.logprob) for one in given]
+    else:
+        return None
+    if not pairs or not all(isinstance(token, str) and isinstance(value, Real) for token, value in pairs):
+        raise LlmcalError("a top list must give each token's text with its log-probability")
+    return first_token(
+        {"content": [{"top_logprobs": [{"token": t, "logprob": value} for t, value in pairs]}]}
+    )
 
 
 def without_guesses(features: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -1,10 +1,10 @@
 """Watch chunks as they come: the bar, an early warning, and a stop when many questions fail."""
 
+import warnings
 from collections.abc import Container, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
-
-from tqdm import tqdm
 
 from llmcal.errors import LlmcalError, first_few, printable, tell, warn
 from llmcal.questions.task import Question, Task
@@ -13,6 +13,11 @@ from llmcal.record.scores import Scores
 from llmcal.scoring.scorer import requests_for
 from llmcal.scoring.signals import UNUSABLE_REPLY
 
+# A widget in a notebook that has widgets, and else a line of text. That there are none is no fault.
+with warnings.catch_warnings(action="ignore"):
+    from tqdm.auto import tqdm
+
+progress_bar = partial(tqdm, unit="question", mininterval=1)
 FEW_FAILURES = 10
 FAILING_SHARE = 0.1
 
@@ -20,7 +25,7 @@ FAILING_SHARE = 0.1
 class Progress(AbstractContextManager["Progress"]):
     def __init__(self, total: int, shown: bool = True) -> None:
         self.total, self.shown = total, shown
-        self.bar = tqdm(total=total, unit="question", disable=not shown, mininterval=1)
+        self.bar = progress_bar(total=total, disable=not shown)
         self._failed: list[tuple[str, str]] = []  # id and reason
         self._seen = 0
         self._checked_styles: set[str] = set()

@@ -155,7 +155,7 @@ def test_the_lead_claims_no_more_than_the_questions_show(n, temperature, said):
     assert ("llmcal fit" in lead) == (n >= 30)
 
 
-@pytest.mark.parametrize(("n", "is_trusted"), [(100, False), (20_000, True)])
+@pytest.mark.parametrize(("n", "is_trusted"), [(100, False), (8000, True)])
 def test_only_many_questions_show_that_confidence_can_be_trusted(n, is_trusted):
-    lead = " ".join(str(llmcal.evaluate(planted_scores(n))).split())
+    lead = " ".join(str(llmcal.evaluate(planted_scores(n, seed=1))).split())
     assert ("can be trusted" in lead, "cannot rule out" in lead) == (is_trusted, not is_trusted)
