@@ -14,7 +14,7 @@ import pytest
 
 import llmcal
 from llmcal.cli.arguments import parser
-from tests.helpers import RANDOM_MODEL, ROOT, SMOL
+from tests.helpers import RANDOM_MODEL, ROOT, SMOL, read_csv, write_csv
 
 pytestmark = RANDOM_MODEL
 
@@ -47,6 +47,15 @@ def run(words, cli, running):
     else:
         assert words[0] == "llmcal"
         cli(*words[1:])
+        if words[1] == "label":
+            fill_in(words[words.index("--out") + 1])
+
+
+def fill_in(sheet):
+    """As the colleague would."""
+    known = {row["text"]: row["label"] for row in read_csv(ROOT / "tasks/tickets.csv")}
+    rows = [row | {"label": known.get(row["question"], "shipping")} for row in read_csv(sheet)]
+    write_csv(sheet, [list(rows[0]), *(row.values() for row in rows)])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

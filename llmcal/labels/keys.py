@@ -13,7 +13,6 @@ from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.labels.sheets import DRAWN, Draw, is_same_text
 from llmcal.record.files import PathLike
 from llmcal.settings.for_results import SourceSettings
-from llmcal.tabular.cells import whole
 from llmcal.tabular.exports import EXPORTED, flag_rejected, has_verdicts, label_texts
 from llmcal.tabular.in_memory import InMemory, as_sources
 from llmcal.tabular.reading import read_table
@@ -26,6 +25,7 @@ LABEL = (
     ("label",),
     ("labels", "true_label", "y_true", "gold", "gold_label", "target", "ground_truth", "actual", "true", "y"),
 )
+_SAVED_NUMBER = re.compile(r"0*(\d+)(?:[.,]0+)?")
 CORRECT = ("correct",), ("is_correct", "correctness")
 
 
@@ -170,7 +170,9 @@ class Key:
 
     def _spelt(self, name: object) -> str:
         """A spreadsheet saves the id 007 as 7, or as 7.0."""
-        return re.sub(r"^0+(?=\d+$)", "", whole(str(name))) if self.is_sheet else str(name)
+        text = str(name)
+        number = _SAVED_NUMBER.fullmatch(text) if self.is_sheet else None
+        return number[1] if number else text
 
 
 def read_keys(settings: SourceSettings) -> list[Key]:

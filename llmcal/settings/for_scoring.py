@@ -136,6 +136,7 @@ class RunFlags(TypedDict, total=False):
         float | None, Interval(gt=0, lt=1), Flag("stop once T is known so well: 0.1 is ±10%", "SHARE")
     ]
     overwrite: Annotated[bool, Flag("replace all scores in the folder")]
+    no_report: Annotated[bool, Flag("only store the scores")]
     store_grid: Annotated[
         bool | None, Flag("store what `compare` needs to be exact (default: in letter style)", negatable=True)
     ]
