@@ -55,6 +55,7 @@ class Traits:
     letters_only: bool = False  # it cannot score an option's text, so letter style is the default
     gives_grid: bool = True  # it may be asked for scores under other sampling temperatures
     url: str | None = None  # of a server that llmcal's own adapters ask
+    concurrency: int = 1  # how many threads may ask a remote model at once
 
 
 @runtime_checkable

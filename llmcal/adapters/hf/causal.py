@@ -2,7 +2,7 @@
 
 import copy
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from llmcal.adapters.hf import internals
 from llmcal.adapters.hf.job import Job, Pair, Unshareable
 from llmcal.adapters.hf.local import LocalAdapter
-from llmcal.adapters.hf.passes import UNLIMITED_LENGTH, is_out_of_memory, logits_at
+from llmcal.adapters.hf.passes import UNLIMITED_LENGTH, Passes, is_out_of_memory, logits_at
 from llmcal.adapters.hf.sharing import attention
 from llmcal.adapters.hf.sharing.copied import CopiedStates
 from llmcal.adapters.hf.sharing.packed import PackedTrie
@@ -47,10 +47,11 @@ class CausalAdapter(LocalAdapter):
     def path(self) -> str:
         return self._ways[0].name if self._ways else "plain"
 
-    def twin(self) -> "CausalAdapter":
-        """On the same weights, with a cached prefix of its own."""
+    def twin(self, pause: Callable[[], bool] | None = None) -> "CausalAdapter":
+        """On the same weights, with a cached prefix of its own. `pause` is as in `Passes`."""
         other = copy.copy(self)
-        other._ways = [type(way)(self.passes) for way in self._ways]
+        other.passes = Passes(self.model, self.name, pause)
+        other._ways = [type(way)(other.passes) for way in self._ways]
         return other
 
     def run(self, job: Job) -> None:

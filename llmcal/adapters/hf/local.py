@@ -73,8 +73,8 @@ class LocalAdapter(LoadedModel, ABC):
         temperatures = list(dict.fromkeys([1.0, *sampling_temperatures]))
         pairs: list[Pair] = []
         firsts = []  # each request's first pair
+        encoded = self.encoder.encode(requests)
         with scoring_mode(self.model, self._scratch):
-            encoded = self.encoder.encode(requests)
             for request, one in zip(requests, encoded, strict=True):
                 firsts.append(len(pairs))
                 pairs += _pairs(one, request.hidden_states) if isinstance(one, Encoded) else []

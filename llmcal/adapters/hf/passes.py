@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from llmcal.adapters.hf.job import Job, Row
-from llmcal.adapters.hf.patches import wrapped
+from llmcal.adapters.hf.patches import MODEL_LOCK, wrapped
 from llmcal.adapters.hf.tokens import Ids
 from llmcal.errors import LlmcalError
 
@@ -26,9 +26,20 @@ SMALLEST_EXPONENT = -80.0  # below this exp() is denormal: slow, and too small t
 
 
 class Passes:
-    def __init__(self, model: Any, name: str) -> None:
+    def __init__(self, model: Any, name: str, pause: Callable[[], bool] | None = None) -> None:
         self.model, self.name, self.config = model, name, model.config.get_text_config()
         self.tokens = CPU_PASS_TOKENS if model.device.type == "cpu" else ACCELERATOR_PASS_TOKENS
+        self.pause = pause  # called before each pass over a trie; True asks for a short pass
+
+    def give_way(self) -> int:
+        """Lets other threads use the model during `pause`. Gives the most tokens for the next pass."""
+        if not self.pause:
+            return self.tokens
+        MODEL_LOCK.release()
+        try:
+            return max(1, self.tokens // 16) if self.pause() else self.tokens
+        finally:
+            MODEL_LOCK.acquire()
 
     @property
     def reads(self) -> int:

@@ -46,6 +46,7 @@ class CompletionsAdapter:
             raise LlmcalError("a served model is scored by letter: leave out --style cloze")
         self.model, self.server = model, Server(settings, "OPENAI_API_KEY")
         self.top_logprobs, self.chunk_size = settings["top_logprobs"], 4 * self.server.concurrency
+        self.traits = replace(self.traits, url=self.server.url, concurrency=self.server.concurrency)
         self.endpoint = Endpoint(self.server, model, self.top_logprobs)
         self._findings = probing.probe(self.endpoint, prompt)
         self._control = partial(probing.ask, self.endpoint, prompt)

@@ -55,6 +55,7 @@ class Server:
         self._host = urlsplit(self.url).hostname
         self._key = _key(settings["api_key_env"], default_key_env, self._host)
         self._worker = threading.local()
+        self._slots = threading.Semaphore(self.concurrency)  # for when several threads call `each`
         self._client = openai.OpenAI(
             base_url=self.url,
             api_key=self._key or "none",
@@ -70,7 +71,8 @@ class Server:
         """The reply is untyped, because servers differ from OpenAI in its shape."""
         client = self._client if retry else self._client.with_options(max_retries=0)
         try:
-            return client.post(path, body=body, cast_to=object)
+            with self._slots:
+                return client.post(path, body=body, cast_to=object)
         except openai.OpenAIError as error:
             raise self._explained(error) from None  # the cause may quote the key
         except ValueError:

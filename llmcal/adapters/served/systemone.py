@@ -1,6 +1,7 @@
 """Decision models behind the System One API, which give a probability for each option."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -29,6 +30,7 @@ class SystemOneAdapter:
                 "--chat, --pmi, --think, --confidence and --style open"
             )
         self.model, self.server = model, Server(settings, "TYPESAFE_API_KEY")
+        self.traits = replace(self.traits, url=self.server.url, concurrency=self.server.concurrency)
         self.chunk_size = 4 * self.server.concurrency
         self._path = "/systemone" if self.server.url.endswith("/v1") else "/v1/systemone"
 

@@ -39,14 +39,14 @@ class PackedTrie:
         read_nodes = np.unique(tree.reads[:, 0])
         start = 0
         while start < len(tree.tokens):
-            stop = self._end_of_pass(start, len(tree.tokens), read_nodes)
+            stop = self._end_of_pass(start, len(tree.tokens), read_nodes, self.passes.give_way())
             self._run_pass(job, tree, start, stop)
             start = stop
         self.cached = tree.last_path
 
-    def _end_of_pass(self, start: int, size: int, read_nodes: np.ndarray) -> int:
+    def _end_of_pass(self, start: int, size: int, read_nodes: np.ndarray, tokens: int) -> int:
         """What is left goes into passes of even size, unless one would read too many logits."""
-        passes_left = ceil((size - start) / self.passes.tokens)
+        passes_left = ceil((size - start) / tokens)
         stop = start + ceil((size - start) / passes_left)
         ahead = read_nodes[read_nodes >= start]
         return min(stop, int(ahead[self.passes.reads])) if len(ahead) > self.passes.reads else stop
