@@ -55,7 +55,9 @@ def as_tasks(calibrator: Calibrator, asked: Sequence[Asked]) -> list[tuple[Task,
     tasks = []
     for name, rows in places.items():
         prompt = prompt_for(calibrator, name)
-        prompt = replace(prompt, asking=replace(prompt.asking, **needs))  # type: ignore[arg-type]
+        asking = replace(prompt.asking, **needs)  # type: ignore[arg-type]
+        if asking != prompt.asking:  # a copy has to render its shots again
+            prompt = replace(prompt, asking=asking)
         tasks.append((Task(name, prompt, [asked[row].question for row in rows]), rows))
     return tasks
 
