@@ -1,5 +1,6 @@
 """What each command does with its flags: a Python call, and printing its result. Some give an exit status."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -105,6 +106,7 @@ def check(calibrator: str, sources: list[str], **flags: Any) -> int:
 
 def serve(**flags: Any) -> None:
     llmcal.serve(**flags)
+    os._exit(0)  # Python's own exit takes seconds while a thread is still in a forward pass
 
 
 def sweep(**flags: Any) -> int:

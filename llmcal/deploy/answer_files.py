@@ -1,5 +1,6 @@
 """Answers on disk: the service's log as it is written, and any file of answers as it is read back."""
 
+import errno
 import gzip
 import json
 import os
@@ -7,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from string import ascii_uppercase as LETTERS
 from typing import Any
@@ -16,7 +17,9 @@ import numpy as np
 
 from llmcal.calibration.calibrator import Calibrator
 from llmcal.errors import LlmcalError, first_few, first_line, warn
+from llmcal.labels.keys import CLIENT_ID
 from llmcal.labels.readings import READINGS, by_text
+from llmcal.questions.task import Question
 from llmcal.record.answers import CALIBRATOR_COLUMN, NO_ANSWER, Answers
 from llmcal.record.files import PathLike, check_version, digest
 from llmcal.record.scores import Kind, repeat_keys
@@ -28,7 +31,7 @@ from llmcal.tabular.table import Table
 from llmcal.tabular.writing import written_texts
 
 LOG_VERSION = 1
-LINES_AT_ONCE = 50_000
+LINES_AT_ONCE = 5000
 ALWAYS_LOGGED = (
     "task",
     "id",
@@ -40,6 +43,7 @@ ALWAYS_LOGGED = (
     "calibrated",
     CALIBRATOR_COLUMN,
 )
+FINGERPRINT = "fingerprint"  # of the question, beside a client's id
 USERS_TEXT = ("question", "problem", "answer_text", "options")
 
 
@@ -48,36 +52,49 @@ class Log:
 
     def __init__(self, path: PathLike, with_text: bool) -> None:
         self.path, self.with_text = Path(path), with_text
+        self._refused = 0  # the bytes of the last write, if it failed
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.append([])
         except OSError as error:
             raise LlmcalError(f"cannot write {self.path}: {error.strerror}") from error
 
-    def entries(self, name: str, calibrator: Calibrator, answers: Answers) -> list[dict[str, Any]]:
-        """The answers' `others` are logged as they are."""
+    def entry(
+        self, name: str, calibrator: Calibrator, one: Answers, question: Question, client_id: Any = None
+    ) -> dict[str, Any]:
+        # A calibrator's own labels are no user's text. Other options go by their letters.
+        has_labels = any(prompt.labels for prompt in calibrator.prompts_for(one.tasks[0]))
+        kept = {*ALWAYS_LOGGED, *(USERS_TEXT if self.with_text else ())}
+        if not self.with_text and not question.options:
+            kept.remove("answer")  # an open answer is free text
         time = datetime.now(UTC).isoformat(timespec="milliseconds")
-        entries = []
-        for row in range(len(answers)):
-            # A calibrator's own labels are no user's text. Other options go by their letters.
-            has_labels = any(prompt.labels for prompt in calibrator.prompts_for(answers.tasks[row]))
-            one = answers.take(np.array([row]))
-            cells = {key: column[0] for key, column in one.columns(by_letter=not has_labels).items()}
-            kept = {*ALWAYS_LOGGED, *answers.others, *(USERS_TEXT if self.with_text else ())}
-            if not self.with_text and (one.options is None or not one.options[0]):
-                kept.remove("answer")  # an open answer is free text
-            entry = {"format_version": LOG_VERSION, "time": time, "name": name, "abstain": one.row(0).abstain}
-            entries.append(entry | {key: cell for key, cell in cells.items() if key in kept})
-        return entries
+        entry = {"format_version": LOG_VERSION, "time": time, "name": name, "abstain": one.row(0).abstain}
+        entry |= {key: cells[0] for key, cells in one.columns(not has_labels).items() if key in kept}
+        if client_id is not None:  # four digits tell a retry from another question, and do not give its text
+            entry |= {CLIENT_ID: client_id, FINGERPRINT: question.key[:4]}
+        return entry | ({"context": question.context or None} if self.with_text else {})
 
     def append(self, entries: list[dict[str, Any]]) -> None:
+        """All of them, or none and an OSError."""
+        self._write("".join(json.dumps(entry) + "\n" for entry in entries).encode())
+
+    def check(self) -> None:
+        """Raises OSError for as long as the file cannot be opened, or has no room for what it refused."""
+        self._write(b" " * self._refused, is_trial=True)
+
+    def _write(self, lines: bytes, is_trial: bool = False) -> None:
         """The file is opened anew each time, so that it can be moved away while the service runs."""
-        lines = "".join(json.dumps(entry) + "\n" for entry in entries)
-        with self.path.open("a+b") as file:
+        self._refused = len(lines)
+        with self.path.open("a+b", buffering=0) as file:
             if file.seek(0, os.SEEK_END):
                 file.seek(-1, os.SEEK_END)
-                lines = lines if file.read(1) == b"\n" else "\n" + lines  # a kill cut the last line short
-            file.write(lines.encode())
+                lines = lines if file.read(1) == b"\n" else b"\n" + lines  # a kill cut the last line short
+            written = file.write(lines)
+            if written and (is_trial or written < len(lines)):
+                file.truncate(file.tell() - written)
+        if written < len(lines):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        self._refused = 0
 
 
 def is_log(source: object) -> bool:
@@ -100,7 +117,7 @@ def log_tables(path: PathLike) -> Iterator[Table]:
         if whole := [(number, entry) for number, entry in part if entry is not None]:
             for version in {entry.get("format_version", LOG_VERSION) for _, entry in whole}:
                 check_version(path, version, LOG_VERSION)
-            keys = dict.fromkeys(key for _, entry in whole for key in entry)
+            keys = dict.fromkeys(chain.from_iterable(entry for _, entry in whole))
             table = from_columns(path, [(key, [entry.get(key) for _, entry in whole]) for key in keys])
             yield replace(table, unit="line", numbers=[number for number, _ in whole])
     if cut:  # a service that is killed may leave half a line, of an answer that it never sent
@@ -152,7 +169,8 @@ def read_answers(table: Table, calibrator: Calibrator, is_traffic: bool = False)
     if options is not None and "answer_set" in table.names:
         sets = np.zeros((n, max(map(len, options)) + 1), bool)  # the last column takes NO_ANSWER
         for row, cell in enumerate(table.cells("answer_set")):
-            sets[row, [slot(cell_text(name), options[row]) for name in structured(cell) or ()]] = True
+            for name in structured(cell) or ():
+                sets[row, slot(cell_text(name), options[row])] = True
     return Answers(
         calibrator=calibrator.digest,
         kind=calibrator.kind,

@@ -9,12 +9,12 @@ import numpy as np
 
 from llmcal.calibration.calibrator import Calibrator
 from llmcal.calibration.stored import as_calibrator
-from llmcal.deploy.answer_files import answers_table, is_log, log_tables, read_answers
+from llmcal.deploy.answer_files import FINGERPRINT, answers_table, is_log, log_tables, read_answers
 from llmcal.deploy.judging import ALPHA, DearSample, NewTraffic, promises_of
 from llmcal.deploy.predict import answers_to, asks_a_model
 from llmcal.errors import LlmcalError, flag, warn
 from llmcal.importers.sources import Source, paths_among
-from llmcal.labels.keys import CORRECT, LABEL, Key, Labels, read_keys
+from llmcal.labels.keys import CLIENT_ID, CORRECT, LABEL, Key, Labels, read_keys
 from llmcal.labels.marking import Marker, name_skipped
 from llmcal.questions.layout import ANSWER
 from llmcal.record.answers import CALIBRATOR_COLUMN, Answers, joined
@@ -53,7 +53,7 @@ def check(
     if out:
         keep_inputs([Path(out, "check.json")], paths_among([calibrator, *sources]))
         check_writable(Path(out, "check.json"))
-    fitted, keys = as_calibrator(calibrator), read_keys(settings)
+    fitted, keys = as_calibrator(calibrator), read_keys(settings, for_logs=all(map(is_log, sources)))
     if chosen := [key.path for key in keys if key.is_chosen]:
         raise LlmcalError(
             f"the rows of {chosen[0]} were chosen for a fit, and are no random sample: draw them without "
@@ -72,11 +72,13 @@ def check(
     # Without labels or a sample, only the share that is handed on matters, and the dear model is not needed.
     dear = False if by_agreement or (fitted.fallback and fallback is None) else fallback
     traffic, in_keys, marked = NewTraffic(fitted), [], []
+    fingerprints: dict[tuple[str, str], str] = {}
     for answers, table in _parts(fitted, sources, (model, tokenizer), dear, settings):
         traffic.add(answers)
         if by_agreement:
             marked.append(sample.marked(answers) if sample else answers.take(np.arange(0)))
         elif keys:
+            answers = _under_client_ids(answers, table, keys, fingerprints)
             in_keys.append(answers.take(_in_keys(answers, keys)))
         else:
             marked.append(_marked(answers, _label_column(table, fitted, settings), marker))
@@ -154,8 +156,8 @@ def _parts(
 
 
 def _own_rows(calibrator: Calibrator, tables: Iterator[Table] | list[Table], force: bool) -> Iterator[Table]:
-    """Less the answers of other calibrators. By force, a file that has only those is judged whole."""
-    own = others = 0
+    """Less the answers of other calibrators. By force, a file that starts with only those is judged whole."""
+    own, others, takes_all = 0, 0, False
     for table in tables:
         if CALIBRATOR_COLUMN not in table.names:
             warn(
@@ -165,7 +167,8 @@ def _own_rows(calibrator: Calibrator, tables: Iterator[Table] | list[Table], for
             yield table
             continue
         is_own = np.array(table.texts(CALIBRATOR_COLUMN), object) == calibrator.digest
-        is_own |= force and not own and not is_own.any()
+        takes_all |= force and not own and not is_own.any()
+        is_own |= takes_all
         own, others = own + int(is_own.sum()), others + int((~is_own).sum())
         if is_own.any():
             yield table.take(np.flatnonzero(is_own).tolist())
@@ -176,6 +179,25 @@ def _own_rows(calibrator: Calibrator, tables: Iterator[Table] | list[Table], for
         )
     if others:
         warn(f"{others:,} of the {own + others:,} rows are another calibrator's, and are left out")
+
+
+def _under_client_ids(
+    answers: Answers, table: Table, keys: list[Key], fingerprints: dict[tuple[str, str], str]
+) -> Answers:
+    """A logged answer goes by its client's id where a key has that. `fingerprints` are those seen so far."""
+    keys = [key for key in keys if key.takes_client_ids]
+    if not keys or not {CLIENT_ID, FINGERPRINT} <= table.names.keys():
+        return answers
+    by_client = replace(answers, ids=np.array(table.texts(CLIENT_ID), object))
+    is_named = _in_keys(by_client, keys) & (by_client.ids != "")
+    for row in np.flatnonzero(is_named).tolist():
+        name, fingerprint = by_client.ids[row], table.cells(FINGERPRINT)[row]
+        if fingerprints.setdefault((answers.tasks[row], name), fingerprint) != fingerprint:
+            raise LlmcalError(
+                f"{table.path}, line {table.numbers[row]}: the client's id {name} was given to different "
+                "questions. In the answer key, name the one that you labelled by the service's id"
+            )
+    return replace(answers, ids=np.where(is_named, by_client.ids, answers.ids))
 
 
 def _in_keys(answers: Answers, keys: list[Key]) -> np.ndarray:

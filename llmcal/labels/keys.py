@@ -25,6 +25,7 @@ LABEL = (
     ("label",),
     ("labels", "true_label", "y_true", "gold", "gold_label", "target", "ground_truth", "actual", "true", "y"),
 )
+CLIENT_ID = "client_id"  # in the service's log: the id that a client gave its question
 _SAVED_NUMBER = re.compile(r"0*(\d+)(?:[.,]0+)?")
 CORRECT = ("correct",), ("is_correct", "correctness")
 
@@ -62,13 +63,21 @@ class Labels:
 
 class Key:
     def __init__(
-        self, path: PathLike | InMemory, may_be_blank: bool = False, given: str | None = None
+        self,
+        path: PathLike | InMemory,
+        may_be_blank: bool = False,
+        given: str | None = None,
+        for_logs: bool = False,
     ) -> None:
         """`given` is --id-column. It may be meant for the scores, so the key's own ids win over `none`."""
+        names = (*ID, (CLIENT_ID,)) if for_logs else ID
         table = read_table(
-            path, lambda keys: given or set(keys) & set(sum(ID, ())), "the columns id and label"
+            path, lambda keys: given or set(keys) & set(sum(names, ())), "the columns id and label"
         )
-        id_column = table.find(given if table.holds(given) else None, ID, "--id-column")
+        id_column = table.find(given if table.holds(given) else None, names, "--id-column")
+        # Beside a column of the clients' ids, any other ids are something else; so are row numbers.
+        holds_them = id_column == CLIENT_ID or (id_column is not None and CLIENT_ID not in table.names)
+        self.takes_client_ids = for_logs and holds_them
         ranks = LABEL[0], (*LABEL[1], "answer"), ("correct", "is_correct")
         found = map(table.column, [EXPORTED, *ranks] if has_verdicts(table) else [*ranks, EXPORTED])
         columns = [key for key in found if key]
@@ -175,9 +184,8 @@ class Key:
         return number[1] if number else text
 
 
-def read_keys(settings: SourceSettings) -> list[Key]:
+def read_keys(settings: SourceSettings, for_logs: bool = False) -> list[Key]:
     sources = as_sources(settings["answer_key"] or [], "answer_key")
-    keys = [Key(source, given=settings["id_column"]) for source in sources]
-    return sorted(
-        keys, key=lambda key: key.is_chosen
-    )  # a row that is also on a random sheet counts as random
+    keys = [Key(source, given=settings["id_column"], for_logs=for_logs) for source in sources]
+    # A row that is also on a random sheet counts as random.
+    return sorted(keys, key=lambda key: key.is_chosen)

@@ -13,6 +13,7 @@ from llmcal import LlmcalError, LlmcalWarning, Scores
 from llmcal.deploy import answer_files
 from llmcal.deploy.answer_files import Log, answers_table, log_tables, read_answers
 from llmcal.record.prompts import PromptFormat
+from llmcal.scoring.scorer import questions_of
 from llmcal.tabular.writing import SUFFIXES, write_table
 from tests.helpers import ROUGH_FIT, allowing, planted, write_csv
 
@@ -80,8 +81,9 @@ def key_of(folder, rows):
 
 
 def logged(path, calibrator, scores, with_text=False):
-    log = Log(path, with_text)
-    log.append(log.entries("tickets", calibrator, calibrator.predict(scores)))
+    log, answers = Log(path, with_text), calibrator.predict(scores)
+    for row, question in enumerate(questions_of(scores)):
+        log.append([log.entry("tickets", calibrator, answers.take(np.array([row])), question)])
     return path
 
 
@@ -90,6 +92,12 @@ def test_the_log_reads_back_with_its_abstentions(calibrator, tmp_path):
     (table,) = log_tables(logged(tmp_path / "log.jsonl", calibrator, new))
     assert_equal(found := read_answers(table, calibrator), calibrator.predict(new))
     assert 0 < found.abstain.sum() < 100 and "=text" not in (tmp_path / "log.jsonl").read_text()
+
+
+def test_by_force_every_part_of_another_calibrators_log_is_judged(calibrator, tmp_path, monkeypatch):
+    log = logged(tmp_path / "log.jsonl", llmcal.fit(named(100, seed=5)), named(120, seed=6))
+    monkeypatch.setattr(answer_files, "LINES_AT_ONCE", 50)
+    assert llmcal.check(calibrator, log, force=True)["n"] == 120
 
 
 def test_rotated_logs_read_in_parts_give_what_one_gives(calibrator, tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import pytest
 import llmcal
 from llmcal import LlmcalError, LlmcalWarning, Scores
 from llmcal.deploy.answer_files import Log
+from llmcal.scoring.scorer import questions_of
 from llmcal.tabular.reading import read_table
 from llmcal.tabular.writing import write_table, written_texts
 from tests.helpers import ROUGH_FIT, allowing, planted, read_csv, write_csv
@@ -177,7 +178,9 @@ def test_a_sheet_from_the_log_hides_the_answers_and_checks_it(tmp_path):
     )
     llmcal.predict(calibrator, scores, out=tmp_path / "answers.csv")
     log = Log(tmp_path / "log.jsonl", with_text=True)
-    log.append(log.entries("pile", calibrator, calibrator.predict(scores)))
+    answers = calibrator.predict(scores)
+    for row, question in enumerate(questions_of(scores)):
+        log.append([log.entry("pile", calibrator, answers.take(np.array([row])), question)])
     for source in (tmp_path / "answers.csv", log.path):
         path = sheet_of(source, truth, tmp_path / f"{source.stem}-sheet.csv", n=150)
         assert not {"answer", "confidence", "answer_text"} & rows_of(path)[0].keys()

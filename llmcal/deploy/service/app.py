@@ -4,54 +4,79 @@ import asyncio
 import hmac
 import json
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from datetime import date
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.requests import ClientDisconnect
 
+from llmcal.calibration.calibrator import Calibrator
 from llmcal.deploy.answer_files import Log
-from llmcal.deploy.new_questions import Asked, new_question
+from llmcal.deploy.new_questions import Asked, new_question, prompt_for
 from llmcal.deploy.predictor import Predictor
 from llmcal.deploy.service import decision_api
 from llmcal.deploy.service.bodies import read_json
 from llmcal.deploy.service.monitoring import Metrics
-from llmcal.deploy.service.queueing import Batcher, Overloaded
+from llmcal.deploy.service.queueing import Scheduler
 from llmcal.errors import LlmcalError, first_few
-from llmcal.record.answers import Answer
+from llmcal.questions.task import Question
+from llmcal.record.answers import Answer, Answers
+from llmcal.settings.for_results import ServiceFlags
 
 MAX_QUESTIONS = 64  # in one request
-QUESTION_KEYS = {"question", "options", "context", "task"}
+MAX_ID_LENGTH = 200
+QUESTION_KEYS = ("question", "options", "context", "task", "id")
+PROBE_SECONDS = 2
+MODEL_FAILED = "the model failed: try again"
+UNKNOWN_TASK = "the calibrator was not fitted on this task, so its promises may not hold"
+
+
+class _Item(NamedTuple):
+    name: str  # the calibrator's
+    predictor: Predictor
+    asked: Asked
+    client_id: str | int | None = None
 
 
 class Service:
     def __init__(
-        self, predictors: Mapping[str, Predictor], api_key: str, log: Log | None, most_waiting: int
+        self, predictors: Mapping[str, Predictor], api_key: str, log: Log | None, settings: ServiceFlags
     ) -> None:
-        self.predictors, self.api_key, self.log = predictors, api_key, log
-        self.metrics = Metrics(lambda: self.batcher.waiting)
-        self.batcher: Batcher = Batcher(most_waiting, self.metrics.batch_size.observe)
-        self.offers = decision_api.offers(
-            {name: predictor.calibrator for name, predictor in predictors.items()}
-        )
+        self.predictors = predictors  # a reload replaces them at any moment, so a request reads them once
+        self.api_key, self.log, self.settings, self.waiting = api_key, log, settings, 0
+        self.metrics = Metrics(lambda: self.waiting)
+        self.scheduler = Scheduler(self.metrics.batch_size.observe)
         self.started = date.today().isoformat()
 
     def app(self) -> FastAPI:
         app = FastAPI(title="llmcal", openapi_url=None)
         keyed = [Depends(self._check_key)]
         app.get("/healthz")(self.health)
+        app.get("/readyz")(self.readiness)
         app.get("/metrics", dependencies=keyed)(self.scrape)
         app.get("/v1/models", dependencies=keyed)(self.models)
         app.post("/v1/predict", dependencies=keyed)(self.predict)
         app.post("/v1/systemone", dependencies=keyed)(self.system_one)
-        app.exception_handler(HTTPException)(self._refusal)
+        for kind in (HTTPException, OSError, ClientDisconnect, Exception):
+            app.exception_handler(kind)(self._refusal)
         return app
 
     async def health(self) -> Response:
+        return JSONResponse({"status": "ok"})
+
+    async def readiness(self) -> Response:
+        """A model that has failed is asked again, as the fault may be over, or one question's alone."""
+        probes = [(predictor, _probe(predictor.calibrator)) for predictor in list(self.scheduler.failing)]
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.scheduler.answers(probes), PROBE_SECONDS)
+        if any(predictor in self.scheduler.failing for predictor, _ in probes):
+            raise HTTPException(503, "the model fails")
+        if self.log:
+            self.log.check()
         return JSONResponse({"status": "ok"})
 
     async def scrape(self) -> Response:
@@ -61,120 +86,100 @@ class Service:
         listed = []
         for name, predictor in self.predictors.items():
             calibrator = predictor.calibrator
-            asked = "; ".join(str(offer) for offer in self.offers if offer.name == name)
+            asked = "; ".join(str(offer) for offer in decision_api.offers({name: predictor}))
             description = f"{calibrator.run.model}, calibrated by {calibrator.method}. {asked}".strip()
             listed.append({"name": name, "description": description, "release_date": self.started})
         return JSONResponse({"models": listed})
 
     async def predict(self, request: Request) -> Response:
-        body = await read_json(request)
-        name, questions = self._name(body.get("calibrator", body.get("model"))), body.get("questions")
+        body, predictors = await read_json(request, self.settings["grace"]), self.predictors
+        name, questions = _name(body.get("calibrator", body.get("model")), predictors), body.get("questions")
         if not isinstance(questions, list) or not questions:
             raise HTTPException(422, 'the body needs "questions": a list of objects, each with a "question"')
         _check_count(len(questions))
-        asked, replies = {}, {}
+        predictor, items, replies = predictors[name], {}, {}
         for place, question in enumerate(questions):
             try:
-                asked[place] = self._asked(name, question)
+                asked = _asked(predictor.calibrator, question)
+                items[place] = _Item(name, predictor, asked, _id_in(question))
             except LlmcalError as error:
-                replies[place] = _reply(None, Answer.missing(str(error)))
-        if not asked:
+                replies[place] = _reply(None, _id_in(question), Answer.missing(str(error)))
+        if not items:
             raise HTTPException(422, f"question 0: {replies[0]['problem']}")
-        (answered,) = await self._answer([(name, list(asked.values()))])
-        replies |= {place: _reply(*pair) for place, pair in zip(asked, answered, strict=True)}
-        return self._sent(
-            request, {"calibrator": name, "answers": [replies[place] for place in sorted(replies)]}
-        )
+        results = await self._answers(request, items.values())
+        if not any(results):
+            raise HTTPException(502, MODEL_FAILED)
+        for (place, item), result in zip(items.items(), results, strict=True):
+            notice = None if item.asked.task in predictor.calibrator.prompts else UNKNOWN_TASK
+            replies[place] = _reply(result.ids[0] if result else None, item.client_id, _row(result), notice)
+        self._record(items.values(), results)
+        answers = [replies[place] for place in sorted(replies)]
+        return self._sent(request, {"calibrator": name, "answers": answers})
 
     async def system_one(self, request: Request) -> Response:
-        body = await read_json(request)
-        questions = body.get("questions")
+        body, predictors = await read_json(request, self.settings["grace"]), self.predictors
+        questions, model = body.get("questions"), body.get("model")
         if not isinstance(questions, dict) or not questions or body.get("assets"):
             raise HTTPException(422, 'the body needs "state" and "questions", and may hold no images')
         _check_count(len(questions))
-        offers, work = [], []
+        offered, offers, items, answers = decision_api.offers(predictors), [], [], {}
         for key, question in questions.items():
             try:
-                offers.append(offer := decision_api.match(question, body.get("model"), self.offers))
-                work.append((offer.name, [decision_api.as_asked(offer, body.get("state"))]))
+                offers.append(offer := decision_api.match(question, model, offered, predictors))
+                asked = decision_api.as_asked(offer, body.get("state"))
             except LlmcalError as error:
-                raise HTTPException(
-                    422, [{"loc": ["body", "questions", key], "msg": str(error), "type": "value_error"}]
-                ) from None
-        answers = {}
-        for (key, question), offer, ((answer_id, answer),) in zip(
-            questions.items(), offers, await self._answer(work), strict=True
-        ):
-            if answer.problem:  # that API has no way to mark an answer as doubtful
-                raise HTTPException(
-                    422, [{"loc": ["body", "state"], "msg": answer.problem, "type": "value_error"}]
-                )
-            answers[key] = decision_api.shaped(question, offer, answer) | {
-                "id": answer_id,
-                "abstain": answer.abstain,
-            }
+                raise _unprocessable(["questions", key], str(error)) from None
+            items.append(_Item(offer.name, predictors[offer.name], asked))
+        results = await self._answers(request, items)
+        for (key, question), offer, result in zip(questions.items(), offers, results, strict=True):
+            if not result:
+                raise HTTPException(502, MODEL_FAILED)
+            if (answer := result.row(0)).problem:  # that API has no way to mark an answer as doubtful
+                raise _unprocessable(["state"], answer.problem)
+            notice = decision_api.notice(question, model, offer)
+            ours = {"id": result.ids[0], "abstain": answer.abstain, "notice": notice}
+            answers[key] = decision_api.shaped(question, offer, answer) | ours
+        self._record(items, results)
         usage = {"input_tokens": 0, "output_tokens": 0}  # nothing is billed
-        response = self._sent(
-            request,
-            {"model": ",".join(dict.fromkeys(o.name for o in offers)), "answers": answers, "usage": usage},
-        )
+        names = ",".join(dict.fromkeys(offer.name for offer in offers))
+        response = self._sent(request, {"model": names, "answers": answers, "usage": usage})
         response.headers["x-typesafe-request-id"] = ",".join(str(one["id"]) for one in answers.values())
         return response
 
-    async def _answer(self, work: Sequence[tuple[str, list[Asked]]]) -> list[list[tuple[str, Answer]]]:
-        """Each answer with its id, once it is in the log."""
-        start = time.perf_counter()
+    async def _answers(self, request: Request, items: Collection[_Item]) -> list[Answers | None]:
+        """For as long as the client waits for them."""
+        start, most = time.perf_counter(), self.settings["max_queue"]
+        work = [(item.predictor, item.asked) for item in items]
+        if self.waiting and self.waiting + len(work) > most:
+            message = f"{most} questions are waiting already: try again shortly"
+            raise HTTPException(429, message, {"Retry-After": "1"})
+        self.waiting += len(work)
+        answering = asyncio.create_task(self.scheduler.answers(work))
+        hung_up = asyncio.ensure_future(request.receive())  # after the body, only that message can come
         try:
-            futures = self.batcher.submit([(self.predictors[name], asked) for name, asked in work])
-            results = await asyncio.gather(*map(asyncio.wrap_future, futures))
-        except Overloaded:
-            message = f"{self.batcher.most_waiting} questions are waiting already: try again shortly"
-            raise HTTPException(429, message, {"Retry-After": "1"}) from None
-        except LlmcalError as error:
-            raise HTTPException(502, f"the model failed: {error}") from None
+            await asyncio.wait([answering, hung_up], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            raise HTTPException(503, "the service is shutting down") from None
+        finally:
+            self.waiting -= len(work)
+            answering.cancel()
+            hung_up.cancel()
+        if hung_up.done():
+            raise ClientDisconnect
         self.metrics.seconds.observe(time.perf_counter() - start)
-        named = []
-        for (name, asked), answers in zip(work, results, strict=True):
-            if self.log and self.log.with_text:
-                contexts = np.fromiter((one.question.context or None for one in asked), object)
-                answers = replace(answers, others={"context": contexts})
-            try:
-                if self.log:
-                    self.log.append(self.log.entries(name, self.predictors[name].calibrator, answers))
-            except OSError as error:
-                raise HTTPException(503, f"the answer cannot be logged: {error.strerror}") from None
-            rows = [answers.row(row) for row in range(len(answers))]
-            self.metrics.count_answers(name, rows)
-            named.append(list(zip(answers.ids, rows, strict=True)))
-        return named
+        return answering.result()
 
-    def _name(self, given: Any) -> str:
-        if given is None and len(self.predictors) == 1:
-            return list(self.predictors)[0]
-        if not isinstance(given, str) or given not in self.predictors:
-            raise HTTPException(422, f'give "calibrator": one of {first_few(self.predictors, 50)}')
-        return given
-
-    def _asked(self, name: str, question: Any) -> Asked:
-        if not isinstance(question, dict):
-            raise LlmcalError("it must be an object with question, and any of options, context and task")
-        if stray := sorted(question.keys() - QUESTION_KEYS):
-            raise LlmcalError(
-                f"it has {first_few(stray)}, but takes only question, options, context and task"
-            )
-        options, task = question.get("options"), question.get("task")
-        if options is not None and not (
-            isinstance(options, list) and all(isinstance(o, str | int | float) for o in options)
-        ):
-            raise LlmcalError("its options must be a list of texts")
-        if not isinstance(task, str | None):
-            raise LlmcalError("its task must be text")
-        calibrator, context = self.predictors[name].calibrator, question.get("context")
-        if context and not any(
-            prompt.context_columns or prompt.question_template for prompt in calibrator.prompts_for(task)
-        ):
-            raise LlmcalError("this calibrator was fitted without context, so it takes none")
-        return new_question(calibrator, question.get("question"), options, task, context, force=False)
+    def _record(self, items: Collection[_Item], results: list[Answers | None]) -> None:
+        """The last step before a reply is sent, so that the log has no line of a request that is refused."""
+        if self.log:
+            entries = [
+                self.log.entry(name, predictor.calibrator, result, asked.question, client_id)
+                for (name, predictor, asked, client_id), result in zip(items, results, strict=True)
+                if result
+            ]
+            self.log.append(entries)
+        for item, result in zip(items, results, strict=True):
+            self.metrics.count_answer(item.name, _row(result))
 
     async def _check_key(self, request: Request) -> None:
         given = request.headers.get("authorization", "").encode("latin-1")
@@ -187,8 +192,58 @@ class Service:
         self.metrics.requests.labels(request.url.path, status).inc()
         return Response(json.dumps(content), status, headers, "application/json")
 
-    async def _refusal(self, request: Request, error: HTTPException) -> Response:
-        return self._sent(request, {"detail": error.detail}, error.status_code, error.headers)
+    async def _refusal(self, request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            return self._sent(request, {"detail": error.detail}, error.status_code, error.headers)
+        if isinstance(error, OSError):  # the log is the only file that a request touches
+            return self._sent(request, {"detail": f"the answer cannot be logged: {error.strerror}"}, 503)
+        status = 499 if isinstance(error, ClientDisconnect) else 500  # 499 as nginx counts a client that left
+        return self._sent(request, {"detail": "the service failed"}, status)
+
+
+def _name(given: Any, predictors: Mapping[str, Predictor]) -> str:
+    if given is None and len(predictors) == 1:
+        return list(predictors)[0]
+    if not isinstance(given, str) or given not in predictors:
+        raise HTTPException(422, f'give "calibrator": one of {first_few(predictors, 50)}')
+    return given
+
+
+def _asked(calibrator: Calibrator, question: Any) -> Asked:
+    if not isinstance(question, dict):
+        raise LlmcalError("it must be an object with question, and any of options, context, task and id")
+    if stray := sorted(question.keys() - QUESTION_KEYS):
+        raise LlmcalError(f"it has {first_few(stray)}, but takes only {first_few(QUESTION_KEYS)}")
+    options, task, context = question.get("options"), question.get("task"), question.get("context")
+    if options is not None and not (
+        isinstance(options, list) and all(isinstance(o, str | int | float) for o in options)
+    ):
+        raise LlmcalError("its options must be a list of texts")
+    if not isinstance(task, str | None):
+        raise LlmcalError("its task must be text")
+    if question.get("id") is not None and _id_in(question) is None:
+        raise LlmcalError(f"its id must be a whole number, or text of 1 to {MAX_ID_LENGTH} characters")
+    if context and not any(
+        prompt.context_columns or prompt.question_template for prompt in calibrator.prompts_for(task)
+    ):
+        raise LlmcalError("this calibrator was fitted without context, so it takes none")
+    asked = new_question(calibrator, question.get("question"), options, task, context, force=False)
+    calibrator.fit_for(asked.task)  # refuses a task that has no fit
+    return asked
+
+
+def _id_in(question: Any) -> str | int | None:
+    given = question.get("id") if isinstance(question, dict) else None
+    return given if type(given) in (str, int) and 0 < len(str(given)) <= MAX_ID_LENGTH else None
+
+
+def _probe(calibrator: Calibrator) -> Asked:
+    """A question of no client's, in the form that the calibrator takes."""
+    task = list(calibrator.prompts)[0]
+    prompt = prompt_for(calibrator, task)
+    options = prompt.labels or calibrator.fit_for(task).option_names or ["yes", "no"]
+    text, context = f"Ready? {prompt.blank or ''}", dict.fromkeys(prompt.context_columns, "")
+    return Asked(task, Question("probe", text, [] if prompt.style == "open" else options, context=context))
 
 
 def _check_count(count: int) -> None:
@@ -196,10 +251,16 @@ def _check_count(count: int) -> None:
         raise HTTPException(413, f"{count:,} questions are over the limit of {MAX_QUESTIONS} in one request")
 
 
-def _reply(answer_id: str | None, answer: Answer) -> dict[str, Any]:
-    reply = {"id": answer_id, **vars(answer)}
-    return (
-        reply
-        if answer.has_answer
-        else reply | {"index": None, "text": None, "confidence": None, "error": answer.problem}
-    )
+def _unprocessable(place: list[str], message: str) -> HTTPException:
+    return HTTPException(422, [{"loc": ["body", *place], "msg": message, "type": "value_error"}])
+
+
+def _row(result: Answers | None) -> Answer:
+    return result.row(0) if result else Answer.missing(MODEL_FAILED)
+
+
+def _reply(answer_id: Any, client_id: Any, answer: Answer, notice: str | None = None) -> dict[str, Any]:
+    reply = {"id": answer_id, "client_id": client_id, **vars(answer), "notice": notice}
+    if answer.has_answer:
+        return reply
+    return reply | {"index": None, "text": None, "confidence": None, "error": answer.problem}

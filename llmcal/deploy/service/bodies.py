@@ -1,5 +1,6 @@
 """Read a request's body, within its limits."""
 
+import asyncio
 import json
 import sys
 import zlib
@@ -15,16 +16,20 @@ else:
 MAX_BYTES = 2**20  # also once unpacked
 
 
-async def read_json(request: Request) -> dict[str, Any]:
+async def read_json(request: Request, seconds: float) -> dict[str, Any]:
     if request.headers.get("content-type", "").startswith("multipart/"):
         raise HTTPException(422, "images are not taken: send text, as JSON")
     declared, body = request.headers.get("content-length", ""), b""
     if declared.isdecimal() and int(declared) > MAX_BYTES:
         raise _too_large()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BYTES:
-            raise _too_large()
+    try:
+        async with asyncio.timeout(seconds):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BYTES:
+                    raise _too_large()
+    except TimeoutError:
+        raise HTTPException(408, f"the body took over {seconds:g} seconds", {"Connection": "close"}) from None
     try:
         content = json.loads(_unpacked(body, request.headers.get("content-encoding", "identity").lower()))
     except (ValueError, RecursionError, zlib.error, zstd.ZstdError) as error:

@@ -1,12 +1,13 @@
 """The System One API: which calibrator a question belongs to, and its answer in that API's shape."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from llmcal.calibration.calibrator import Calibrator
 from llmcal.deploy.new_questions import Asked, new_question
+from llmcal.deploy.predictor import Predictor
 from llmcal.errors import LlmcalError
 from llmcal.record.answers import Answer
 from llmcal.record.prompts import PromptFormat
@@ -34,10 +35,11 @@ class Offer:
         )
 
 
-def offers(calibrators: Mapping[str, Calibrator]) -> list[Offer]:
+def offers(predictors: Mapping[str, Predictor]) -> list[Offer]:
     """Those with fixed labels and a probability for each. A pooled fit offers each of its questions once."""
     found: list[Offer] = []
-    for name, calibrator in calibrators.items():
+    for name, predictor in predictors.items():
+        calibrator = predictor.calibrator
         for task, prompt in calibrator.prompts.items():
             is_new = not calibrator.pooled or not any(o.name == name and o.prompt == prompt for o in found)
             if prompt and prompt.labels and calibrator.kind is Kind.OPTIONS and is_new:
@@ -45,7 +47,7 @@ def offers(calibrators: Mapping[str, Calibrator]) -> list[Offer]:
     return found
 
 
-def match(question: Any, model: Any, offered: list[Offer]) -> Offer:
+def match(question: Any, model: Any, offered: list[Offer], loaded: Collection[str]) -> Offer:
     """A calibration belongs to one question, so the labels and the instruction must both be its own."""
     kind = question.get("type") if isinstance(question, dict) else None
     if kind not in ("choice", "noul", "score"):
@@ -63,9 +65,22 @@ def match(question: Any, model: Any, offered: list[Offer]) -> Offer:
         names = ", ".join(f"{offer.name}/{offer.task}" for offer in chosen)
         raise LlmcalError(f"several calibrators were fitted on it: give one of {names} as the model")
     if not chosen:
-        loaded = "; ".join(map(str, offered)) or "none with fixed labels"
-        raise LlmcalError(f"no loaded calibrator was fitted on it. Loaded are {loaded}")
+        listed = "; ".join(map(str, offered)) or "none with fixed labels"
+        raise LlmcalError(f"no loaded calibrator was fitted on it. Loaded are {listed}")
+    named = [name for name in loaded if model == name or str(model).startswith(f"{name}/")]
+    if named and chosen[0].name not in named:
+        raise LlmcalError(f"it belongs to the calibrator {chosen[0].name}, but the model given is {named[0]}")
     return chosen[0]
+
+
+def notice(question: dict[str, Any], model: Any, offer: Offer) -> str | None:
+    """What the request holds that had no effect on the answer."""
+    notices, criteria = [], question.get("criteria")
+    if model not in (None, offer.name, f"{offer.name}/{offer.task}"):
+        notices.append(f"the model given is not loaded, and the calibrator {offer.name} answered")
+    if isinstance(criteria, dict) and any(criteria.values()):
+        notices.append("the criteria's descriptions are not used: it is asked as its calibrator was fitted")
+    return "; ".join(notices) or None
 
 
 def as_asked(offer: Offer, state: Any) -> Asked:

@@ -1,6 +1,6 @@
 """What /metrics gives."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -26,9 +26,8 @@ class Metrics:
         )
         Gauge("llmcal_waiting_questions", "Queued or being answered", registry=registry).set_function(waiting)
 
-    def count_answers(self, name: str, answers: Sequence[Answer]) -> None:
-        for answer in answers:
-            outcome = "failed" if not answer.has_answer else "abstained" if answer.abstain else "answered"
-            self.answers.labels(name, outcome).inc()
-            if answer.has_answer:
-                self.confidence.labels(name).observe(answer.confidence)
+    def count_answer(self, name: str, answer: Answer) -> None:
+        outcome = "failed" if not answer.has_answer else "abstained" if answer.abstain else "answered"
+        self.answers.labels(name, outcome).inc()
+        if answer.has_answer:
+            self.confidence.labels(name).observe(answer.confidence)

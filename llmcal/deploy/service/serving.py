@@ -5,7 +5,9 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Unpack
@@ -22,6 +24,7 @@ from llmcal.settings.for_results import PredictorSettings, ServeSettings
 from llmcal.settings.validation import settled
 
 KEY_VARIABLE = "LLMCAL_API_KEY"
+RELOAD_LOCK = threading.Lock()
 
 
 def serve(
@@ -33,7 +36,7 @@ def serve(
 ) -> None:
     """Answer questions over HTTP until SIGTERM or Ctrl-C. A calibrator is named after its file's stem.
 
-    `model` and its settings are those of `Predictor`.
+    SIGHUP reads the calibrators' files again. `model` and its settings are those of `Predictor`.
     """
     settings = settled(ServeSettings, settings)
     host, log = settings["host"], settings["log"]
@@ -46,9 +49,11 @@ def serve(
         raise LlmcalError("--log-text adds to a log: give --log FILE.jsonl")
     if log and Path(log).suffix.lower() != ".jsonl":
         raise LlmcalError(f"{log}: the log's name must end in .jsonl, for `llmcal check` to read it")
-    calibrators = _by_name(calibrator)
+    sources = _by_name(calibrator)
+    calibrators = {name: as_calibrator(source) for name, source in sources.items()}
     key = os.environ.get(KEY_VARIABLE, "").strip()
-    with _bound(host, settings["port"], may_be_public=bool(key or settings["allow_no_key"])) as listener:
+    may_be_public = bool(key or settings["allow_no_key"])
+    with _bound(host, settings["port"], may_be_public) as listener, ExitStack() as handlers:
         answers = Log(log, settings["log_text"]) if log else None
         predictors = _predictors(calibrators, model, options)
 
@@ -56,66 +61,73 @@ def serve(
 
         from llmcal.deploy.service.app import Service
 
-        app = Service(predictors, key, answers, settings["max_queue"]).app()
-        listener.listen(2048)
+        service = Service(predictors, key, answers, settings)
+        server = uvicorn.Server(uvicorn.Config(service.app(), log_level="warning", server_header=False))
+        server.config.timeout_graceful_shutdown = settings["grace"]  # type: ignore[assignment]
+        reload = partial(_reload, service, sources, model, options)
+        # uvicorn raises SIGTERM again once it has shut down, which would otherwise read as a kill.
+        _handle("SIGTERM", server.handle_exit, handlers)
+        _handle("SIGHUP", lambda *_: threading.Thread(target=reload, daemon=True).start(), handlers)
         shown = f"[{host}]" if ":" in host else host
         tell(f"Serving {', '.join(predictors)} at http://{shown}:{listener.getsockname()[1]}")
-        _run(uvicorn.Server(uvicorn.Config(app, log_level="warning", server_header=False)), listener)
-
-
-def _run(server: Any, listener: socket.socket) -> None:
-    """uvicorn raises its signal again once it has shut down, which would read as a kill."""
-    if threading.current_thread() is not threading.main_thread():
         server.run([listener])
-        return
-    earlier = signal.signal(signal.SIGTERM, server.handle_exit)
-    try:
-        server.run([listener])
-    finally:
-        signal.signal(signal.SIGTERM, earlier)
 
 
-def _by_name(given: Any) -> dict[str, Calibrator]:
+def _handle(name: str, handler: Callable[..., None], until: ExitStack) -> None:
+    """Only the main thread gets signals, and Windows has no SIGHUP."""
+    if hasattr(signal, name) and threading.current_thread() is threading.main_thread():
+        earlier = signal.signal(signal.Signals[name], handler)
+        until.callback(signal.signal, signal.Signals[name], earlier)
+
+
+def _by_name(given: Any) -> Mapping[str, Calibrator | PathLike]:
     if isinstance(given, Mapping):
-        return {name: as_calibrator(calibrator) for name, calibrator in given.items()}
+        return given
     paths = [given] if isinstance(given, str | os.PathLike) else list(given)
     if not paths or len({Path(path).stem for path in paths}) < len(paths):
         raise LlmcalError("a calibrator is named after its file's stem: give at least one, and no name twice")
-    return {Path(path).stem: as_calibrator(path) for path in paths}
+    return {Path(path).stem: path for path in paths}
 
 
 def _bound(host: str, port: int, may_be_public: bool) -> socket.socket:
     """Before the model loads, so that a port in use is found at once."""
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if not ipaddress.ip_address(address[0]).is_loopback and not may_be_public:
             raise LlmcalError(
                 f"on {host}, other machines could reach the service. Set {KEY_VARIABLE} to a key that "
                 "clients must give, or pass --allow-no-key"
             )
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            listener.bind(address)
-        except OSError:
-            listener.close()
-            raise
+        takes_both = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
+        listener = socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=takes_both)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a reply's body waits for an ACK
     except OSError as error:
         raise LlmcalError(f"cannot listen on {host}:{port}: {error.strerror}") from error
     return listener
 
 
 def _predictors(
-    calibrators: dict[str, Calibrator], model: Any, options: dict[str, Any]
+    calibrators: dict[str, Calibrator], model: Any, options: dict[str, Any], loaded: Predictor | None = None
 ) -> dict[str, Predictor]:
     predictors: dict[str, Predictor] = {}
     for name, calibrator in calibrators.items():
         try:
             # A server is probed in the way that it will be asked. A local model is loaded once.
-            if predictors and not traits_of(list(predictors.values())[0].adapter).is_remote:
-                predictors[name] = list(predictors.values())[0].with_calibrator(calibrator)
+            if loaded and not traits_of(loaded.adapter).is_remote:
+                predictors[name] = loaded.with_calibrator(calibrator)
             else:
-                predictors[name] = Predictor(calibrator, model, **options)
+                predictors[name] = loaded = Predictor(calibrator, model, **options)
         except LlmcalError as error:
             raise LlmcalError(f"{name}: {error}") from error
     return predictors
+
+
+def _reload(service: Any, sources: Mapping[str, Any], model: Any, options: dict[str, Any]) -> None:
+    """All of the calibrators, or none. A request keeps those that it began with."""
+    try:
+        with RELOAD_LOCK:
+            fresh = {name: as_calibrator(source) for name, source in sources.items()}
+            service.predictors = _predictors(fresh, model, options, list(service.predictors.values())[0])
+        tell(f"Reloaded {', '.join(fresh)}")
+    except (LlmcalError, OSError) as error:
+        tell(f"Not reloaded, and the old calibrators go on serving: {error}")

@@ -1,16 +1,16 @@
+"""A real service over a tiny local model."""
+
 import json
-import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import numpy as np
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 from typesafe_sdk import Choice, Noul, Score, TypeSafeClient, TypeSafeUnprocessableEntityError
 
 import llmcal
-from tests.helpers import RANDOM_MODEL, STARTER, allowing, read_lines, write_csv
+from tests.deploy.service.running import QUESTIONS, started
+from tests.helpers import RANDOM_MODEL, STARTER, allowing, read_lines, write_csv, write_texts
 
 pytestmark = RANDOM_MODEL
 
@@ -25,8 +25,8 @@ def log(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def service(start, log):
-    with start("--log", log, key=KEY) as running:
+def service(calibrators, log):
+    with started([calibrators / f"{name}.json" for name in QUESTIONS], "--log", log, key=KEY) as running:
         yield running
 
 
@@ -35,13 +35,8 @@ def predicted(calibrators, tiny_folder, folder, texts, name="colour"):
     return llmcal.predict(calibrators / f"{name}.json", file, model=tiny_folder)
 
 
-def metrics(service):
-    families = text_string_to_metric_families(service.client.get("/metrics").text)
-    return {sample.name: sample.value for family in families for sample in family.samples}
-
-
 def test_32_clients_get_what_predict_gives_and_share_passes(service, calibrators, tiny_folder, tmp_path):
-    before = metrics(service)
+    before = service.metric("llmcal_batch_questions_count")
     with ThreadPoolExecutor(32) as clients:
         answers = [reply.json()["answers"][0] for reply in clients.map(service.predict, TEXTS)]
     rows = predicted(calibrators, tiny_folder, tmp_path, TEXTS)
@@ -49,7 +44,7 @@ def test_32_clients_get_what_predict_gives_and_share_passes(service, calibrators
     assert np.ptp(expected, axis=0).min() > 0.01
     np.testing.assert_allclose([answer["probabilities"] for answer in answers], expected, atol=1e-3)
     assert [(a["text"], a["abstain"]) for a in answers] == [(row["answer"], row["abstain"]) for row in rows]
-    passes = metrics(service)["llmcal_batch_questions_count"] - before["llmcal_batch_questions_count"]
+    passes = service.metric("llmcal_batch_questions_count") - before
     assert passes < len(TEXTS)
 
 
@@ -77,12 +72,12 @@ def test_the_official_client_needs_only_another_url(service, calibrators, tiny_f
     assert answers["urgent"].noul == pytest.approx(urgent["prob_yes"], abs=1e-3)
 
 
-def test_only_the_health_check_needs_no_key(service):
+def test_only_the_health_checks_need_no_key(service):
     statuses = [
         httpx2.get(service.url + route, trust_env=False).status_code
-        for route in ("/healthz", "/metrics", "/v1/models")
+        for route in ("/healthz", "/readyz", "/metrics", "/v1/models")
     ]
-    assert statuses == [200, 401, 401]
+    assert statuses == [200, 200, 401, 401]
     assert service.client.post("/v1/predict", headers={"Authorization": "Bearer other"}).status_code == 401
 
 
@@ -119,45 +114,28 @@ def test_the_log_has_the_id_and_not_the_text(service, log):
     assert "private" not in log.read_text()
 
 
-def test_overload_gets_429_and_sigterm_finishes_what_is_in_flight(start):
-    long = [f"{text} " * 12 for text in TEXTS[:64]]
-    with start("--max-queue", 4) as service, ThreadPoolExecutor(8) as clients:
-        replies = list(clients.map(lambda _: service.predict(*long), range(8)))
-        assert {reply.status_code for reply in replies} == {200, 429}
-        while True:
-            in_flight = clients.submit(service.predict, *long)
-            while not in_flight.done() and not metrics(service)["llmcal_waiting_questions"]:
-                time.sleep(0.001)
-            if not in_flight.done():
-                break
-        service.process.send_signal(signal.SIGTERM)
-        assert len(in_flight.result().json()["answers"]) == 64
-        assert service.process.wait(30) == 0
-
-
-@allowing("cut short")
-def test_after_a_kill_check_reads_every_answer_that_was_sent(start, calibrators, tmp_path):
-    log, received = tmp_path / "log.jsonl", {}
-
-    def ask(text):
-        try:
-            (answer,) = service.predict(text).json()["answers"]
-        except httpx2.TransportError:
-            return
-        received[answer["id"]] = answer["text"]
-        if len(received) >= 50:
-            service.process.kill()
-
-    with start("--log", log) as service, ThreadPoolExecutor(8) as clients:
-        list(clients.map(ask, TEXTS * 2))
-    assert 50 <= len(received) < 2 * len(TEXTS)
-    with log.open("a") as file:
-        file.write('{"format_version": 1, "ti')
-    key = write_csv(tmp_path / "key.csv", [["id", "label"], *received.items()])
-    result = llmcal.check(calibrators / "colour.json", log, answer_key=key)
-    assert result["labelled"] == len(received)
+@allowing("labels come from")
+def test_sighup_puts_a_refitted_calibrator_on_the_loaded_model(service, calibrators, tiny_folder, tmp_path):
+    file = calibrators / "urgent.json"
+    earlier, (before,) = file.read_bytes(), service.answers(TEXTS[0], calibrator="urgent")
+    examples = write_texts(tmp_path / "urgent.csv", 40, ("yes", "no"))
+    llmcal.fit(
+        llmcal.score(tiny_folder, examples, instruction="Is it urgent?"), method="temperature", out=file
+    )
+    service.reload("Reloaded colour, urgent")
+    (after,) = service.answers(TEXTS[0], calibrator="urgent")
+    (expected,) = predicted(calibrators, tiny_folder, tmp_path, TEXTS[:1], "urgent")
+    file.write_bytes(earlier)
+    service.reload("Reloaded")
+    assert after["confidence"] == pytest.approx(expected["confidence"], abs=1e-4)
+    assert after["confidence"] != pytest.approx(before["confidence"], abs=1e-3)
 
 
 def test_another_address_needs_a_key(cli, calibrators):
     refusal = cli("serve", "--calibrator", calibrators / "colour.json", "--host", "0.0.0.0", status=1)
     assert "LLMCAL_API_KEY" in refusal.err
+
+
+def test_a_port_in_use_is_refused(cli, calibrators, service):
+    refusal = cli("serve", "--calibrator", calibrators / "colour.json", "--port", service.port, status=1)
+    assert "cannot listen" in refusal.err
