@@ -49,10 +49,11 @@ def score(config: str | None = None, **flags: Any) -> None:
         raise LlmcalError("give a folder for the results with --out")
     if is_main_process():
         _check_out(run["out"], [task for task in run["task"] if isinstance(task, str)])
-    scores = execute(run, most_tasks=None if run["unlabelled"] else MAX_TASKS)
+    wants_report = not (run["unlabelled"] or run["no_report"])
+    scores = execute(run, most_tasks=MAX_TASKS if wants_report else None)
     if not is_main_process():
         return
-    if run["unlabelled"]:
+    if not wants_report:
         _say(f"Stored {len(scores):,} questions in {run['out']}; {scores.labelled.sum():,} have a label.")
         return
     result = evaluate_run(scores, run["out"])

@@ -208,7 +208,7 @@ class Predictor:
     def with_calibrator(self, calibrator: Calibrator) -> "Predictor":
         """On the same loaded model, with a cache of its own for its instruction and shots."""
         other = copy.copy(self)
-        other.calibrator = calibrator
+        other.calibrator, other.fallback = calibrator, None
         other.adapter = self.adapter.twin() if hasattr(self.adapter, "twin") else self.adapter
         prompt = prompt_for(calibrator, None if len(calibrator.prompts) == 1 else list(calibrator.prompts)[0])
         calibrator.check_source(Scorer(other.adapter).provenance(prompt), {}, force=self.force)

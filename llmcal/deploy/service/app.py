@@ -9,12 +9,15 @@ from contextlib import suppress
 from datetime import date
 from typing import Any, NamedTuple
 
+import numpy as np
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import ClientDisconnect
 
 from llmcal.calibration.calibrator import Calibrator
+from llmcal.calibration.cascade import handed_on
+from llmcal.calibration.rules import UNFAMILIAR
 from llmcal.deploy.answer_files import Log
 from llmcal.deploy.new_questions import Asked, new_question, prompt_for
 from llmcal.deploy.predictor import Predictor
@@ -24,7 +27,7 @@ from llmcal.deploy.service.monitoring import Metrics
 from llmcal.deploy.service.queueing import Scheduler
 from llmcal.errors import LlmcalError, first_few
 from llmcal.questions.task import Question
-from llmcal.record.answers import Answer, Answers
+from llmcal.record.answers import FALLBACK, Answer, Answers
 from llmcal.settings.for_results import ServiceFlags
 
 MAX_QUESTIONS = 64  # in one request
@@ -32,6 +35,7 @@ MAX_ID_LENGTH = 200
 QUESTION_KEYS = ("question", "options", "context", "task", "id")
 PROBE_SECONDS = 2
 MODEL_FAILED = "the model failed: try again"
+FALLBACK_FAILED = "the fallback model failed: try again"
 UNKNOWN_TASK = "the calibrator was not fitted on this task, so its promises may not hold"
 
 
@@ -70,10 +74,12 @@ class Service:
 
     async def readiness(self) -> Response:
         """A model that has failed is asked again, as the fault may be over, or one question's alone."""
-        probes = [(predictor, _probe(predictor.calibrator)) for predictor in list(self.scheduler.failing)]
+        # Without its dear model a cascade still answers what it keeps, so that one is not counted.
+        failing = self.scheduler.failing & set(self.predictors.values())
+        probes = [(predictor, _probe(predictor.calibrator)) for predictor in failing]
         with suppress(TimeoutError):
             await asyncio.wait_for(self.scheduler.answers(probes), PROBE_SECONDS)
-        if any(predictor in self.scheduler.failing for predictor, _ in probes):
+        if failing & self.scheduler.failing:
             raise HTTPException(503, "the model fails")
         if self.log:
             self.log.check()
@@ -132,12 +138,15 @@ class Service:
             items.append(_Item(offer.name, predictors[offer.name], asked))
         results = await self._answers(request, items)
         for (key, question), offer, result in zip(questions.items(), offers, results, strict=True):
-            if not result:
-                raise HTTPException(502, MODEL_FAILED)
-            if (answer := result.row(0)).problem:  # that API has no way to mark an answer as doubtful
+            answer = _row(result)
+            if not result or answer.problem == FALLBACK_FAILED:
+                raise HTTPException(502, answer.problem)
+            if answer.problem and answer.problem != UNFAMILIAR:  # that API cannot mark an answer as doubtful
                 raise _unprocessable(["state"], answer.problem)
-            notice = decision_api.notice(question, model, offer)
+            notice = answer.problem or decision_api.notice(question, model, offer)
             ours = {"id": result.ids[0], "abstain": answer.abstain, "notice": notice}
+            if answer.answered_by:
+                ours |= {"answered_by": answer.answered_by, "calibrated": answer.calibrated}
             answers[key] = decision_api.shaped(question, offer, answer) | ours
         self._record(items, results)
         usage = {"input_tokens": 0, "output_tokens": 0}  # nothing is billed
@@ -154,7 +163,7 @@ class Service:
             message = f"{most} questions are waiting already: try again shortly"
             raise HTTPException(429, message, {"Retry-After": "1"})
         self.waiting += len(work)
-        answering = asyncio.create_task(self.scheduler.answers(work))
+        answering = asyncio.create_task(self._from_either_model(work))
         hung_up = asyncio.ensure_future(request.receive())  # after the body, only that message can come
         try:
             await asyncio.wait([answering, hung_up], return_when=asyncio.FIRST_COMPLETED)
@@ -168,6 +177,18 @@ class Service:
             raise ClientDisconnect
         self.metrics.seconds.observe(time.perf_counter() - start)
         return answering.result()
+
+    async def _from_either_model(self, work: list[tuple[Predictor, Asked]]) -> list[Answers | None]:
+        """What a cascade hands on goes into its dear model's queue."""
+        results, handed = await self.scheduler.answers(work), []
+        for place, ((predictor, asked), result) in enumerate(zip(work, results, strict=True)):
+            if predictor.fallback and result and result.row(0).answered_by == FALLBACK:
+                handed.append((place, result, predictor.fallback, predictor.fallback.as_own(asked)))
+        replies = await self.scheduler.answers([(dear, asked) for _, _, dear, asked in handed])
+        for (place, result, dear, asked), reply in zip(handed, replies, strict=True):
+            reply = reply or dear.failed([asked], FALLBACK_FAILED)
+            results[place] = handed_on(result, np.array([0]), reply, dear.calibrator)
+        return results
 
     def _record(self, items: Collection[_Item], results: list[Answers | None]) -> None:
         """The last step before a reply is sent, so that the log has no line of a request that is refused."""

@@ -16,8 +16,8 @@ from llmcal.adapters.opening import traits_of
 from llmcal.calibration.calibrator import Calibrator
 from llmcal.calibration.stored import as_calibrator
 from llmcal.deploy.answer_files import Log
-from llmcal.deploy.predictor import Predictor
-from llmcal.errors import LlmcalError, tell
+from llmcal.deploy.predictor import Predictor, open_fallback
+from llmcal.errors import LlmcalError, narrating, tell
 from llmcal.record.files import PathLike
 from llmcal.settings.flag import changed
 from llmcal.settings.for_results import PredictorSettings, ServeSettings
@@ -32,11 +32,12 @@ def serve(
     model: Any = None,
     *,
     tokenizer: Any = None,
+    fallback: Any = None,
     **settings: Unpack[ServeSettings],
 ) -> None:
     """Answer questions over HTTP until SIGTERM or Ctrl-C. A calibrator is named after its file's stem.
 
-    SIGHUP reads the calibrators' files again. `model` and its settings are those of `Predictor`.
+    SIGHUP reads the calibrators' files again. `model`, `fallback` and the settings are those of `Predictor`.
     """
     settings = settled(ServeSettings, settings)
     host, log = settings["host"], settings["log"]
@@ -51,11 +52,14 @@ def serve(
         raise LlmcalError(f"{log}: the log's name must end in .jsonl, for `llmcal check` to read it")
     sources = _by_name(calibrator)
     calibrators = {name: as_calibrator(source) for name, source in sources.items()}
+    if fallback is not None and not any(one.fallback for one in calibrators.values()):
+        raise LlmcalError("no calibrator is a cascade: leave out --fallback, or fit one with it")
     key = os.environ.get(KEY_VARIABLE, "").strip()
     may_be_public = bool(key or settings["allow_no_key"])
-    with _bound(host, settings["port"], may_be_public) as listener, ExitStack() as handlers:
+    with _bound(host, settings["port"], may_be_public) as listener, narrating(), ExitStack() as handlers:
         answers = Log(log, settings["log_text"]) if log else None
-        predictors = _predictors(calibrators, model, options)
+        load = partial(_predictors, model=model, fallback=fallback, options=options)
+        predictors = load(calibrators, {})
 
         import uvicorn
 
@@ -64,7 +68,7 @@ def serve(
         service = Service(predictors, key, answers, settings)
         server = uvicorn.Server(uvicorn.Config(service.app(), log_level="warning", server_header=False))
         server.config.timeout_graceful_shutdown = settings["grace"]  # type: ignore[assignment]
-        reload = partial(_reload, service, sources, model, options)
+        reload = partial(_reload, service, sources, load)
         # uvicorn raises SIGTERM again once it has shut down, which would otherwise read as a kill.
         _handle("SIGTERM", server.handle_exit, handlers)
         _handle("SIGHUP", lambda *_: threading.Thread(target=reload, daemon=True).start(), handlers)
@@ -107,27 +111,38 @@ def _bound(host: str, port: int, may_be_public: bool) -> socket.socket:
 
 
 def _predictors(
-    calibrators: dict[str, Calibrator], model: Any, options: dict[str, Any], loaded: Predictor | None = None
+    calibrators: Mapping[str, Calibrator],
+    earlier: Mapping[str, Predictor],
+    model: Any,
+    fallback: Any,
+    options: dict[str, Any],
 ) -> dict[str, Predictor]:
     predictors: dict[str, Predictor] = {}
     for name, calibrator in calibrators.items():
+        loaded = [*earlier.values(), *predictors.values()]
         try:
-            # A server is probed in the way that it will be asked. A local model is loaded once.
-            if loaded and not traits_of(loaded.adapter).is_remote:
-                predictors[name] = loaded.with_calibrator(calibrator)
-            else:
-                predictors[name] = loaded = Predictor(calibrator, model, **options)
+            one = _sharing(loaded, calibrator) or Predictor(calibrator, model, fallback=False, **options)
+            if calibrator.fallback:
+                dear = _sharing([other.fallback for other in loaded], calibrator.fallback.calibrator)
+                one.fallback = dear or open_fallback(calibrator, fallback, one.force)
         except LlmcalError as error:
             raise LlmcalError(f"{name}: {error}") from error
+        predictors[name] = one
     return predictors
 
 
-def _reload(service: Any, sources: Mapping[str, Any], model: Any, options: dict[str, Any]) -> None:
+def _sharing(loaded: Sequence[Predictor | None], calibrator: Calibrator) -> Predictor | None:
+    """A local model is loaded once. A server is probed anew, in the way that it will be asked."""
+    local = [one for one in loaded if one and not traits_of(one.adapter).is_remote]
+    return local[0].with_calibrator(calibrator) if local else None
+
+
+def _reload(service: Any, sources: Mapping[str, Any], load: Callable[..., dict[str, Predictor]]) -> None:
     """All of the calibrators, or none. A request keeps those that it began with."""
     try:
         with RELOAD_LOCK:
             fresh = {name: as_calibrator(source) for name, source in sources.items()}
-            service.predictors = _predictors(fresh, model, options, list(service.predictors.values())[0])
+            service.predictors = load(fresh, service.predictors)
         tell(f"Reloaded {', '.join(fresh)}")
     except (LlmcalError, OSError) as error:
         tell(f"Not reloaded, and the old calibrators go on serving: {error}")
