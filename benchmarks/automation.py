@@ -78,7 +78,7 @@ if __name__ == "__main__":
         "temperature": (sets, {}),
         "auto, exact": (sets, {"method": "auto"}),
         "auto, cross-validated": (sets, CROSS),
-        "embeddings, cross-validated": ([embedded(scores) for scores in sets], CROSS | {"method": "probe"}),
+        "embeddings, exact": ([embedded(scores) for scores in sets], {"method": "probe"}),
     }
     found = {
         name: np.mean(
