@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test lint bench-tools check-install check-server check-models check-gpu
+.PHONY: demo test lint mutants bench-tools check-install check-server check-models check-gpu
 
 demo: .venv/.core
 	$(BIN)/llmcal score --config demo
@@ -17,6 +17,9 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/deptry .
+
+mutants: .venv/.mutants
+	OMP_NUM_THREADS=1 $(BIN)/python checks/mutants.py
 
 bench-tools: .venv/.bench
 
@@ -37,6 +40,6 @@ check-gpu: .venv/.core
 	$(INSTALL) -e .
 	touch $@
 
-.venv/.dev .venv/.bench: .venv/.%: .venv/.core
+.venv/.dev .venv/.bench .venv/.mutants: .venv/.%: .venv/.core
 	$(INSTALL) -e '.[$*]'
 	touch $@

@@ -23,9 +23,10 @@ def ticket_in(body):
 
 
 def rightly(body):
-    if ticket := ticket_in(body):
-        right = "ABCD"[TEAMS.index(TICKETS[ticket])]
-        return completion(body, {f" {letter}": -0.3 if letter == right else -2.5 for letter in "ABCD"})
+    if not (ticket := ticket_in(body)):
+        return None
+    right = "ABCD"[TEAMS.index(TICKETS[ticket])]
+    return completion(body, {f" {letter}": -0.3 if letter == right else -2.5 for letter in "ABCD"})
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +49,9 @@ def folder(smol, dear, tmp_path_factory):
             scores.append((cheap, dear.score(file, **flags)))
         llmcal.fit(scores[0][0], fallback=scores[0][1], agreement=0.6, out=folder / "colour.json")
         llmcal.fit(scores[0][0], fallback=scores[0][1], agreement=0.99, out=folder / "strict.json")
-        llmcal.predict(folder / "colour.json", scores[1][0], fallback=scores[1][1], out=folder / "stored.jsonl")
+        llmcal.predict(
+            folder / "colour.json", scores[1][0], fallback=scores[1][1], out=folder / "stored.jsonl"
+        )
     (folder / "dear.yaml").write_text(json.dumps({"model": "served", "base_url": dear.url, "retries": 0}))
     return folder
 
