@@ -15,6 +15,7 @@ from llmcal.evaluation import verdicts
 from llmcal.evaluation.estimates import estimates
 from llmcal.evaluation.one_task import TaskEvaluation
 from llmcal.evaluation.verdicts import ALPHA
+from llmcal.record.prompts import stored_fields
 from llmcal.record.scores import Scores
 from llmcal.report.advice import needs_t_per_task
 from llmcal.report.schema import Figures, Harm, Run, Settings, Transfer
@@ -69,7 +70,9 @@ class RunEvaluation:
             "tasks": figures,
             "pooled": pooled,
             "transfer": self._transfer(figures),
-            "provenance": {name: asdict(facts) for name, facts in scores.provenance.items()},
+            "provenance": {
+                name: asdict(facts, dict_factory=stored_fields) for name, facts in scores.provenance.items()
+            },
         }
         self._recommend_per_task(pooled)
         if scores.run.stopped:

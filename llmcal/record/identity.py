@@ -73,7 +73,7 @@ def prompt_differences(stored: PromptFormat, current: PromptFormat) -> list[Diff
 
 def _way_of_asking(prompt: PromptFormat) -> dict[str, Any]:
     fields = vars(prompt) | asdict(prompt.asking) | {"shots": len(prompt.shots)}
-    left_aside = ("subject", "question_template", "asking")
+    left_aside = ("subject", "question_template", "asking", "states_only")
     return {name: value for name, value in fields.items() if name not in left_aside}
 
 

@@ -53,6 +53,12 @@ class Asking:
     votes: int = 10
     sampling_temperature: float = 1.0  # of the votes
     seed: int = 0
+    states_only: float = 0  # above 0: read this share of the hidden states' layers, and nothing else
+
+
+def stored_fields(fields: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    """A `dict_factory` for `asdict`. Files hold `states_only` only where it is set."""
+    return {name: value for name, value in fields if value or name != "states_only"}
 
 
 @dataclass(frozen=True)

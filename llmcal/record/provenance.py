@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from llmcal.record.prompts import PromptFormat
+from llmcal.record.prompts import PromptFormat, stored_fields
 
 VERSION_1_SETTINGS = ("setup", "max_length", "base_url", "top_logprobs")  # it kept them among the details
 
@@ -76,7 +76,7 @@ def merged(runs: Sequence[Provenance]) -> Provenance:
 
 
 def prompts_to_json(prompts: Prompts) -> dict[str, Any]:
-    return {task: asdict(prompt) if prompt else None for task, prompt in prompts.items()}
+    return {task: prompt and asdict(prompt, dict_factory=stored_fields) for task, prompt in prompts.items()}
 
 
 def prompts_from_json(content: dict[str, Any]) -> Prompts:

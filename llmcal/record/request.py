@@ -58,6 +58,13 @@ class Request:
         return digest({name: getattr(self, name) for name in DIGESTED})
 
 
+@dataclass(frozen=True)
+class StatesRequest(Request):
+    """Only the hidden states of its reply are read, so an adapter need not score its options."""
+
+    share: float = 1.0  # of the watched layers, from the lowest up; the others may be zeros
+
+
 def context_lines(context: dict[str, Any]) -> str:
     """Each column that is not empty, on a line under its name: `Passage: …`."""
     return "".join(

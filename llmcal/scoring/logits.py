@@ -8,8 +8,8 @@ import numpy as np
 
 from llmcal.adapters.contract import Scored
 from llmcal.errors import LlmcalError
-from llmcal.record.prompts import PromptFormat
-from llmcal.record.request import Request
+from llmcal.record.prompts import Asking, PromptFormat
+from llmcal.record.request import Request, StatesRequest
 from llmcal.scoring.asking import Asker, Item
 
 SHORT_OPTION = 120  # characters; a longer one is an answer in its own right, whatever words it holds
@@ -50,7 +50,7 @@ def read_logits(asker: Asker, items: Sequence[Item], grid: Sequence[float]) -> N
     prompt, asking = asker.prompt, asker.prompt.asking
     turns = [rotations(item.question.options, asking.orders) for item in items]
     asked = [
-        (item, replace(in_order(prompt, item, order), hidden_states=asking.hidden_states))
+        (item, _with_states(in_order(prompt, item, order), asking))
         for item, listed in zip(items, turns, strict=True)
         for order in listed
     ]
@@ -59,8 +59,13 @@ def read_logits(asker: Asker, items: Sequence[Item], grid: Sequence[float]) -> N
         readings = [next(replies) for _ in listed]
         if item.is_live:
             _combine(item, listed, [reading for reading in readings if reading], prompt)
-    if asking.pmi:
+    if asking.pmi and not asking.states_only:
         _read_priors(asker, items, turns)
+
+
+def _with_states(request: Request, asking: Asking) -> Request:
+    request = replace(request, hidden_states=asking.hidden_states or asking.states_only > 0)
+    return StatesRequest(**vars(request), share=asking.states_only) if asking.states_only else request
 
 
 def _combine(item: Item, turns: list[list[int]], readings: list[Scored], prompt: PromptFormat) -> None:
@@ -80,7 +85,7 @@ def _combine(item: Item, turns: list[list[int]], readings: list[Scored], prompt:
         row["bounded"] = _in_file_order(turns, [reading.bounded for reading in readings]).any(axis=1)
     if prompt.asking.orders > 1:
         row["order_logprobs"], row["kept_order"] = by_order, len(turns) == 1
-    if prompt.asking.hidden_states:
+    if prompt.asking.hidden_states or prompt.asking.states_only:
         if first.hidden_state is None:
             raise LlmcalError("this model gives no hidden states: leave out --hidden-states")
         row["hidden_state"] = np.array([reading.hidden_state for reading in readings]).mean(axis=0)

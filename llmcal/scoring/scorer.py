@@ -38,8 +38,8 @@ class Scorer:
             place = self.adapter.answer_place(Request((), (), chat=True, chat_args=prompt.chat_args))
             run = replace(run, settings=run.settings | {"answer_place": place})
         versions = {**run.details.get("versions", {}), "llmcal": _version()}
-        # Without logits, the record holds vote shares, which are not the model's log-probabilities.
-        raw = run.raw and "logits" in prompt.asking.confidence
+        # Otherwise the record holds vote shares or placeholders, which are not the model's log-probabilities.
+        raw = run.raw and "logits" in prompt.asking.confidence and not prompt.asking.states_only
         return replace(run, raw=raw, details=run.details | {"versions": versions})
 
     def chunks(
@@ -168,7 +168,7 @@ def _read(asker: Asker, items: Sequence[Item], grid: Sequence[float]) -> list[di
         if np.all(item.row.get("bounded", False)):
             item.set_aside(Unread.NO_OPTION.value)
     for name, read in signals.SIGNALS.items():
-        if name in wanted:
+        if name in wanted and not asker.prompt.asking.states_only:
             read(asker, [item for item in items if item.is_live])
     for item in items:
         if kind is Kind.CONFIDENCE and item.is_live:

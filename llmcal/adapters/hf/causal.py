@@ -4,6 +4,7 @@ import copy
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,7 @@ class CausalAdapter(LocalAdapter):
         while self._ways:
             try:
                 with _refusing_on_model_errors(not self._tested):
-                    return self._checked(self._ways[0], Job(job.pairs, job.temperatures))
+                    return self._checked(self._ways[0], replace(job, summaries={}))
             except Unshareable as reason:
                 self._ways.pop(0)
                 self._checked_length = 0
@@ -102,12 +103,10 @@ class CausalAdapter(LocalAdapter):
         return job
 
     def _compare(self, job: Job, indexes: list[int]) -> None:
-        plain = self._plain(job.part(indexes))
-        column = list(job.temperatures).index(1.0)
-        gaps = np.abs(job.totals[indexes, column] - plain.totals[:, column])
-        tokens = [len(pair.continuation) for pair in plain.pairs]
-        if (gaps > TOLERANCE.get(self.dtype, FLOAT32_TOLERANCE) * np.sqrt(tokens)).any():
-            raise Unshareable(f"sharing prefixes moved a log-probability by {gaps.max():.2g}")
+        gap = np.abs(job.readings()[indexes] - self._plain(job.part(indexes)).readings()).max()
+        if gap > TOLERANCE.get(self.dtype, FLOAT32_TOLERANCE):
+            moved = "a hidden state" if job.states_only else "a log-probability"
+            raise Unshareable(f"sharing prefixes moved {moved} by {gap:.2g}")
 
 
 @contextmanager

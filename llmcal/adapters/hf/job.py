@@ -1,8 +1,9 @@
 """Pairs of context and continuation to be scored together, and what the forward passes have given so far."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,10 @@ WATCHED_LAYERS = 5
 
 class Unshareable(Exception):
     """This way of sharing prefixes does not work on this model."""
+
+
+class _DeepEnough(Exception):
+    """Ends a forward pass at the last layer whose input is read."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,7 @@ def question_row(options: Sequence[Row]) -> Row:
 class Job:
     pairs: Sequence[Pair]
     temperatures: Sequence[float]
+    states_only: float = 0  # above 0: passes end after this share of the watched layers, and score nothing
     totals: np.ndarray = field(init=False)  # (pairs, G) log-probabilities
     summaries: dict[int, np.ndarray] = field(default_factory=dict)  # by pair: (2, d), last state and mean
 
@@ -66,7 +72,14 @@ class Job:
         return any(pair.watched for pair in self.pairs)
 
     def part(self, indexes: Sequence[int]) -> "Job":
-        return Job([self.pairs[index] for index in indexes], self.temperatures)
+        return Job([self.pairs[index] for index in indexes], self.temperatures, self.states_only)
+
+    def readings(self) -> np.ndarray:
+        """What two paths must agree on. Rounding in a log-probability grows with the root of its tokens."""
+        if self.states_only:
+            return np.array([self.summaries[index] for index in range(len(self.pairs))])
+        tokens = [len(pair.continuation) for pair in self.pairs]
+        return self.totals[:, list(self.temperatures).index(1.0)] / np.sqrt(tokens)
 
     def absorb(self, indexes: Sequence[int], part: "Job") -> None:
         self.totals[list(indexes)] = part.totals
@@ -91,7 +104,7 @@ class Job:
     @contextmanager
     def watching(self, stack: nn.Module, depth: int, batch: list[Row], skipped: int = 0) -> Iterator[None]:
         """Around one pass over a padded batch, whose contexts lack their first `skipped` tokens."""
-        with tapping(stack, depth, self.watches) as tapped:
+        with tapping(stack, depth, self.watches, self.states_only) as tapped:
             yield
         if not tapped:
             return
@@ -104,20 +117,27 @@ class Job:
 
 
 @contextmanager
-def tapping(stack: nn.Module, depth: int, wanted: bool) -> Iterator[list[Tensor]]:
-    """Collects what goes into five layers, from a third of the depth up, during one forward pass."""
+def tapping(stack: nn.Module, depth: int, wanted: bool, share: float = 0) -> Iterator[list[Tensor]]:
+    """Collects what goes into five layers, from a third of the depth up, during one forward pass.
+
+    With a `share`, the block is left once that share of them is in, and zeros stand for the others.
+    """
     tapped: list[Tensor] = []
+    places = np.unique(np.linspace(depth / 3, depth - 1, WATCHED_LAYERS).round())
 
     def keep(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         states = (args[0] if args else kwargs["hidden_states"]).float()
         # Each token's state is scaled to one size, so that a few huge ones do not rule the mean.
         tapped.append(nn.functional.rms_norm(states, states.shape[-1:]))
+        if len(tapped) == ceil(share * len(places)):
+            tapped.extend([torch.zeros_like(states)] * (len(places) - len(tapped)))
+            raise _DeepEnough
 
-    with ExitStack() as hooks:
+    with ExitStack() as hooks, suppress(_DeepEnough):
         if wanted:
             if not (layers := layers_of(stack, depth)):
                 raise LlmcalError("cannot find this model's layers, to read their hidden states")
-            for place in np.unique(np.linspace(depth / 3, depth - 1, WATCHED_LAYERS).round()):
+            for place in places:
                 hooks.enter_context(layers[int(place)].register_forward_pre_hook(keep, with_kwargs=True))
         yield tapped
 

@@ -19,7 +19,7 @@ from llmcal.adapters.hf.patches import prepare_process, scoring_mode
 from llmcal.adapters.hf.tokens import Encoded, Encoder
 from llmcal.errors import LlmcalError
 from llmcal.record.provenance import Provenance
-from llmcal.record.request import Request
+from llmcal.record.request import Request, StatesRequest
 
 
 @dataclass(eq=False, repr=False)
@@ -74,17 +74,21 @@ class LocalAdapter(LoadedModel, ABC):
         pairs: list[Pair] = []
         firsts = []  # each request's first pair
         encoded = self.encoder.encode(requests)
+        shares = [request.share if isinstance(request, StatesRequest) else 0 for request in requests]
+        states_only = max(shares, default=0) if all(shares) else 0
         with scoring_mode(self.model, self._scratch):
             for request, one in zip(requests, encoded, strict=True):
                 firsts.append(len(pairs))
-                pairs += _pairs(one, request.hidden_states) if isinstance(one, Encoded) else []
-            job = self.passes.within_memory(lambda: self._finished(Job(pairs, temperatures)))
+                pairs += _pairs(one, request.hidden_states, states_only) if isinstance(one, Encoded) else []
+            job = self.passes.within_memory(lambda: self._finished(Job(pairs, temperatures, states_only)))
         grid = [temperatures.index(temperature) for temperature in sampling_temperatures]
         for index, (one, first) in enumerate(zip(encoded, firsts, strict=True)):
             if isinstance(one, Failed):
                 yield index, one
                 continue
             values, summary = job.totals[first : first + len(one.contexts)], job.summaries.get(first)
+            if states_only:  # no option was scored, so all are equally likely
+                values = np.full((len(one.contexts), len(temperatures)), -np.log(len(one.contexts)))
             tempered = values[:, grid] if grid else None
             state = None if summary is None else summary.ravel()
             scored = Scored(values[:, 0], tempered, hidden_state=state)
@@ -104,7 +108,7 @@ class LocalAdapter(LoadedModel, ABC):
     def _finished(self, job: Job) -> Job:
         if job.pairs:
             self.run(job)
-        if not np.isfinite(job.totals[:, 0]).all():
+        if not np.isfinite(job.readings()).all():
             advice = "its weights may be damaged" if self.dtype == "float32" else "use --dtype float32"
             raise LlmcalError(f"{self.name} gave NaN or infinite logits in {self.dtype}: {advice}")
         return job
@@ -115,7 +119,9 @@ class LocalAdapter(LoadedModel, ABC):
         return checksums.describe(self.model, self.tokenizer, self.name, self.revision, length, opening)
 
 
-def _pairs(encoded: Encoded, watched: bool) -> list[Pair]:
+def _pairs(encoded: Encoded, watched: bool, states_only: float) -> list[Pair]:
     """The first option's pair stands for the question in its hidden states."""
+    if states_only:  # a pair's last token does not go into the model, so this is the context alone
+        return [Pair(encoded.contexts[0], encoded.continuations[0][:1], encoded.question_start, True)]
     options = enumerate(zip(encoded.contexts, encoded.continuations, strict=True))
     return [Pair(*option, encoded.question_start, watched and slot == 0) for slot, option in options]

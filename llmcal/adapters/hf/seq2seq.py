@@ -15,6 +15,10 @@ from llmcal.adapters.hf.patches import linears, wrapped
 
 class Seq2SeqAdapter(LocalAdapter):
     def run(self, job: Job) -> None:
+        if job.states_only:
+            for batch in self.passes.batches(job.rows()):
+                self._encode(job, batch)
+            return
         if not self.share_prefixes:
             for batch in self.passes.batches(job.rows()):
                 self._decode(job, batch, *self._encode(job, batch))

@@ -84,6 +84,13 @@ SEQ2SEQ = {
 }
 
 
+class Blurring(torch.nn.Module):
+    """Mixes tokens that are 20 apart, which a short probe cannot see."""
+
+    def forward(self, x):
+        return x + torch.nn.functional.pad(x, (0, 0, 20, 0))[:, : x.shape[1]]
+
+
 def adapter_for(model, **options):
     return open_local(model, tiny_tokenizer(), **options)
 
@@ -167,12 +174,6 @@ def test_seq2seq_encodes_each_question_once():
 
 
 def test_an_unknown_model_that_sharing_would_break_is_caught_on_long_prompts():
-    class Blurring(torch.nn.Module):
-        """Mixes tokens that are 20 apart, which a short probe cannot see."""
-
-        def forward(self, x):
-            return x + torch.nn.functional.pad(x, (0, 0, 20, 0))[:, : x.shape[1]]
-
     model = tiny_model()
     model.model.layers[0].input_layernorm = Blurring()
     with pytest.warns(LlmcalWarning, match="moved a log-probability"):

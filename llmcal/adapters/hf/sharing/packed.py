@@ -30,11 +30,12 @@ class PackedTrie:
         self.passes, self.model, self.config = passes, passes.model, passes.config
         self.cache: PathCache = {}
         self.cached: Ids = []
+        self.cached_share = 0.0  # a pass that ends early leaves the deeper layers' cache stale
         layers = layers_of(self.model.get_decoder(), self.config.num_hidden_layers)
         self.last_mlp = getattr(layers[-1], "mlp", None) if layers else None
 
     def run(self, job: Job) -> None:
-        tree = trie.build(job.pairs, self.cached)
+        tree = trie.build(job.pairs, self.cached if job.states_only == self.cached_share else [])
         self.cached = []  # the cache is in no known state if a pass fails
         read_nodes = np.unique(tree.reads[:, 0])
         start = 0
@@ -42,7 +43,7 @@ class PackedTrie:
             stop = self._end_of_pass(start, len(tree.tokens), read_nodes, self.passes.give_way())
             self._run_pass(job, tree, start, stop)
             start = stop
-        self.cached = tree.last_path
+        self.cached, self.cached_share = tree.last_path, job.states_only
 
     def _end_of_pass(self, start: int, size: int, read_nodes: np.ndarray, tokens: int) -> int:
         """What is left goes into passes of even size, unless one would read too many logits."""
@@ -54,9 +55,10 @@ class PackedTrie:
     def _run_pass(self, job: Job, tree: trie.Trie, start: int, stop: int) -> None:
         reads = tree.reads[slice(*np.searchsorted(tree.reads[:, 0], [start, stop]))]
         nodes, rows = np.unique(reads[:, 0], return_inverse=True)
-        with tapping(self.model.get_decoder(), self.config.num_hidden_layers, job.watches) as tapped:
+        decoder, depth = self.model.get_decoder(), self.config.num_hidden_layers
+        with tapping(decoder, depth, job.watches, job.states_only) as tapped:
             logits = self._forward(tree.tokens[start:stop], tree.depths[start:stop], nodes - start)
-        if len(reads):
+        if len(reads) and not job.states_only:
             values = token_logprobs(logits, rows.tolist(), reads[:, 1].tolist(), job.temperatures)
             np.add.at(job.totals, reads[:, 2], values)
         if tree.questions:
