@@ -84,7 +84,7 @@ def check_parity(model: Any, tokenizer: Any, dtype: str) -> bool:
 def check_out_of_memory(model: Any, tokenizer: Any) -> bool:
     """This process may use little more than its weights, so a full pass cannot fit."""
     requests, adapter = make_requests(256, *WORKLOADS["5-shot, letters"]), CausalAdapter(model, tokenizer)
-    expected, full_pass = scored(CausalAdapter(model, tokenizer), requests), adapter.passes.tokens
+    expected = scored(CausalAdapter(model, tokenizer), requests)
     torch.cuda.empty_cache()
     allowed = torch.cuda.memory_reserved() + SPARE_BYTES
     torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
@@ -92,8 +92,9 @@ def check_out_of_memory(model: Any, tokenizer: Any) -> bool:
         gap = np.abs(scored(adapter, requests) - expected).max()
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    print(f"out of memory: from {full_pass} to {adapter.passes.tokens} tokens; largest gap {gap:.1e}")
-    return adapter.passes.tokens < full_pass and gap <= TOLERANCES["float32"]
+    failures = torch.cuda.memory_stats()["num_ooms"]
+    print(f"out of memory: {failures} passes did not fit; largest gap {gap:.1e}")
+    return failures > 0 and gap <= TOLERANCES["float32"]
 
 
 def matmul_flops(model: Any) -> float:

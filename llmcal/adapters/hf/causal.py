@@ -8,11 +8,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from llmcal.adapters.hf import internals
 from llmcal.adapters.hf.job import Job, Pair, Unshareable
 from llmcal.adapters.hf.local import LocalAdapter
-from llmcal.adapters.hf.passes import UNLIMITED_LENGTH, Passes, is_out_of_memory, logits_at
+from llmcal.adapters.hf.passes import MODEL_ERRORS, Passes, is_out_of_memory, logits_at
+from llmcal.adapters.hf.patches import wrapped
 from llmcal.adapters.hf.sharing import attention
 from llmcal.adapters.hf.sharing.copied import CopiedStates
 from llmcal.adapters.hf.sharing.packed import PackedTrie
@@ -25,9 +28,10 @@ TESTED = {
     *("qwen3_5_text", "lfm2", "llama4_text"),
 }
 PROBE_TOKENS = 8
-# The largest gap between the two paths that rounding explains, for one token.
-TOLERANCE = {"bfloat16": 0.5, "float16": 0.1}
-FLOAT32_TOLERANCE = 5e-4
+# A gap between the two paths that always passes, for one token.
+TOLERANCE, FLOAT32_TOLERANCE = {"bfloat16": 0.05, "float16": 0.01}, 5e-4
+# A larger gap passes if it is at most this many times what rounding does to the plain path.
+ROUNDING_MARGIN, ROUNDING_TRIALS = 2.5, 5
 
 Sharing = PackedTrie | CopiedStates
 
@@ -40,7 +44,6 @@ class CausalAdapter(LocalAdapter):
         self._ways: list[Sharing] = [PackedTrie(self.passes)] if _can_pack(model, self.config) else []
         self._ways = [*self._ways, CopiedStates(self.passes)] if self.share_prefixes else []
         self._checked_length = 0
-        self._rope_limit = _rope_limit(self.config)
         known_code = all(type(m).__module__.startswith(("transformers.", "torch.")) for m in model.modules())
         self._tested = self.config.model_type in TESTED and known_code
 
@@ -56,7 +59,7 @@ class CausalAdapter(LocalAdapter):
         return other
 
     def run(self, job: Job) -> None:
-        short = [index for index, pair in enumerate(job.pairs) if pair.length <= self._rope_limit]
+        short = [index for index, pair in enumerate(job.pairs) if pair.length <= self.passes.alone_above]
         shared = self._shared(job.part(short)) if short else None
         if shared:
             job.absorb(short, shared)
@@ -64,7 +67,7 @@ class CausalAdapter(LocalAdapter):
         job.absorb(rest, self._plain(job.part(rest)))
 
     def _plain(self, job: Job) -> Job:
-        for batch in self.passes.batches(job.rows(), alone_above=self._rope_limit):
+        for batch in self.passes.batches(job.rows()):
             ids, mask = self.passes.padded([row.context + row.forced for row in batch])
             with job.watching(self.model.get_decoder(), self.config.num_hidden_layers, batch):
                 self.passes.read(job, batch, mask, input_ids=ids, attention_mask=mask, use_cache=False)
@@ -103,10 +106,28 @@ class CausalAdapter(LocalAdapter):
         return job
 
     def _compare(self, job: Job, indexes: list[int]) -> None:
-        gap = np.abs(job.readings()[indexes] - self._plain(job.part(indexes)).readings()).max()
-        if gap > TOLERANCE.get(self.dtype, FLOAT32_TOLERANCE):
+        plain = self._plain(job.part(indexes))
+        gap = np.abs(job.readings()[indexes] - plain.readings()).max()
+        if gap <= TOLERANCE.get(self.dtype, FLOAT32_TOLERANCE):
+            return
+        trials = [self._rounding(plain, seed) for seed in range(ROUNDING_TRIALS)]
+        # Now and then rounding picks another expert. Only a tested architecture is allowed such a jump.
+        if gap > ROUNDING_MARGIN * (max(trials) if self._tested else np.median(trials)):
             moved = "a hidden state" if job.states_only else "a log-probability"
             raise Unshareable(f"sharing prefixes moved {moved} by {gap:.2g}")
+
+    def _rounding(self, plain: Job, seed: int) -> float:
+        """How far the plain path's readings move if each embedding is rounded up or down at random."""
+        generator = torch.Generator().manual_seed(seed)
+
+        def nudged(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+            embedded = original(*args, **kwargs)
+            steps = torch.randint(-1, 2, embedded.shape, generator=generator).to(embedded)
+            return embedded + embedded * steps * torch.finfo(self.model.dtype).eps / 2
+
+        with wrapped(self.model.get_input_embeddings(), nudged):
+            again = self._plain(replace(plain, summaries={}))
+        return np.abs(again.readings() - plain.readings()).max()
 
 
 @contextmanager
@@ -114,7 +135,7 @@ def _refusing_on_model_errors(model_is_unknown: bool) -> Iterator[None]:
     """Unknown code may trip over a packed or cached input. Only an error from within it is a refusal."""
     try:
         yield
-    except (RuntimeError, ValueError, TypeError, LookupError, AttributeError) as error:
+    except MODEL_ERRORS as error:
         calls = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
         # `logits_at` calls the model, which calls back into our attention.
         in_our_attention = any(call.co_filename == attention.__file__ for call in calls)
@@ -129,11 +150,3 @@ def _can_pack(model: Any, config: Any) -> bool:
     kinds = set(getattr(config, "layer_types", None) or ())
     only_attention = kinds <= {"full_attention", "sliding_attention"}
     return only_attention and internals.takes_other_attention(model)
-
-
-def _rope_limit(config: Any) -> int:
-    """The length past which LongRoPE changes every position's encoding, by the input's length."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") != "longrope":
-        return UNLIMITED_LENGTH
-    return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings

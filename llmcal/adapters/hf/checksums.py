@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from llmcal.adapters.hf.internals import inner_tensors
+from llmcal.adapters.hf.internals import execution_device, inner_tensors, offloaded_value
 from llmcal.record.files import digest
 from llmcal.record.provenance import Provenance
 
@@ -36,11 +36,11 @@ def describe(
     return Provenance(
         name,
         revision,
-        _checksum(model.parameters()),
+        _checksum(_loaded(model, _distinct_parameters(model))),
         dtype_name(model),
-        fingerprints=_fingerprints(model.state_dict().values()),  # with buffers, where some keep weights
+        fingerprints=_fingerprints(_loaded(model, model.state_dict())),  # some keep weights in buffers
         settings=settings,
-        details={"device": model.device.type, "versions": versions},
+        details={"device": execution_device(model).type, "versions": versions},
     )
 
 
@@ -54,12 +54,28 @@ def _without_dtypes(config: Any) -> Any:
     return {key: _without_dtypes(value) for key, value in config.items() if key not in ("dtype", "use_cache")}
 
 
+def _distinct_parameters(model: Any) -> dict[str, Tensor]:
+    """Offloading splits tied weights into two tensors, which still count once."""
+    parameters = dict(model.named_parameters())
+    if not any(parameter.is_meta for parameter in parameters.values()):
+        return parameters
+    tied = tuple(model.all_tied_weights_keys)
+    return {name: parameter for name, parameter in parameters.items() if not name.endswith(tied)}
+
+
+def _loaded(model: Any, named: dict[str, Any]) -> Iterator[Any]:
+    """Offloaded weights are read one at a time, so that where they lie does not change the identity."""
+    for name, value in named.items():
+        is_offloaded = isinstance(value, Tensor) and value.is_meta
+        yield offloaded_value(model, name).to(value.dtype) if is_offloaded else value
+
+
 def _plain(values: Iterable[Any]) -> Iterator[Tensor]:
-    """Flat, ordinary tensors. An offloaded one has no values: the revision stands for it."""
+    """Flat, ordinary tensors."""
     for value in values:
         if isinstance(value, list | tuple):
             yield from _plain(value)
-        elif not isinstance(value, Tensor) or value.is_meta or not value.numel():
+        elif not isinstance(value, Tensor) or not value.numel():
             continue
         elif (inner := inner_tensors(value)) is not None:
             yield from _plain(inner)

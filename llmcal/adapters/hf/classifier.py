@@ -76,8 +76,12 @@ class ClassifierAdapter(LoadedModel):
         inputs = list(dict.fromkeys(texts for asked, _ in plans for texts in asked))
         watch = any(request.hidden_states for request in requests)
         with evaluating(self.model):
-            outputs = self.passes.within_memory(lambda: self._run(inputs, watch))
+            results = self.passes.within_memory(lambda some: self._run(some, watch), inputs)
+        outputs: dict[Texts, Any] = dict(zip(inputs, results, strict=True))
         for index, (asked, slots) in enumerate(plans):
+            if failures := [outputs[texts] for texts in asked if isinstance(outputs[texts], Failed)]:
+                yield index, failures[0]
+                continue
             logits, cut, states = zip(*(outputs[texts] for texts in asked), strict=True)
             values = np.array(logits)[:, slots].ravel()
             if not np.isfinite(values).all():
@@ -85,7 +89,7 @@ class ClassifierAdapter(LoadedModel):
             summary = np.mean(states, axis=0) if watch else None
             yield index, Scored(log_softmax(values), truncated=any(cut), hidden_state=summary)
 
-    def _run(self, inputs: list[Texts], watch: bool) -> dict[Texts, Output]:
+    def _run(self, inputs: list[Texts], watch: bool) -> list[Output]:
         encoded = {texts: self._encode(texts) for texts in inputs}
         waiting = sorted(inputs, key=lambda texts: -len(encoded[texts][0]["input_ids"]))
         # Without a padding token, a model cannot tell where a row of a batch ends.
@@ -98,7 +102,7 @@ class ClassifierAdapter(LoadedModel):
             rows = [encoded[texts][0] for texts in batch]
             tensors = self.tokenizer.pad(rows, padding=can_pad, padding_side="right", return_tensors="pt")
             with tapping(self.model, self.config.num_hidden_layers, watch) as tapped:
-                logits = self.model(**tensors.to(self.model.device)).logits.float().cpu()
+                logits = self.model(**tensors.to(self.passes.device)).logits.float().cpu()
             if logits.shape[1] == 1:
                 logits = torch.cat([torch.zeros_like(logits), logits], dim=1)
             states = joined(tapped, tensors["input_ids"].shape[1]) if watch else None
@@ -106,7 +110,7 @@ class ClassifierAdapter(LoadedModel):
                 tokens = None if states is None else states[row, : len(rows[row]["input_ids"])]
                 summary = None if tokens is None else np.concatenate([tokens[-1], tokens.mean(axis=0)])
                 outputs[texts] = logits[row].numpy().astype(float), encoded[texts][1], summary
-        return outputs
+        return [outputs[texts] for texts in inputs]
 
     def _encode(self, texts: Texts) -> tuple[Any, bool]:
         encoded = self.tokenizer(*texts, split_special_tokens=True, verbose=False)

@@ -8,15 +8,16 @@ from functools import partial
 from typing import Any
 
 import torch
-from accelerate.utils import recursively_apply
 from torch import Tensor
 from transformers import DynamicCache, GenerationConfig
 
 from llmcal.adapters.contract import Failed, Writing, Written, before_stop, logprob_before_stop
-from llmcal.adapters.hf.passes import Passes, logits_at
-from llmcal.adapters.hf.patches import scoring_mode, wrapped
-from llmcal.adapters.hf.sharing.copied import STATE_PER_PASS_TOKEN, cache_argument, copies, without_peft
+from llmcal.adapters.hf.internals import takes_the_usual_cache
+from llmcal.adapters.hf.passes import MODEL_ERRORS, Passes, logits_at, needs_whole_prompts
+from llmcal.adapters.hf.patches import evaluating, scoring_mode, wrapped
+from llmcal.adapters.hf.sharing import copied
 from llmcal.adapters.hf.tokens import Encoded, Encoder, Ids
+from llmcal.errors import LlmcalError, first_line
 
 SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 STOP_WITHIN = 16  # tokens; no stop is longer
@@ -33,6 +34,10 @@ class Draft:
     tokens: Ids = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     ended: bool = False
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt.contexts[0]) + len(self.tokens)
 
     @property
     def shares_prompt(self) -> bool:
@@ -62,19 +67,24 @@ class Generator:
             sampling = key, writing.sampling_temperature, writing.top_k, writing.top_p
             groups[sampling if draft.shares_prompt else draft.limit].append(draft)
         for group in groups.values():
-            with scoring_mode(self.model, torch.empty(0)):
-                written = self.passes.within_memory(partial(self._write_group, group))
-            yield from written
+            try:
+                with scoring_mode(self.model, torch.empty(0)):
+                    written = self.passes.within_memory(self._write_group, group, not group[0].shares_prompt)
+            except MODEL_ERRORS as error:
+                raise LlmcalError(f"{self.passes.name} fails when it writes: {first_line(error)}") from error
+            yield from zip((draft.index for draft in group), written, strict=True)
 
-    def _write_group(self, group: list[Draft]) -> list[tuple[int, Written]]:
+    def _write_group(self, group: list[Draft]) -> list[Written]:
         drafts = [replace(draft, tokens=[], logprobs=[]) for draft in group]  # a retry starts afresh
-        with torch.random.fork_rng(), _neutral(self.model):
+        with torch.random.fork_rng():
             torch.manual_seed(drafts[0].writing.seed)
-            if drafts[0].shares_prompt:
-                self._sample(drafts)
-            else:
+            if not drafts[0].shares_prompt:
                 self._greedy(drafts)
-        return [(draft.index, self._written(draft)) for draft in drafts]
+            elif drafts[0].limit == 1:
+                self._sample_one_token(drafts)
+            else:
+                self._sample(drafts)
+        return [self._written(draft) for draft in drafts]
 
     def _draft(self, writing: Writing) -> Draft | Failed:
         frame = self.encoder.frame(writing.request, writing.is_thought)
@@ -90,33 +100,50 @@ class Generator:
         return prompt if isinstance(prompt, Failed) else Draft(0, writing, prompt, stops, limit)
 
     def _greedy(self, drafts: list[Draft]) -> None:
+        # Padding before a prompt is harmless only where the model can be told each token's position.
+        takes_positions = "position_ids" in copied.input_names(self.model)
+        can_pad = self.encoder.seq2seq or (takes_positions and not needs_whole_prompts(self.model))
         waiting = drafts
         while waiting := [draft for draft in waiting if not draft.ended and len(draft.tokens) < draft.limit]:
-            waiting.sort(key=lambda draft: len(draft.prompt.contexts[0]) + len(draft.tokens))
-            longest = len(waiting[-1].prompt.contexts[0]) + len(waiting[-1].tokens)
+            waiting.sort(key=lambda draft: draft.length)
+            longest = waiting[-1].length
             size = max(1, min(2 * self.passes.tokens // longest, self._most_rows(longest + waiting[0].limit)))
-            for first in range(0, len(waiting), size):
-                self._generate(waiting[first : first + size], regroup=not self.encoder.seq2seq)
+            together = can_pad and longest + waiting[0].limit <= self.passes.alone_above
+            alike = waiting if together else [draft for draft in waiting if draft.length == longest]
+            for first in range(0, len(alike), size):
+                self._generate(alike[first : first + size], regroup=not self.encoder.seq2seq)
 
     def _sample(self, drafts: list[Draft]) -> None:
         """All have one prompt, which is computed once."""
-        first, prompt = drafts[0], drafts[0].prompt.contexts[0]
-        size = self.passes.reads if first.limit == 1 else self._most_rows(len(prompt) + first.limit)
-        state, argument = None, cache_argument(self.model)
-        if first.limit > 1 and argument and len(prompt) > 1 and not self.encoder.seq2seq:
+        prompt = drafts[0].prompt.contexts[0]
+        size = self._most_rows(len(prompt) + drafts[0].limit)
+        state, argument = None, copied.cache_argument(self.model)
+        if argument and len(prompt) > 1 and not (self.encoder.seq2seq or needs_whole_prompts(self.model)):
             state = DynamicCache(config=self.passes.config)
             ids, _ = self.passes.padded([prompt[:-1]])
             logits_at(self.model, [0], [-1], input_ids=ids, use_cache=True, **{argument: state})
+        for start in range(0, len(drafts), size):
+            batch = drafts[start : start + size]
+            rows, device = [0] * len(batch), self.passes.device
+            cache = {} if state is None else {str(argument): copied.copies(state, rows, device)}
+            self._generate(batch, regroup=False, **cache)
+
+    def _sample_one_token(self, drafts: list[Draft]) -> None:
+        """`generate` draws the first sample, and the others are drawn from the same distribution."""
+        first, prompt = drafts[0], drafts[0].prompt.contexts[0]
         if self._first_logits[0] != prompt:
             self._first_logits = prompt, []
-        once = wrapped(without_peft(self.model), partial(_run_once, self._first_logits[1]))
-        with once if first.limit == 1 else ExitStack():
-            for start in range(0, len(drafts), size):
-                batch = drafts[start : start + size]
-                cache = None if state is None else copies(state, [0] * len(batch), self.model.device)
-                self._generate(batch, regroup=False, cache=cache)
+        with wrapped(copied.without_peft(self.model), partial(_run_once, self._first_logits[1])):
+            output = self._generate([first], regroup=False, return_dict_in_generate=True, output_scores=True)
+        scores = output.scores[0][0]  # (V,) after the sampling temperature, top_k and top_p
+        if first.writing.sampling_temperature:
+            tokens = torch.multinomial(scores.softmax(dim=0), len(drafts), replacement=True).tolist()
+        else:
+            tokens = [int(scores.argmax())] * len(drafts)
+        for draft, token in zip(drafts[1:], tokens, strict=False):
+            self._append(draft, token, sum(first.logprobs))
 
-    def _generate(self, batch: list[Draft], regroup: bool, cache: Any = None) -> None:
+    def _generate(self, batch: list[Draft], regroup: bool, **options: Any) -> Any:
         """Adds to each draft's tokens. With `regroup`, a few that are left may still be unfinished."""
         writing, seq2seq = batch[0].writing, self.encoder.seq2seq
         sequences = [draft.prompt.contexts[0] + draft.tokens for draft in batch]
@@ -137,19 +164,19 @@ class Generator:
             few_left = regroup and len(batch) >= 8 and done.count(False) <= STRAGGLERS * len(batch)
             return torch.tensor(done, device=written.device) | few_left
 
-        options = {} if cache is None else {str(cache_argument(self.model)): cache}
         if writing.sampling_temperature:
             options["temperature"] = writing.sampling_temperature
             options |= {"top_k": writing.top_k or 0, "top_p": writing.top_p or 1.0}
-        self.model.generate(
-            input_ids=ids,
-            attention_mask=mask,
-            max_new_tokens=max(draft.limit - len(draft.tokens) for draft in batch),
-            logits_processor=[note_best] if writing.wants_logprob else None,
-            stopping_criteria=[take_tokens],
-            do_sample=bool(writing.sampling_temperature),
-            **options,
-        )
+        with _neutral(self.model):
+            return self.model.generate(
+                input_ids=ids,
+                attention_mask=mask,
+                max_new_tokens=max(draft.limit - len(draft.tokens) for draft in batch),
+                logits_processor=[note_best] if writing.wants_logprob else None,
+                stopping_criteria=[take_tokens],
+                do_sample=bool(writing.sampling_temperature),
+                **options,
+            )
 
     def _append(self, draft: Draft, token: int, logprob: float) -> None:
         # An option may end with the end of the turn, which is then one of its own tokens.
@@ -171,14 +198,17 @@ class Generator:
         text = before_stop(decode(anchor + tokens)[skipped:], draft.stops)
         logprob = None
         if draft.writing.wants_logprob:
-            so_far = [decode(anchor + tokens[:count]) for count in range(len(tokens) + 1)]
+            # A character of several tokens belongs to the last of them, so that all of them count.
+            so_far = [decode(anchor + tokens[:count]).rstrip("\ufffd") for count in range(len(tokens) + 1)]
             pieces = [now[len(before) :] for before, now in zip(so_far, so_far[1:], strict=False)]
             logprob = logprob_before_stop(list(zip(pieces, draft.logprobs, strict=True)), draft.stops)
         text = text.rstrip() if draft.writing.is_thought else text
         return Written(text, cut=not draft.ended, logprob=logprob, truncated=truncated)
 
     def _most_rows(self, length: int) -> int:
-        return max(1, min(self.passes.reads, STATE_PER_PASS_TOKEN * self.passes.tokens // length))
+        if not takes_the_usual_cache(self.model):  # RWKV's own state mixes up the rows of a batch
+            return 1
+        return max(1, min(self.passes.reads, copied.STATE_PER_PASS_TOKEN * self.passes.tokens // length))
 
 
 @contextmanager
@@ -186,8 +216,8 @@ def _neutral(model: Any) -> Iterator[None]:
     """Keep the model's own generation config, with its top_k or penalties, out of the samples."""
     tokens = {name: getattr(model.generation_config, name, None) for name in SPECIAL_TOKENS}
     tokens["pad_token_id"] = tokens["pad_token_id"] or 0
-    owners = {model, without_peft(model)}
-    with ExitStack() as stack:
+    owners = {model, copied.without_peft(model)}
+    with evaluating(model), ExitStack() as stack:
         for owner in owners:
             stack.callback(setattr, owner, "generation_config", owner.generation_config)
         for owner in owners:
@@ -196,10 +226,7 @@ def _neutral(model: Any) -> Iterator[None]:
 
 
 def _run_once(memo: list[Any], forward: Callable[..., Any], **inputs: Any) -> Any:
-    """For the first token every sample has the same input, so the model runs on one row, once."""
-    rows = len(inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["decoder_input_ids"])
+    """A prompt's first logits are the same at every sampling temperature."""
     if not memo:
-        first_row = recursively_apply(lambda x: x[:1] if x.ndim > 1 and len(x) == rows else x, inputs)
-        memo.append(forward(**first_row))
-    memo[0].logits = memo[0].logits[:1, -1:].expand(rows, -1, -1)
+        memo.append(forward(**inputs))
     return memo[0]

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
+from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
 from transformers.utils import cached_file
 
@@ -31,12 +32,32 @@ def forward_name(module: nn.Module) -> str:
     return "_old_forward" if hasattr(module, "_old_forward") else "forward"
 
 
+def execution_device(model: Any) -> torch.device:
+    """Where the model's inputs go. If its first weights are offloaded, `model.device` is meta."""
+    if model.device.type != "meta":
+        return model.device
+    return torch.device(next(filter(has_offloaded_params, model.modules()))._hf_hook.execution_device)
+
+
+def offloaded_value(model: nn.Module, name: str) -> Tensor:
+    """The values of a meta tensor, from wherever accelerate keeps them."""
+    owner, _, own_name = name.rpartition(".")
+    while owner and not has_offloaded_params(model.get_submodule(owner)):
+        owner, _, child = owner.rpartition(".")
+        own_name = f"{child}.{own_name}"
+    return model.get_submodule(owner)._hf_hook.weights_map[own_name]
+
+
 def has_process_group() -> bool:
     return bool(PartialState._shared_state)
 
 
 def takes_other_attention(model: Any) -> bool:
     return bool(model._can_set_attn_implementation())
+
+
+def takes_the_usual_cache(model: Any) -> bool:
+    return bool(model._supports_default_dynamic_cache())
 
 
 @contextmanager

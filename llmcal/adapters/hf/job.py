@@ -14,6 +14,8 @@ from llmcal.adapters.hf.tokens import Ids
 from llmcal.errors import LlmcalError
 
 WATCHED_LAYERS = 5
+# Some layers take several streams of states. By the setting that counts them: their axis.
+STREAM_AXES = {"altup_num_inputs": 0, "hc_mult": 2}
 
 
 class Unshareable(Exception):
@@ -127,6 +129,8 @@ def tapping(stack: nn.Module, depth: int, wanted: bool, share: float = 0) -> Ite
 
     def keep(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         states = (args[0] if args else kwargs["hidden_states"]).float()
+        if states.ndim != 3:
+            states = states.mean(dim=_stream_axis(stack))
         # Each token's state is scaled to one size, so that a few huge ones do not rule the mean.
         tapped.append(nn.functional.rms_norm(states, states.shape[-1:]))
         if len(tapped) == ceil(share * len(places)):
@@ -140,6 +144,13 @@ def tapping(stack: nn.Module, depth: int, wanted: bool, share: float = 0) -> Ite
             for place in places:
                 hooks.enter_context(layers[int(place)].register_forward_pre_hook(keep, with_kwargs=True))
         yield tapped
+
+
+def _stream_axis(stack: nn.Module) -> int:
+    for setting, axis in STREAM_AXES.items():
+        if hasattr(stack.config.get_text_config(), setting):
+            return axis
+    raise LlmcalError("cannot read the hidden states of this model's layers: leave out --hidden-states")
 
 
 def joined(tapped: list[Tensor], width: int) -> np.ndarray:

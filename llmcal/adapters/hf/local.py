@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import inf
 from typing import Any
 
@@ -14,10 +14,10 @@ from llmcal.adapters.contract import Failed, Scored, Writing, Written
 from llmcal.adapters.hf import checksums
 from llmcal.adapters.hf.generating import Generator
 from llmcal.adapters.hf.job import Job, Pair
-from llmcal.adapters.hf.passes import LOGITS_PER_PASS_TOKEN, Passes, context_window
+from llmcal.adapters.hf.passes import LOGITS_PER_PASS_TOKEN, Passes, context_window, needs_whole_prompts
 from llmcal.adapters.hf.patches import prepare_process, scoring_mode
 from llmcal.adapters.hf.tokens import Encoded, Encoder
-from llmcal.errors import LlmcalError
+from llmcal.errors import LlmcalError, warn
 from llmcal.record.provenance import Provenance
 from llmcal.record.request import Request, StatesRequest
 
@@ -45,7 +45,10 @@ class LocalAdapter(LoadedModel, ABC):
         super().__post_init__()
         seq2seq = self.model.config.is_encoder_decoder
         self.encoder = Encoder(self.tokenizer, self._length_limit(), seq2seq=seq2seq)
-        if self.model.device.type == "cpu":
+        if self.share_prefixes and needs_whole_prompts(self.model):
+            self.share_prefixes = False
+            warn(f"{self.name} is scored on the slower plain path: its PEFT adapter needs each prompt whole")
+        if self.passes.device.type == "cpu":
             prepare_process()
             self._scratch = torch.empty(self.passes.tokens * LOGITS_PER_PASS_TOKEN, dtype=torch.float32)
             # A chunk is some tens of seconds of work.
@@ -70,29 +73,17 @@ class LocalAdapter(LoadedModel, ABC):
     def score(
         self, requests: Sequence[Request], sampling_temperatures: Sequence[float] = ()
     ) -> Iterator[tuple[int, Scored | Failed]]:
-        temperatures = list(dict.fromkeys([1.0, *sampling_temperatures]))
-        pairs: list[Pair] = []
-        firsts = []  # each request's first pair
-        encoded = self.encoder.encode(requests)
         shares = [request.share if isinstance(request, StatesRequest) else 0 for request in requests]
-        states_only = max(shares, default=0) if all(shares) else 0
+        # PEFT leaves aLoRA's hooks on the model if a pass ends early.
+        states_only = max(shares, default=0) if all(shares) and not needs_whole_prompts(self.model) else 0
+        encoded = self.encoder.encode(requests)
+        live = {index: one for index, one in enumerate(encoded) if isinstance(one, Encoded)}
+        asked = [(one, requests[index].hidden_states) for index, one in live.items()]
+        work = partial(self._replies, grid=sampling_temperatures, states_only=states_only)
         with scoring_mode(self.model, self._scratch):
-            for request, one in zip(requests, encoded, strict=True):
-                firsts.append(len(pairs))
-                pairs += _pairs(one, request.hidden_states, states_only) if isinstance(one, Encoded) else []
-            job = self.passes.within_memory(lambda: self._finished(Job(pairs, temperatures, states_only)))
-        grid = [temperatures.index(temperature) for temperature in sampling_temperatures]
-        for index, (one, first) in enumerate(zip(encoded, firsts, strict=True)):
-            if isinstance(one, Failed):
-                yield index, one
-                continue
-            values, summary = job.totals[first : first + len(one.contexts)], job.summaries.get(first)
-            if states_only:  # no option was scored, so all are equally likely
-                values = np.full((len(one.contexts), len(temperatures)), -np.log(len(one.contexts)))
-            tempered = values[:, grid] if grid else None
-            state = None if summary is None else summary.ravel()
-            scored = Scored(values[:, 0], tempered, hidden_state=state)
-            yield index, replace(scored, shots_dropped=one.shots_dropped, truncated=one.truncated)
+            replies = dict(zip(live, self.passes.within_memory(work, asked), strict=True))
+        for index, one in enumerate(encoded):
+            yield index, one if isinstance(one, Failed) else replies[index]
 
     def write(self, writings: Sequence[Writing]) -> Iterator[tuple[int, Written | Failed]]:
         return Generator(self.model, self.encoder, self.passes).write(writings)
@@ -105,13 +96,30 @@ class LocalAdapter(LoadedModel, ABC):
             raise LlmcalError(f"--max-length is {asked}, but {self.name} takes {most} tokens at most")
         return asked or int(min(self.length_cap or window, most))
 
-    def _finished(self, job: Job) -> Job:
-        if job.pairs:
-            self.run(job)
+    def _replies(
+        self, asked: list[tuple[Encoded, bool]], grid: Sequence[float], states_only: float
+    ) -> list[Scored]:
+        """Each question comes with whether its hidden states are wanted."""
+        pairs: list[Pair] = []
+        firsts = []  # each question's first pair
+        for one, watched in asked:
+            firsts.append(len(pairs))
+            pairs += _pairs(one, watched, states_only)
+        temperatures = list(dict.fromkeys([1.0, *grid]))
+        self.run(job := Job(pairs, temperatures, states_only))
         if not np.isfinite(job.readings()).all():
             advice = "its weights may be damaged" if self.dtype == "float32" else "use --dtype float32"
             raise LlmcalError(f"{self.name} gave NaN or infinite logits in {self.dtype}: {advice}")
-        return job
+        columns = [temperatures.index(temperature) for temperature in grid]
+        replies = []
+        for (one, _), first in zip(asked, firsts, strict=True):
+            values, summary = job.totals[first : first + len(one.contexts)], job.summaries.get(first)
+            if states_only:  # no option was scored, so all are equally likely
+                values = np.full((len(one.contexts), len(temperatures)), -np.log(len(one.contexts)))
+            state = None if summary is None else summary.ravel()
+            scored = Scored(values[:, 0], values[:, columns] if columns else None, hidden_state=state)
+            replies.append(replace(scored, shots_dropped=one.shots_dropped, truncated=one.truncated))
+        return replies
 
     @cached_property
     def _identity(self) -> Provenance:

@@ -1,5 +1,6 @@
 """Forward passes over padded batches, within budgets that halve when memory runs out, and what they give."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any, TypeVar
@@ -8,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from llmcal.adapters.contract import Failed
+from llmcal.adapters.hf.internals import execution_device
 from llmcal.adapters.hf.job import Job, Row
 from llmcal.adapters.hf.patches import MODEL_LOCK, wrapped
 from llmcal.adapters.hf.tokens import Ids
-from llmcal.errors import LlmcalError
 
 Result = TypeVar("Result")
 
@@ -19,8 +21,11 @@ CPU_PASS_TOKENS, ACCELERATOR_PASS_TOKENS = 1024, 8192
 LOGITS_PER_PASS_TOKEN = 18_000  # caps a pass's logits at 70 MB on a CPU and 600 MB on an accelerator
 MOST_PADDING = 1 / 16  # of a full pass; more than that costs more than another pass does
 UNLIMITED_LENGTH = 10**6
-# As CUDA and MPS, Linux, and Windows word it.
-OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
+# As CUDA, Linux, Windows, MPS, and cuBLAS and cuDNN word it.
+OUT_OF_MEMORY = "out of memory|can't allocate memory|not enough memory|Invalid buffer size|_ALLOC_FAILED"
+MODEL_ERRORS = (RuntimeError, ValueError, TypeError, LookupError, AttributeError)
+MEMORY_ADVICE = "try fewer --shots, --max-length, --dtype bfloat16 or --device auto"
+MOST_SHRINKING = 16  # if a pass this many times smaller does not fit either, one prompt is the likely cause
 CPU_ELEMENTS, ACCELERATOR_ELEMENTS = 2**19, 2**26  # of one softmax; the first stays in a CPU's cache
 SMALLEST_EXPONENT = -80.0  # below this exp() is denormal: slow, and too small to count
 
@@ -28,7 +33,8 @@ SMALLEST_EXPONENT = -80.0  # below this exp() is denormal: slow, and too small t
 class Passes:
     def __init__(self, model: Any, name: str, pause: Callable[[], bool] | None = None) -> None:
         self.model, self.name, self.config = model, name, model.config.get_text_config()
-        self.tokens = CPU_PASS_TOKENS if model.device.type == "cpu" else ACCELERATOR_PASS_TOKENS
+        self.alone_above = _alone_above(self.config)
+        self.tokens = CPU_PASS_TOKENS if self.device.type == "cpu" else ACCELERATOR_PASS_TOKENS
         self.pause = pause  # called before each pass over a trie; True asks for a short pass
 
     def give_way(self) -> int:
@@ -42,27 +48,38 @@ class Passes:
             MODEL_LOCK.acquire()
 
     @property
+    def device(self) -> torch.device:
+        return execution_device(self.model)
+
+    @property
     def reads(self) -> int:
         """The most places at which one pass may compute logits."""
         return max(1, self.tokens * LOGITS_PER_PASS_TOKEN // self.config.vocab_size)
 
-    def within_memory(self, work: Callable[[], Result]) -> Result:
-        while True:
-            try:
-                return work()
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                if self.tokens == 1:
-                    raise LlmcalError(
-                        f"{self.name} runs out of memory on a single prompt: try fewer --shots, "
-                        "--max-length, --dtype bfloat16 or --device auto"
-                    ) from error
-                self.tokens //= 2
+    def within_memory(
+        self, work: Callable[[list[Any]], list[Result]], items: list[Any], divisible: bool = True
+    ) -> list[Result | Failed]:
+        """A result for each item. When memory runs out the passes are halved, and then the items.
 
-    def batches(
-        self, rows: Sequence[Row], alone_above: int = UNLIMITED_LENGTH, most_rows: int = UNLIMITED_LENGTH
-    ) -> Iterator[list[Row]]:
+        An item that fails even alone is Failed. The next call starts with a full pass again.
+        """
+        full, divisible = self.tokens, divisible and len(items) > 1
+        try:
+            while items and self.tokens > (full // (2 * MOST_SHRINKING) if divisible else 0):
+                try:
+                    return list(work(items))
+                except (RuntimeError, MemoryError) as error:
+                    if not is_out_of_memory(error):
+                        raise
+                self.tokens //= 2
+        finally:
+            self.tokens = full
+        if not divisible:
+            return [Failed(f"{self.name} runs out of memory on this prompt: {MEMORY_ADVICE}")] * len(items)
+        middle = len(items) // 2
+        return self.within_memory(work, items[:middle]) + self.within_memory(work, items[middle:])
+
+    def batches(self, rows: Sequence[Row], most_rows: int = UNLIMITED_LENGTH) -> Iterator[list[Row]]:
         """Group rows of like length, within the budgets for tokens and logits."""
         batch: list[Row] = []
         reads = filled = 0
@@ -71,7 +88,7 @@ class Passes:
             reads += len(row.forced) + 1
             full = (len(batch) + 1) * length > self.tokens or reads > self.reads or len(batch) >= most_rows
             padding = len(batch) * length - filled
-            if batch and (full or length > alone_above or padding > MOST_PADDING * self.tokens):
+            if batch and (full or length > self.alone_above or padding > MOST_PADDING * self.tokens):
                 yield batch
                 batch, reads, filled = [], len(row.forced) + 1, 0
             batch.append(row)
@@ -85,7 +102,7 @@ class Passes:
         width = int(lengths.max())
         ids = torch.tensor([[*ids, *[0] * (width - len(ids))] for ids in sequences])
         mask = torch.arange(width) < lengths[:, None]
-        return ids.to(self.model.device), mask.long().to(self.model.device)
+        return ids.to(self.device), mask.long().to(self.device)
 
     def read(self, job: Job, batch: Sequence[Row], mask: Tensor, **inputs: Any) -> None:
         """Run a batch whose rows are padded as in `mask`, and add what it gives to the job's totals."""
@@ -102,8 +119,14 @@ class Passes:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    says_so = any(sign in str(error) for sign in OUT_OF_MEMORY)
+    says_so = re.search(OUT_OF_MEMORY, str(error)) is not None
     return says_so or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def needs_whole_prompts(model: Any) -> bool:
+    """Prompt and prefix tuning put tokens before each input, and aLoRA searches each for its invocation."""
+    tuning = getattr(model, "active_peft_config", None)
+    return bool(tuning and (tuning.is_prompt_learning or getattr(tuning, "alora_invocation_tokens", None)))
 
 
 def context_window(config: Any, tokenizer: Any) -> int:
@@ -111,6 +134,20 @@ def context_window(config: Any, tokenizer: Any) -> int:
         if (limit := getattr(config, name, None)) and limit > 0:
             return limit
     return min(int(tokenizer.model_max_length), UNLIMITED_LENGTH)
+
+
+def _alone_above(config: Any) -> int:
+    """The length past which a token's state depends on the length of the input that it is in.
+
+    LongRoPE changes every position's encoding there. Sparse attention starts to choose among the keys, and
+    breaks its ties by their number.
+    """
+    if chosen := getattr(config, "index_topk", None):
+        return chosen * min(getattr(config, "compress_rates", {}).values(), default=1)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "longrope":
+        return UNLIMITED_LENGTH
+    return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
 
 
 def logits_at(model: nn.Module, rows: Sequence[int], columns: Sequence[int], **inputs: Any) -> Tensor:

@@ -57,9 +57,13 @@ def linears(module: nn.Module) -> Iterable[nn.Linear]:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """No dropout, no gradients, and no other thread."""
+    """No dropout, no gradients, no other thread, and nothing left over from an earlier call."""
     with MODEL_LOCK, torch.inference_mode(), ExitStack() as stack:
         for module in model.modules():
+            # Qwen's vision models keep the last batch's position offsets, and add them to the next.
+            if "rope_deltas" in vars(module):
+                stack.callback(setattr, module, "rope_deltas", module.rope_deltas)
+                module.rope_deltas = None
             if module.training:
                 module.training = False
                 stack.callback(setattr, module, "training", True)

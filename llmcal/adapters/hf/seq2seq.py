@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,19 +16,19 @@ from llmcal.adapters.hf.patches import linears, wrapped
 
 class Seq2SeqAdapter(LocalAdapter):
     def run(self, job: Job) -> None:
-        if job.states_only:
+        if job.states_only or not self.share_prefixes:
             for batch in self.passes.batches(job.rows()):
-                self._encode(job, batch)
-            return
-        if not self.share_prefixes:
-            for batch in self.passes.batches(job.rows()):
-                self._decode(job, batch, *self._encode(job, batch))
+                ids, mask = self.passes.padded([row.context for row in batch])
+                with self._watching(job, batch):
+                    self._decode(job, batch, input_ids=ids, attention_mask=mask)
             return
         by_context = defaultdict(list)
         for row in job.rows():
             by_context[tuple(row.context)].append(row)
         for asked in self.passes.batches([question_row(rows) for rows in by_context.values()]):
-            states, mask = self._encode(job, asked)
+            ids, mask = self.passes.padded([row.context for row in asked])
+            with self._watching(job, asked):
+                states = self.model.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state
             # Here a row's context is only the number of its question in the batch.
             options = [
                 Row([number], row.forced, row.pairs)
@@ -37,11 +38,9 @@ class Seq2SeqAdapter(LocalAdapter):
             for batch in self.passes.batches(options):
                 self._decode_shared(job, batch, states, mask)
 
-    def _encode(self, job: Job, batch: Sequence[Row]) -> tuple[Tensor, Tensor]:
-        ids, mask = self.passes.padded([row.context for row in batch])
-        encoder, questions = self.model.get_encoder(), [question_row([row]) for row in batch]
-        with job.watching(encoder, self.model.config.num_hidden_layers, questions):
-            return encoder(input_ids=ids, attention_mask=mask).last_hidden_state, mask
+    def _watching(self, job: Job, batch: Sequence[Row]) -> AbstractContextManager[None]:
+        questions = [question_row([row]) for row in batch]
+        return job.watching(self.model.get_encoder(), self.model.config.num_hidden_layers, questions)
 
     def _decode_shared(self, job: Job, batch: Sequence[Row], states: Tensor, mask: Tensor) -> None:
         owners = torch.tensor([row.context[0] for row in batch])
@@ -55,12 +54,12 @@ class Seq2SeqAdapter(LocalAdapter):
         with ExitStack() as stack:
             for layer in linears(self.model.get_decoder()) if len(used) < len(batch) else ():
                 stack.enter_context(wrapped(layer, project_once))
-            self._decode(job, batch, repeated, mask[owners])
+            encoded = BaseModelOutput(last_hidden_state=repeated)
+            self._decode(job, batch, encoder_outputs=encoded, attention_mask=mask[owners])
 
-    def _decode(self, job: Job, batch: Sequence[Row], states: Tensor, unpadded: Tensor) -> None:
+    def _decode(self, job: Job, batch: Sequence[Row], **prompts: Any) -> None:
         ids, mask = self.passes.padded([[self._start_token, *row.forced] for row in batch])
-        encoded = {"encoder_outputs": BaseModelOutput(last_hidden_state=states), "attention_mask": unpadded}
-        self.passes.read(job, batch, mask, decoder_input_ids=ids, use_cache=False, **encoded)
+        self.passes.read(job, batch, mask, decoder_input_ids=ids, use_cache=False, **prompts)
 
     @property
     def _start_token(self) -> int:

@@ -9,10 +9,18 @@ from llmcal.adapters.hf import causal, patches
 from llmcal.adapters.hf.loading import open_local
 from llmcal.adapters.hf.sharing import attention
 from llmcal.record.request import Request
+from tests.adapters.hf.families import (
+    COPYING,
+    MULTIMODAL_TEXT,
+    SEQ2SEQ,
+    SHARING,
+    STREAMS,
+    TOKENS,
+    language_model,
+)
 from tests.helpers import (
     SIZES,
     STARTER,
-    allowing,
     ask,
     forward_logprobs,
     logprobs_of,
@@ -29,66 +37,17 @@ REQUESTS = [
     ask("Short?", " A", " B", " B"),
     Request(("The cat", "The bird"), (" can fly.", " can fly.")),
 ]
-WINDOW = {"sliding_window": 9, "head_dim": 8}
-MIXED = {"layer_types": ["sliding_attention", "full_attention"]}
-LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [5.0] * 4, "rope_theta": 1e4}
-SHARING = {
-    "llama": {},
-    "qwen2": {"use_sliding_window": True, "max_window_layers": 1, "sliding_window": 9},
-    "qwen3": {"head_dim": 16},
-    "mistral": WINDOW,
-    "gemma2": WINDOW
-    | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 5},
-    "gemma3_text": WINDOW | MIXED,
-    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
-    "gpt_neox": {},
-    "phi3": {"original_max_position_embeddings": 32, "rope_parameters": LONGROPE},
-    "mixtral": {"num_local_experts": 4},
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
-    "smollm3": {},
-    "gpt_oss": WINDOW | MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "granite": {"logits_scaling": 4.0},  # not among the trusted ones, so the run checks it
-}
-LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2}
-COPYING = {
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "qwen3_5_text": LINEAR
-    | {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 4, "head_dim": 16},
-    "llama4_text": {
-        "attention_chunk_size": 16,
-        "num_local_experts": 2,
-        "intermediate_size_mlp": 48,
-        "head_dim": 8,
-    },
-    "bloom": {},
-    "mpt": {},
-}
-MULTIMODAL_TEXT = {"qwen2_5_vl_text", "qwen3_vl_text"}  # test_loading.py has these
-TOKENS = {name: SIZES[name] for name in ("vocab_size", "bos_token_id", "eos_token_id", "pad_token_id")}
-SEQ2SEQ = {
-    "t5": {
-        "d_model": 32,
-        "d_kv": 8,
-        "d_ff": 48,
-        "num_layers": 2,
-        "num_heads": 4,
-        "decoder_start_token_id": 0,
-    },
-    "bart": {
-        "d_model": 32,
-        "encoder_layers": 2,
-        "decoder_layers": 2,
-        "encoder_ffn_dim": 48,
-        "decoder_ffn_dim": 48,
-    },
-}
 
 
 class Blurring(torch.nn.Module):
     """Mixes tokens that are 20 apart, which a short probe cannot see."""
 
+    def __init__(self, weight=1.0):
+        super().__init__()
+        self.weight = weight
+
     def forward(self, x):
-        return x + torch.nn.functional.pad(x, (0, 0, 20, 0))[:, : x.shape[1]]
+        return x + self.weight * torch.nn.functional.pad(x, (0, 0, 20, 0))[:, : x.shape[1]]
 
 
 def adapter_for(model, **options):
@@ -128,12 +87,6 @@ def test_a_hybrid_model_computes_its_shots_once(kind):
     adapter.model.get_input_embeddings().register_forward_hook(lambda _, x, __: tokens.append(x[0].numel()))
     logprobs_of(adapter, [ask("Question: Why?\nAnswer:", " A", " B", shots=SHOTS)])
     assert sum(tokens) <= len(adapter.tokenizer("\n\nQuestion: Why?\nAnswer:")["input_ids"])
-
-
-@allowing("slower")
-@pytest.mark.parametrize(("kind", "changes"), [("mamba", {"state_size": 4}), ("falcon", {"alibi": True})])
-def test_other_models_are_exact_on_whichever_path_they_take(kind, changes):
-    assert_exact(adapter_for(tiny_model(kind, **changes)))
 
 
 @pytest.mark.parametrize("kind", ["llama", "granite"])
@@ -240,27 +193,32 @@ def test_bfloat16_logits_do_not_tie():
     assert adapter.provenance().dtype == "bfloat16"
 
 
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "gpt_oss", "granite", "gemma3n_text"])
+def test_in_bfloat16_rounding_alone_does_not_cost_the_fast_path(kind):
+    adapter = adapter_for(language_model(kind).to(torch.bfloat16))
+    logprobs_of(adapter, REQUESTS)
+    assert adapter.path == "shared prefixes"
+
+
+def test_in_bfloat16_a_fast_path_that_is_a_little_off_is_given_up():
+    model = tiny_model().to(torch.bfloat16)
+    model.model.layers[0].post_attention_layernorm = Blurring(0.3)
+    with pytest.warns(LlmcalWarning, match="moved a log-probability by 0.[1-4]"):
+        found = logprobs_of(adapter := adapter_for(model), REQUESTS)
+    np.testing.assert_allclose(found, forward_logprobs(adapter, REQUESTS), atol=0.05)
+
+
+def test_sparse_attention_chooses_the_keys_that_it_does_in_a_forward_pass():
+    model = tiny_model("deepseek_v4", **STREAMS["deepseek_v4"], index_topk=4).to(torch.bfloat16)
+    found = logprobs_of(adapter := adapter_for(model), REQUESTS[:3])
+    np.testing.assert_allclose(found, forward_logprobs(adapter, REQUESTS[:3]), atol=0.05)
+
+
 def test_overflow_names_the_dtype():
     model = tiny_model().half()
     model.model.layers[0].mlp.down_proj.weight.data.fill_(6e4)
     with pytest.raises(LlmcalError, match="NaN.*float16"):
         logprobs_of(adapter_for(model), REQUESTS)
-
-
-@pytest.mark.parametrize("share", [True, False])
-@pytest.mark.parametrize(
-    "error", [torch.OutOfMemoryError("CUDA"), RuntimeError("DefaultCPUAllocator: not enough memory")]
-)
-def test_passes_are_halved_when_memory_runs_out(share, error):
-    def limited(_, inputs):
-        if inputs[0].numel() > 110:
-            raise error
-
-    adapter = adapter_for(tiny_model(), share_prefixes=share)
-    adapter.model.model.embed_tokens.register_forward_pre_hook(limited)
-    assert_exact(adapter)
-    assert adapter.passes.tokens < 256
-    assert adapter.path == ("shared prefixes" if share else "plain")
 
 
 def test_a_model_that_is_handed_in_is_left_as_it_was():
@@ -274,15 +232,6 @@ def test_a_model_that_is_handed_in_is_left_as_it_was():
     assert state() == before
     model.eval()
     np.testing.assert_allclose(scores, forward_logprobs(adapter, REQUESTS), atol=1e-3)
-
-
-def test_a_model_with_offloaded_layers(tmp_path):
-    from accelerate import disk_offload
-
-    expected = forward_logprobs(adapter_for(tiny_model()), REQUESTS)
-    model = tiny_model()
-    disk_offload(model.model.layers[1], tmp_path, execution_device="cpu")
-    np.testing.assert_allclose(logprobs_of(adapter_for(model), REQUESTS), expected, atol=1e-3)
 
 
 def test_peft_adapters_load_from_a_folder(tiny_folder, tmp_path):

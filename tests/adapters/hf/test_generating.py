@@ -8,7 +8,7 @@ import llmcal
 from llmcal.adapters.contract import Writing
 from llmcal.adapters.hf.loading import open_local
 from llmcal.record.request import Request
-from tests.adapters.hf.test_architectures import COPYING, SEQ2SEQ, TOKENS
+from tests.adapters.hf.families import COPYING, SEQ2SEQ, TOKENS
 from tests.helpers import (
     RANDOM_MODEL,
     STARTER,
@@ -55,6 +55,23 @@ def test_votes_agree_with_the_exact_probabilities_and_follow_their_seed(smol):
     assert (scores.features["votes"] != other.features["votes"]).any()
     right = llmcal.compare(scores)["pooled"]["votes"]["right"]
     assert right["observed"] == pytest.approx(right["predicted"], abs=0.04)
+
+
+def test_every_token_of_a_last_character_counts_in_the_answer_s_probability():
+    model, tokenizer = tiny_model(), tiny_tokenizer()
+    context, answer = tokenizer.encode("Why?"), tokenizer.encode("é", add_special_tokens=False)
+    steps = iter(answer)
+
+    def favour(_, __, logits):
+        logits[0, -1, next(steps)] = logits[0, -1].max() + 0.1
+
+    with model.lm_head.register_forward_hook(favour):
+        writing = Writing(Request(("Why?",), ()), 2, wants_logprob=True)
+        ((_, written),) = open_local(model, tokenizer).write([writing])
+        steps = iter(answer)
+        whole = sum(forward_logprob(model, context + answer[:at], [answer[at]]) for at in range(2))
+    assert (written.text, len(answer)) == ("é", 2)
+    assert written.logprob == pytest.approx(whole, abs=1e-3)
 
 
 def test_samples_share_their_prompt():

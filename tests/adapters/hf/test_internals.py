@@ -29,6 +29,14 @@ def test_where_accelerate_keeps_a_module_s_own_forward():
     assert internals.forward_name(layer) == "_old_forward"
 
 
+def test_where_accelerate_keeps_offloaded_weights():
+    model = tiny_model()
+    weight = model.model.layers[0].mlp.up_proj.weight.clone()
+    cpu_offload(model, execution_device="cpu", preload_module_classes=["LlamaMLP"])
+    assert (model.device.type, internals.execution_device(model).type) == ("meta", "cpu")
+    assert internals.offloaded_value(model, "model.layers.0.mlp.up_proj.weight").equal(weight)
+
+
 def test_accelerate_s_shared_state():
     from accelerate import PartialState
 
@@ -39,6 +47,8 @@ def test_accelerate_s_shared_state():
 def test_what_transformers_says_of_a_model():
     assert internals.takes_other_attention(tiny_model())
     assert not internals.takes_other_attention(tiny_model("bloom"))
+    assert internals.takes_the_usual_cache(tiny_model())
+    assert not internals.takes_the_usual_cache(tiny_model("rwkv"))
 
 
 def test_attention_is_chosen_by_the_config():

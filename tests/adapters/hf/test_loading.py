@@ -11,29 +11,9 @@ from peft import LoraConfig, get_peft_model
 from llmcal import LlmcalError
 from llmcal.adapters.hf import loading
 from llmcal.adapters.hf.loading import open_local
-from tests.adapters.hf.test_architectures import COPYING, REQUESTS
-from tests.helpers import SIZES, forward_logprobs, logprobs_of, save_tiny, tiny_model, tiny_tokenizer
-
-ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
-VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
-PIXTRAL = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-WRAPPERS = {
-    "mistral3": ({"model_type": "mistral", "head_dim": 8}, PIXTRAL),
-    "qwen2_5_vl": (ROPE, VISION),
-    "qwen3_vl": (ROPE | {"head_dim": 8}, VISION | {"deepstack_visual_indexes": []}),
-    "qwen3_5": (COPYING["qwen3_5_text"], VISION),
-}
-
-
-def wrapper(kind):
-    text, vision = WRAPPERS[kind]
-    config = transformers.AutoConfig.for_model(kind, text_config=SIZES | text, vision_config=dict(vision))
-    torch.manual_seed(0)
-    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
-    for name, parameter in model.named_parameters():
-        if parameter.ndim > 1 and "A_log" not in name:
-            parameter.data.normal_(0, 0.25)
-    return model
+from tests.adapters.hf.families import wrapper
+from tests.adapters.hf.test_architectures import REQUESTS
+from tests.helpers import forward_logprobs, logprobs_of, save_tiny, tiny_model, tiny_tokenizer
 
 
 def plain(model, tokenizer=None):

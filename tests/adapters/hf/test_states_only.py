@@ -14,7 +14,8 @@ from llmcal.record.prompts import Asking, PromptFormat
 from llmcal.record.provenance import prompts_from_json, prompts_to_json
 from llmcal.scoring.journal import Journal
 from llmcal.scoring.scorer import Scorer
-from tests.adapters.hf.test_architectures import SEQ2SEQ, TOKENS, Blurring, adapter_for
+from tests.adapters.hf.families import SEQ2SEQ, TOKENS
+from tests.adapters.hf.test_architectures import Blurring, adapter_for
 from tests.helpers import STARTER, tiny_model
 
 DEPTH = 9  # of which layers 3, 4, 6, 7 and 8 are watched

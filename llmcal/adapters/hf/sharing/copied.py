@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from transformers import DynamicCache
 
+from llmcal.adapters.hf.internals import takes_the_usual_cache
 from llmcal.adapters.hf.job import Job, Row, Unshareable, question_row
 from llmcal.adapters.hf.passes import Passes, logits_at, token_logprobs
 from llmcal.adapters.hf.tokens import Ids
@@ -22,9 +23,13 @@ def without_peft(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def input_names(model: Any) -> set[str]:
+    return set(inspect.signature(type(without_peft(model)).forward).parameters)
+
+
 def cache_argument(model: Any) -> str | None:
-    """transformers has had several names for it."""
-    names = inspect.signature(type(without_peft(model)).forward).parameters
+    """transformers has had several names for it. None if the model has a cache of its own kind, or none."""
+    names = input_names(model) if takes_the_usual_cache(model) else ()
     return next((name for name in ("cache", "past_key_values", "cache_params") if name in names), None)
 
 
@@ -48,7 +53,7 @@ class CopiedStates:
 
     def run(self, job: Job) -> None:
         if not self._argument:
-            raise Unshareable("it takes no cache of its state")
+            raise Unshareable("it takes no cache that can be copied")
         by_shots: dict[Tokens, dict[Tokens, list[Row]]] = defaultdict(lambda: defaultdict(list))
         for row in job.rows():
             start = min(job.pairs[index].question_start for index in row.pairs)
@@ -103,13 +108,13 @@ class CopiedStates:
         ]
         for batch in self.passes.batches(options, most_rows=self._most_rows(ids.shape[1])):
             option_ids, mask = self.passes.padded([row.context + row.forced for row in batch])
-            copied = copies(state, [question_of[row.pairs[0]] for row in batch], self.model.device)
+            copied = copies(state, [question_of[row.pairs[0]] for row in batch], self.passes.device)
             self.passes.read(job, batch, mask, input_ids=option_ids, **self._with(copied))
 
     def _after_shots(self, rows: int) -> Any:
         if not self._shots:
             return DynamicCache(config=self.config)
-        return copies(self._state, [0] * rows, self.model.device)
+        return copies(self._state, [0] * rows, self.passes.device)
 
     def _most_rows(self, length: int) -> int:
         return max(1, STATE_PER_PASS_TOKEN * self.passes.tokens // (len(self._shots) + length + 1))

@@ -35,7 +35,9 @@ class PackedTrie:
         self.last_mlp = getattr(layers[-1], "mlp", None) if layers else None
 
     def run(self, job: Job) -> None:
-        tree = trie.build(job.pairs, self.cached if job.states_only == self.cached_share else [])
+        if not self.cached or job.states_only != self.cached_share:
+            self.cache, self.cached = {}, []
+        tree = trie.build(job.pairs, self.cached)
         self.cached = []  # the cache is in no known state if a pass fails
         read_nodes = np.unique(tree.reads[:, 0])
         start = 0
@@ -68,7 +70,7 @@ class PackedTrie:
                     job.add_states(states[here - start], index, ends_question=question[-1] < stop)
 
     def _forward(self, tokens: np.ndarray, depths: np.ndarray, read: np.ndarray) -> Tensor:
-        device = self.model.device
+        device = self.passes.device
         block_size = DEEP_BLOCK_SIZE if np.median(depths) >= DEEP_FROM else SHALLOW_BLOCK_SIZE
         block_size = block_size if device.type == "cpu" else ACCELERATOR_BLOCK_SIZE
         trie_pass = TriePass(depths, self.cache, block_size)
