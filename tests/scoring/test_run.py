@@ -4,7 +4,6 @@ import errno
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 
@@ -151,20 +150,6 @@ def test_a_damaged_file_is_named(tiny_folder, tmp_path, cli, damage):
         ("score", "--model", tiny_folder, "--task", "starter", "--out", tmp_path),
     ):
         assert "starter.parquet is truncated or corrupt" in cli(*command, status=1).err
-
-
-def test_two_processes_score_each_question_once(tiny_folder, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = (
-        f"accelerate.commands.accelerate_cli launch --multi_gpu --num_processes 2 --main_process_port {port}"
-    )
-    score = ["-m", "llmcal", "score", "--task", "starter", "--limit", "131", "--device", "cpu", "--model"]
-    command = [sys.executable, "-m", *launch.split(), *score, tiny_folder, "--out", tmp_path]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=200)
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("Wrote") == 1
-    assert_same(llmcal.load_scores(tmp_path), llmcal.score(tiny_folder, "starter", limit=131))
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7])

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
+from llmcal.errors import LlmcalError
+
 Item = TypeVar("Item")
 PATIENCE = timedelta(hours=2)  # one process may still be downloading the model
 
@@ -37,7 +39,10 @@ class Processes:
             return items
         from accelerate.utils import gather_object
 
-        return gather_object(items)
+        try:
+            return gather_object(items)
+        except RuntimeError as error:
+            raise LlmcalError("another process of this run has ended. The same commands go on") from error
 
     def from_main(self, value: Any) -> Any:
         return self.gather([value if self.is_main else None])[0]
