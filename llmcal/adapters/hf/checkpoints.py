@@ -14,6 +14,7 @@ from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from llmcal.adapters.hf.internals import optional_file
+from llmcal.adapters.hf.patches import quietly
 from llmcal.errors import LlmcalError, first_line
 from llmcal.settings.for_scoring import LocalFlags
 
@@ -107,7 +108,8 @@ class Checkpoint:
     @contextmanager
     def explaining_failure(self) -> Iterator[None]:
         try:
-            yield
+            with quietly():
+                yield
         except LlmcalError:
             raise
         except Exception as error:  # the Hub client and each file format have errors of their own

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
+from transformers.utils import logging
 
 from llmcal.adapters.hf.internals import forward_name, has_onednn_linear, onednn_linear
 
@@ -56,9 +57,21 @@ def linears(module: nn.Module) -> Iterable[nn.Linear]:
 
 
 @contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' own bars and notices, unless the user has asked for more of them."""
+    with MODEL_LOCK, ExitStack() as stack:
+        if (level := logging.get_verbosity()) >= logging.WARNING:
+            hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+            stack.callback(logging.set_tqdm_hook, hook)
+            stack.callback(logging.set_verbosity, level)
+            logging.set_verbosity(max(level, logging.ERROR))
+        yield
+
+
+@contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """No dropout, no gradients, no other thread, and nothing left over from an earlier call."""
-    with MODEL_LOCK, torch.inference_mode(), ExitStack() as stack:
+    with MODEL_LOCK, quietly(), torch.inference_mode(), ExitStack() as stack:
         for module in model.modules():
             # Qwen's vision models keep the last batch's position offsets, and add them to the next.
             if "rope_deltas" in vars(module):

@@ -47,8 +47,9 @@ def test_a_head_s_labels_come_from_its_config(kind, tmp_path, cli):
 
 def test_an_nli_model_classifies_over_any_labels(tmp_path):
     folder = classifier(tmp_path / "m", ["contradiction", "neutral", "entailment"])
-    scores = llmcal.score(folder, write_texts(tmp_path / "t.csv", 6), labels=COLOURS)
-    theirs = transformers.pipeline("zero-shot-classification", folder)(list(scores.questions), COLOURS)
+    pipeline = transformers.pipeline("zero-shot-classification", folder)
+    scores = llmcal.score(pipeline, write_texts(tmp_path / "t.csv", 6), labels=COLOURS)
+    theirs = pipeline(list(scores.questions), COLOURS)
     expected = [[row["scores"][row["labels"].index(name)] for name in COLOURS] for row in theirs]
     np.testing.assert_allclose(np.exp(scores.logprobs), expected, atol=1e-3)
 
@@ -56,7 +57,8 @@ def test_an_nli_model_classifies_over_any_labels(tmp_path):
 def test_labels_that_the_head_lacks_are_refused(tmp_path):
     folder = classifier(tmp_path / "m", COLOURS)
     with pytest.raises(LlmcalError, match="'pink' is none of"):
-        llmcal.score(folder, write_texts(tmp_path / "t.csv", 6, ["red", "pink"]))
+        pipeline = transformers.pipeline("text-classification", folder)
+        llmcal.score(pipeline, write_texts(tmp_path / "t.csv", 6, ["red", "pink"]))
 
 
 def test_a_lora_adapter_with_a_head_of_its_own(tiny_folder, tmp_path):

@@ -1,6 +1,8 @@
 """What people run: multimodal wrappers, quantised weights and LoRA adapters."""
 
 import json
+import logging
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -8,12 +10,13 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
+import llmcal
 from llmcal import LlmcalError
 from llmcal.adapters.hf import loading
 from llmcal.adapters.hf.loading import open_local
 from tests.adapters.hf.families import wrapper
 from tests.adapters.hf.test_architectures import REQUESTS
-from tests.helpers import forward_logprobs, logprobs_of, save_tiny, tiny_model, tiny_tokenizer
+from tests.helpers import allowing, forward_logprobs, logprobs_of, save_tiny, tiny_model, tiny_tokenizer
 
 
 def plain(model, tokenizer=None):
@@ -93,6 +96,41 @@ def test_weights_that_are_missing_are_never_made_up(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
     with pytest.raises(LlmcalError, match="lacks weights"):
         open_local(folder)
+
+
+@allowing("options hold", "so it is rough", "the guard holds", "no better than chance")
+def test_a_pipeline_scores_and_answers_as_its_model_does(tiny_folder):
+    pipeline = transformers.pipeline("text-generation", tiny_folder)
+    scores, by_name = (llmcal.score(model, "starter", limit=12) for model in (pipeline, tiny_folder))
+    np.testing.assert_allclose(scores.logprobs, by_name.logprobs, atol=1e-3)
+    calibrator = llmcal.fit(by_name)
+    answer = llmcal.Predictor(calibrator, pipeline).ask(scores.questions[0], scores.options[0])
+    assert answer.confidence == pytest.approx(calibrator.predict(by_name).confidence[0], abs=1e-3)
+
+
+def test_a_pipeline_of_another_kind_is_refused(tiny_folder):
+    with pytest.raises(LlmcalError, match="a feature-extraction pipeline has neither"):
+        llmcal.score(transformers.pipeline("feature-extraction", tiny_folder), "starter", limit=2)
+
+
+def test_loading_and_scoring_print_nothing_and_leave_the_process_s_settings(tmp_path, capsys):
+    logs = transformers.logging
+    # transformers remarks on weights that the config ties but that differ, and on Mamba's missing kernels.
+    folder = save_tiny(tmp_path, tiny_model("mamba", tie_word_embeddings=False))
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    with ExitStack() as stack:
+        stack.callback(logs.set_verbosity, logs.get_verbosity())
+        logs.set_verbosity_warning()
+        logs.add_handler(handler := logging.StreamHandler())
+        stack.callback(logs.remove_handler, handler)
+        capsys.readouterr()
+        logprobs_of(open_local(folder, share_prefixes=False), REQUESTS[-1:])
+        assert capsys.readouterr() == ("", "")
+        transformers.AutoModelForCausalLM.from_pretrained(folder)
+        printed = capsys.readouterr().err
+    assert "Loading weights" in printed
+    assert "tie" in printed
 
 
 def test_a_gguf_file_is_pointed_to_llama_cpp():
