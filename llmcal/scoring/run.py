@@ -12,7 +12,7 @@ from llmcal.adapters.opening import open_adapter, traits_of
 from llmcal.errors import LlmcalError, tell
 from llmcal.questions.load import load_tasks
 from llmcal.questions.task import Task, chosen
-from llmcal.record.files import PathLike, digest
+from llmcal.record.files import PathLike
 from llmcal.record.folder import RunFolder
 from llmcal.record.joining import concat
 from llmcal.record.prompts import PromptFormat
@@ -73,8 +73,7 @@ def execute(
             _announce(works, traits_of(model, run))
         prompt = tasks[0].prompt
         adapter = opener(prompt) if opener else open_adapter(model, tokenizer, prompt, run)
-        if processes.size > 1:
-            _check_machines_agree(processes, adapter, tasks)
+        processes.require_same(adapter.provenance().weights, [(one.prompt, one.questions) for one in tasks])
         if stored:
             stored.check_model(Scorer(adapter).provenance(prompt), prompt.chat or bool(run["think"]))
         if folder and run["overwrite"]:
@@ -135,13 +134,6 @@ def _check_task_count(works: Sequence[Work], stored: Stored | None, most: int | 
         raise LlmcalError(
             f"{len(groups):,} tasks are over a report's limit of {most}: is the task column the right one?"
         )
-
-
-def _check_machines_agree(processes: Processes, adapter: Adapter, tasks: Sequence[Task]) -> None:
-    """Each machine reads its own copies, and the scores are stored under the first one's."""
-    run, asked = adapter.provenance(), [(task.prompt, task.questions) for task in tasks]
-    if len(set(processes.gather([digest([run.weights, run.dtype, asked])]))) > 1:
-        raise LlmcalError("the machines differ in their model, dtype or questions: give each the same")
 
 
 def _announce(works: Sequence[Work], traits: Traits) -> None:

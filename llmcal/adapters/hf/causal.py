@@ -69,7 +69,7 @@ class CausalAdapter(LocalAdapter):
     def _plain(self, job: Job) -> Job:
         for batch in self.passes.batches(job.rows()):
             ids, mask = self.passes.padded([row.context + row.forced for row in batch])
-            with job.watching(self.model.get_decoder(), self.config.num_hidden_layers, batch):
+            with self.passes.watching(job, batch):
                 self.passes.read(job, batch, mask, input_ids=ids, attention_mask=mask, use_cache=False)
         return job
 

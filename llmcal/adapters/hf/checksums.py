@@ -33,10 +33,14 @@ def describe(
         "max_length": max_length,
     }
     versions = {"torch": str(torch.__version__), "transformers": transformers.__version__}
+    # Offloading splits tied weights into two tensors, which must still count once.
+    is_offloaded = any(parameter.is_meta for parameter in model.parameters())
+    tied = tuple(model.all_tied_weights_keys) if is_offloaded else ()
+    parameters = {key: parameter for key, parameter in model.named_parameters() if not key.endswith(tied)}
     return Provenance(
         name,
         revision,
-        _checksum(_loaded(model, _distinct_parameters(model))),
+        _checksum(_loaded(model, parameters)),
         dtype_name(model),
         fingerprints=_fingerprints(_loaded(model, model.state_dict())),  # some keep weights in buffers
         settings=settings,
@@ -54,20 +58,10 @@ def _without_dtypes(config: Any) -> Any:
     return {key: _without_dtypes(value) for key, value in config.items() if key not in ("dtype", "use_cache")}
 
 
-def _distinct_parameters(model: Any) -> dict[str, Tensor]:
-    """Offloading splits tied weights into two tensors, which still count once."""
-    parameters = dict(model.named_parameters())
-    if not any(parameter.is_meta for parameter in parameters.values()):
-        return parameters
-    tied = tuple(model.all_tied_weights_keys)
-    return {name: parameter for name, parameter in parameters.items() if not name.endswith(tied)}
-
-
 def _loaded(model: Any, named: dict[str, Any]) -> Iterator[Any]:
     """Offloaded weights are read one at a time, so that where they lie does not change the identity."""
     for name, value in named.items():
-        is_offloaded = isinstance(value, Tensor) and value.is_meta
-        yield offloaded_value(model, name).to(value.dtype) if is_offloaded else value
+        yield offloaded_value(model, name).to(value.dtype) if getattr(value, "is_meta", False) else value
 
 
 def _plain(values: Iterable[Any]) -> Iterator[Tensor]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -50,7 +50,7 @@ class Generator:
         self.model, self.encoder, self.passes, self.tokenizer = model, encoder, passes, encoder.tokenizer
         ends = getattr(model.generation_config, "eos_token_id", None)
         self._ends = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None}
-        self._first_logits: tuple[Ids, list[Any]] = ([], [])  # of the last prompt that took one token
+        self._memo: Callable[..., list[Any]] = lru_cache(1)(lambda *prompt: [])  # for `_run_once`
 
     def write(self, writings: Sequence[Writing]) -> Iterator[tuple[int, Written | Failed]]:
         """Greedy replies of one length limit are written together, and so are the samples of one prompt."""
@@ -117,29 +117,24 @@ class Generator:
         """All have one prompt, which is computed once."""
         prompt = drafts[0].prompt.contexts[0]
         size = self._most_rows(len(prompt) + drafts[0].limit)
-        state, argument = None, copied.cache_argument(self.model)
+        state, argument, device = None, copied.cache_argument(self.model), self.passes.device
         if argument and len(prompt) > 1 and not (self.encoder.seq2seq or needs_whole_prompts(self.model)):
             state = DynamicCache(config=self.passes.config)
             ids, _ = self.passes.padded([prompt[:-1]])
             logits_at(self.model, [0], [-1], input_ids=ids, use_cache=True, **{argument: state})
         for start in range(0, len(drafts), size):
             batch = drafts[start : start + size]
-            rows, device = [0] * len(batch), self.passes.device
-            cache = {} if state is None else {str(argument): copied.copies(state, rows, device)}
+            cache = {} if state is None else {str(argument): copied.copies(state, [0] * len(batch), device)}
             self._generate(batch, regroup=False, **cache)
 
     def _sample_one_token(self, drafts: list[Draft]) -> None:
         """`generate` draws the first sample, and the others are drawn from the same distribution."""
-        first, prompt = drafts[0], drafts[0].prompt.contexts[0]
-        if self._first_logits[0] != prompt:
-            self._first_logits = prompt, []
-        with wrapped(copied.without_peft(self.model), partial(_run_once, self._first_logits[1])):
+        first, memo = drafts[0], self._memo(*drafts[0].prompt.contexts[0])
+        with wrapped(copied.without_peft(self.model), partial(_run_once, memo)):
             output = self._generate([first], regroup=False, return_dict_in_generate=True, output_scores=True)
         scores = output.scores[0][0]  # (V,) after the sampling temperature, top_k and top_p
-        if first.writing.sampling_temperature:
-            tokens = torch.multinomial(scores.softmax(dim=0), len(drafts), replacement=True).tolist()
-        else:
-            tokens = [int(scores.argmax())] * len(drafts)
+        drawn = torch.multinomial(scores.softmax(dim=0), len(drafts), replacement=True).tolist()
+        tokens = drawn if first.writing.sampling_temperature else [int(scores.argmax())] * len(drafts)
         for draft, token in zip(drafts[1:], tokens, strict=False):
             self._append(draft, token, sum(first.logprobs))
 

@@ -103,20 +103,6 @@ class Job:
         if ends_question:
             summary[0] = states[-1]
 
-    @contextmanager
-    def watching(self, stack: nn.Module, depth: int, batch: list[Row], skipped: int = 0) -> Iterator[None]:
-        """Around one pass over a padded batch, whose contexts lack their first `skipped` tokens."""
-        with tapping(stack, depth, self.watches, self.states_only) as tapped:
-            yield
-        if not tapped:
-            return
-        width = max(len(row.context) + len(row.forced) for row in batch)
-        for row, states in zip(batch, joined(tapped, width), strict=True):
-            for index in row.pairs:
-                if self.pairs[index].watched:
-                    question = self.pairs[index].question
-                    self.add_states(states[question.start - skipped : question.stop - skipped], index)
-
 
 @contextmanager
 def tapping(stack: nn.Module, depth: int, wanted: bool, share: float = 0) -> Iterator[list[Tensor]]:
@@ -130,7 +116,10 @@ def tapping(stack: nn.Module, depth: int, wanted: bool, share: float = 0) -> Ite
     def keep(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         states = (args[0] if args else kwargs["hidden_states"]).float()
         if states.ndim != 3:
-            states = states.mean(dim=_stream_axis(stack))
+            axes = [axis for setting, axis in STREAM_AXES.items() if hasattr(stack.config, setting)]
+            if not axes:
+                raise LlmcalError("cannot read this model's hidden states: leave out --hidden-states")
+            states = states.mean(dim=axes[0])
         # Each token's state is scaled to one size, so that a few huge ones do not rule the mean.
         tapped.append(nn.functional.rms_norm(states, states.shape[-1:]))
         if len(tapped) == ceil(share * len(places)):
@@ -144,13 +133,6 @@ def tapping(stack: nn.Module, depth: int, wanted: bool, share: float = 0) -> Ite
             for place in places:
                 hooks.enter_context(layers[int(place)].register_forward_pre_hook(keep, with_kwargs=True))
         yield tapped
-
-
-def _stream_axis(stack: nn.Module) -> int:
-    for setting, axis in STREAM_AXES.items():
-        if hasattr(stack.config.get_text_config(), setting):
-            return axis
-    raise LlmcalError("cannot read the hidden states of this model's layers: leave out --hidden-states")
 
 
 def joined(tapped: list[Tensor], width: int) -> np.ndarray:

@@ -26,7 +26,7 @@ def open_local(
 ) -> Any:
     name, revision = None, settings.get("revision")
     dtype, device = settings.get("dtype"), settings.get("device")
-    if _is_pipeline(model):
+    if isinstance(model, transformers.Pipeline):
         if not (model.model.can_generate() or _has_a_head(model.model)):
             raise LlmcalError(f"a {model.task} pipeline has neither a language model nor a text classifier")
         own = model.tokenizer or getattr(model.processor, "tokenizer", None)
@@ -54,7 +54,7 @@ def open_local(
 def classifier_config(model: Any, settings: LocalFlags) -> Any:
     """None if the model is no classifier."""
     if not isinstance(model, str | os.PathLike):
-        model = model.model if _is_pipeline(model) else model
+        model = model.model if isinstance(model, transformers.Pipeline) else model
         return model.config if _has_a_head(model) else None
     checkpoint = Checkpoint.named(model, settings)
     try:
@@ -67,12 +67,6 @@ def classifier_config(model: Any, settings: LocalFlags) -> Any:
 def default_dtype(place: Any) -> str:
     on_cuda = torch.cuda.is_available() if place == "auto" else place.type == "cuda"
     return "bfloat16" if on_cuda and torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
-
-
-def _is_pipeline(model: Any) -> bool:
-    """transformers' pipelines are slow to import, so the other kinds of model are ruled out first."""
-    is_usual = isinstance(model, str | os.PathLike | torch.nn.Module)
-    return not is_usual and isinstance(model, transformers.Pipeline)
 
 
 def _is_classifier(checkpoint: Checkpoint) -> bool:

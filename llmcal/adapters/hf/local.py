@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import accumulate, chain
 from math import inf
 from typing import Any
 
@@ -100,13 +101,10 @@ class LocalAdapter(LoadedModel, ABC):
         self, asked: list[tuple[Encoded, bool]], grid: Sequence[float], states_only: float
     ) -> list[Scored]:
         """Each question comes with whether its hidden states are wanted."""
-        pairs: list[Pair] = []
-        firsts = []  # each question's first pair
-        for one, watched in asked:
-            firsts.append(len(pairs))
-            pairs += _pairs(one, watched, states_only)
+        pairs = [_pairs(one, watched, states_only) for one, watched in asked]
+        firsts = accumulate(map(len, pairs[:-1]), initial=0)  # each question's first pair
         temperatures = list(dict.fromkeys([1.0, *grid]))
-        self.run(job := Job(pairs, temperatures, states_only))
+        self.run(job := Job(list(chain(*pairs)), temperatures, states_only))
         if not np.isfinite(job.readings()).all():
             advice = "its weights may be damaged" if self.dtype == "float32" else "use --dtype float32"
             raise LlmcalError(f"{self.name} gave NaN or infinite logits in {self.dtype}: {advice}")

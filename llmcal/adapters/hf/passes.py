@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from llmcal.adapters.contract import Failed
 from llmcal.adapters.hf.internals import execution_device
-from llmcal.adapters.hf.job import Job, Row
+from llmcal.adapters.hf.job import Job, Row, joined, tapping
 from llmcal.adapters.hf.patches import MODEL_LOCK, wrapped
 from llmcal.adapters.hf.tokens import Ids
 
@@ -33,7 +33,7 @@ SMALLEST_EXPONENT = -80.0  # below this exp() is denormal: slow, and too small t
 class Passes:
     def __init__(self, model: Any, name: str, pause: Callable[[], bool] | None = None) -> None:
         self.model, self.name, self.config = model, name, model.config.get_text_config()
-        self.alone_above = _alone_above(self.config)
+        self.device, self.alone_above = execution_device(model), _alone_above(self.config)
         self.tokens = CPU_PASS_TOKENS if self.device.type == "cpu" else ACCELERATOR_PASS_TOKENS
         self.pause = pause  # called before each pass over a trie; True asks for a short pass
 
@@ -46,10 +46,6 @@ class Passes:
             return max(1, self.tokens // 16) if self.pause() else self.tokens
         finally:
             MODEL_LOCK.acquire()
-
-    @property
-    def device(self) -> torch.device:
-        return execution_device(self.model)
 
     @property
     def reads(self) -> int:
@@ -104,6 +100,21 @@ class Passes:
         mask = torch.arange(width) < lengths[:, None]
         return ids.to(self.device), mask.long().to(self.device)
 
+    @contextmanager
+    def watching(self, job: Job, batch: list[Row], skipped: int = 0) -> Iterator[None]:
+        """Around one pass over a padded batch, whose contexts lack their first `skipped` tokens."""
+        stack = self.model.get_encoder() if self.model.config.is_encoder_decoder else self.model.get_decoder()
+        with tapping(stack, self.config.num_hidden_layers, job.watches, job.states_only) as tapped:
+            yield
+        if not tapped:
+            return
+        width = max(len(row.context) + len(row.forced) for row in batch)
+        for row, states in zip(batch, joined(tapped, width), strict=True):
+            for index in row.pairs:
+                if job.pairs[index].watched:
+                    question = job.pairs[index].question
+                    job.add_states(states[question.start - skipped : question.stop - skipped], index)
+
     def read(self, job: Job, batch: Sequence[Row], mask: Tensor, **inputs: Any) -> None:
         """Run a batch whose rows are padded as in `mask`, and add what it gives to the job's totals."""
         places: list[tuple[int, int]] = []
@@ -137,15 +148,12 @@ def context_window(config: Any, tokenizer: Any) -> int:
 
 
 def _alone_above(config: Any) -> int:
-    """The length past which a token's state depends on the length of the input that it is in.
-
-    LongRoPE changes every position's encoding there. Sparse attention starts to choose among the keys, and
-    breaks its ties by their number.
-    """
+    """The length past which a token's state depends on the length of the input that it is in."""
+    # Sparse attention then chooses among the keys, and how it breaks ties depends on their number.
     if chosen := getattr(config, "index_topk", None):
         return chosen * min(getattr(config, "compress_rates", {}).values(), default=1)
     rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") != "longrope":
+    if rope.get("rope_type") != "longrope":  # which changes every position's encoding in a long input
         return UNLIMITED_LENGTH
     return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
 

@@ -17,7 +17,7 @@ from transformers.utils import logging
 
 from llmcal.adapters.hf.internals import forward_name, has_onednn_linear, onednn_linear
 
-HEAD_SLICE = 8192  # rows of a 16-bit output layer that are held in float32 at one time
+HEAD_SLICE = 8192  # rows of the output layer that are held in float32 at one time
 ONEDNN_MIN_WORK = 2**22  # multiplications; with fewer, the call costs more than it saves
 ONEDNN_MIN_GAIN = 1.1
 
@@ -58,7 +58,7 @@ def linears(module: nn.Module) -> Iterable[nn.Linear]:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without transformers' own bars and notices, unless the user has asked for more of them."""
+    """Holds MODEL_LOCK, and hides transformers' own bars and notices unless the user has asked for more."""
     with MODEL_LOCK, ExitStack() as stack:
         if (level := logging.get_verbosity()) >= logging.WARNING:
             hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
@@ -71,7 +71,7 @@ def quietly() -> Iterator[None]:
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """No dropout, no gradients, no other thread, and nothing left over from an earlier call."""
-    with MODEL_LOCK, quietly(), torch.inference_mode(), ExitStack() as stack:
+    with quietly(), torch.inference_mode(), ExitStack() as stack:
         for module in model.modules():
             # Qwen's vision models keep the last batch's position offsets, and add them to the next.
             if "rope_deltas" in vars(module):
@@ -92,33 +92,29 @@ def scoring_mode(model: nn.Module, scratch: Tensor) -> Iterator[None]:
     head = model.get_output_embeddings()
     with evaluating(model), ExitStack() as stack:
         for layer in linears(model):
-            weight = layer.weight
-            if weight.is_cpu and weight.dtype == torch.float32 and onednn_is_faster():
+            if _suits_onednn(layer.weight):
                 stack.enter_context(wrapped(layer, partial(_onednn_forward, layer)))
         for layer in linears(head) if head is not None else ():
-            if layer.weight.dtype != torch.float32:
-                stack.enter_context(wrapped(layer, partial(_float32_forward, layer)))
-            elif layer is head and layer.weight.is_cpu and layer.bias is None and not onednn_is_faster():
-                stack.enter_context(wrapped(layer, partial(_reusing_forward, layer, scratch)))
+            space = scratch if layer is head else scratch[:0]  # the parts of a LoRA layer cannot share it
+            stack.enter_context(wrapped(layer, partial(_head_forward, layer, space)))
         yield
 
 
-def _float32_forward(layer: nn.Linear, _: Any, hidden: Tensor) -> Tensor:
+def _head_forward(layer: nn.Linear, scratch: Tensor, _: Any, hidden: Tensor) -> Tensor:
     # 16-bit logits tie. Slices avoid a float32 copy of the whole matrix.
-    hidden = hidden.float()
-    logits = hidden.new_empty(*hidden.shape[:-1], len(layer.weight))
+    hidden, shape = hidden.float(), (*hidden.shape[:-1], len(layer.weight))
+    # Logits are large enough for every new array to be paged in afresh, so each pass overwrites the last.
+    fits = hidden.is_cpu and prod(shape) <= len(scratch)
+    logits = scratch[: prod(shape)].view(shape) if fits else hidden.new_empty(shape)
     for start in range(0, len(layer.weight), HEAD_SLICE):
-        rows = slice(start, start + HEAD_SLICE)
-        logits[..., rows] = linear(hidden, layer.weight[rows].float())
+        weight = layer.weight[start : start + HEAD_SLICE].float()
+        product = onednn_linear if _suits_onednn(weight) else linear
+        logits[..., start : start + HEAD_SLICE] = product(hidden, weight)
     return logits if layer.bias is None else logits.add_(layer.bias)
 
 
-def _reusing_forward(layer: nn.Linear, scratch: Tensor, original: Any, hidden: Tensor) -> Tensor:
-    # Logits are large enough for every new array to be paged in afresh, so each pass overwrites the last.
-    shape = *hidden.shape[:-1], len(layer.weight)
-    if prod(shape) > len(scratch):
-        return original(hidden)
-    return torch.matmul(hidden, layer.weight.T, out=scratch[: prod(shape)].view(shape))
+def _suits_onednn(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.dtype == torch.float32 and onednn_is_faster()
 
 
 def _onednn_forward(layer: nn.Linear, original: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from llmcal.errors import LlmcalError
+from llmcal.record.files import digest
 
 Item = TypeVar("Item")
 PATIENCE = timedelta(hours=2)  # one process may still be downloading the model
@@ -43,6 +44,11 @@ class Processes:
             return gather_object(items)
         except RuntimeError as error:
             raise LlmcalError("another process of this run has ended. The same commands go on") from error
+
+    def require_same(self, *inputs: Any) -> None:
+        """Each machine reads its own copies, and the scores are stored under the first one's."""
+        if self.size > 1 and len(set(self.gather([digest(inputs)]))) > 1:
+            raise LlmcalError("the machines differ in their model, dtype or questions: give each the same")
 
     def from_main(self, value: Any) -> Any:
         return self.gather([value if self.is_main else None])[0]

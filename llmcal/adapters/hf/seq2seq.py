@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ class Seq2SeqAdapter(LocalAdapter):
         if job.states_only or not self.share_prefixes:
             for batch in self.passes.batches(job.rows()):
                 ids, mask = self.passes.padded([row.context for row in batch])
-                with self._watching(job, batch):
+                with self.passes.watching(job, [question_row([row]) for row in batch]):
                     self._decode(job, batch, input_ids=ids, attention_mask=mask)
             return
         by_context = defaultdict(list)
@@ -27,7 +27,7 @@ class Seq2SeqAdapter(LocalAdapter):
             by_context[tuple(row.context)].append(row)
         for asked in self.passes.batches([question_row(rows) for rows in by_context.values()]):
             ids, mask = self.passes.padded([row.context for row in asked])
-            with self._watching(job, asked):
+            with self.passes.watching(job, asked):
                 states = self.model.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state
             # Here a row's context is only the number of its question in the batch.
             options = [
@@ -37,10 +37,6 @@ class Seq2SeqAdapter(LocalAdapter):
             ]
             for batch in self.passes.batches(options):
                 self._decode_shared(job, batch, states, mask)
-
-    def _watching(self, job: Job, batch: Sequence[Row]) -> AbstractContextManager[None]:
-        questions = [question_row([row]) for row in batch]
-        return job.watching(self.model.get_encoder(), self.model.config.num_hidden_layers, questions)
 
     def _decode_shared(self, job: Job, batch: Sequence[Row], states: Tensor, mask: Tensor) -> None:
         owners = torch.tensor([row.context[0] for row in batch])

@@ -89,7 +89,7 @@ class CopiedStates:
         longest = max((len(row.context) + len(row.forced) for row in rows), default=0)
         for batch in self.passes.batches(rows, most_rows=self._most_rows(longest)):
             ids, mask = self.passes.padded([row.context + row.forced for row in batch])
-            with self._watching(job, batch):
+            with self.passes.watching(job, batch, len(self._shots)):
                 self.passes.read(job, batch, mask, input_ids=ids, **self._with(self._after_shots(len(batch))))
 
     def _run_branching(self, job: Job, questions: list[list[Row]]) -> None:
@@ -97,7 +97,7 @@ class CopiedStates:
         asked, count = [question_row(rows) for rows in questions], len(questions)
         ids, _ = self.passes.padded([row.context for row in asked])
         state = self._after_shots(count)
-        with self._watching(job, asked):
+        with self.passes.watching(job, asked, len(self._shots)):
             logits = logits_at(self.model, range(count), [-1] * count, input_ids=ids, **self._with(state))
         question_of = {index: number for number, row in enumerate(asked) for index in row.pairs}
         firsts = [job.pairs[index].continuation[0] for index in question_of]
@@ -121,6 +121,3 @@ class CopiedStates:
 
     def _with(self, state: Any) -> dict[str, Any]:
         return {str(self._argument): state, "use_cache": True}
-
-    def _watching(self, job: Job, batch: list[Row]) -> Any:
-        return job.watching(self.model.get_decoder(), self.config.num_hidden_layers, batch, len(self._shots))

@@ -28,10 +28,11 @@ class PackedTrie:
 
     def __init__(self, passes: Passes) -> None:
         self.passes, self.model, self.config = passes, passes.model, passes.config
+        self.decoder = self.model.get_decoder()
         self.cache: PathCache = {}
         self.cached: Ids = []
         self.cached_share = 0.0  # a pass that ends early leaves the deeper layers' cache stale
-        layers = layers_of(self.model.get_decoder(), self.config.num_hidden_layers)
+        layers = layers_of(self.decoder, self.config.num_hidden_layers)
         self.last_mlp = getattr(layers[-1], "mlp", None) if layers else None
 
     def run(self, job: Job) -> None:
@@ -57,8 +58,7 @@ class PackedTrie:
     def _run_pass(self, job: Job, tree: trie.Trie, start: int, stop: int) -> None:
         reads = tree.reads[slice(*np.searchsorted(tree.reads[:, 0], [start, stop]))]
         nodes, rows = np.unique(reads[:, 0], return_inverse=True)
-        decoder, depth = self.model.get_decoder(), self.config.num_hidden_layers
-        with tapping(decoder, depth, job.watches, job.states_only) as tapped:
+        with tapping(self.decoder, self.config.num_hidden_layers, job.watches, job.states_only) as tapped:
             logits = self._forward(tree.tokens[start:stop], tree.depths[start:stop], nodes - start)
         if len(reads) and not job.states_only:
             values = token_logprobs(logits, rows.tolist(), reads[:, 1].tolist(), job.temperatures)
