@@ -1,31 +1,39 @@
-"""Time llmcal beside lm-evaluation-harness on the same (context, continuation) pairs.
+"""Time llmcal beside lm-evaluation-harness on the same (context, continuation) pairs, and beside the limit.
 
 Each tool has a process of its own, so that its peak memory is its own. Only the scoring is
-timed: tokenising and the model, not loading. Needs the `bench` extra.
+timed: tokenising and the model, not loading. lm-eval needs the `bench` extra.
 """
 
 import argparse
 import importlib
 import multiprocessing
 import os
+import sys
 import time
 import timeit
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from functools import cache, partial
-from statistics import median
+from pathlib import Path
+from statistics import mean, median
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
-from common import SMOL, peak_megabytes, processor
-from tabulate import tabulate
+from common import DATA_DIR, SMOL, peak_megabytes, processor, show
 from workloads import first_questions, score
 
-from llmcal.questions.task import Task
+import llmcal
 from llmcal.record.request import Request
 
 # task -> (shots, questions)
 WORKLOADS = {"mmlu_anatomy": (5, 135), "arc_easy": (0, 100), "winogrande": (0, 100), "boolq": (0, 50)}
+# By the names of torch's operators.
+PARTS = {
+    "linear layers": ("_linear_pointwise", "::mm", "::addmm"),
+    "attention": ("::bmm", "attention", "_softmax", "::index_select", "::index_copy_"),
+}
 Timing = tuple[float, np.ndarray, float]  # seconds, log-probabilities, peak megabytes so far
 
 
@@ -41,31 +49,31 @@ def pairs_of(requests: list[Request]) -> list[tuple[str, str]]:
 def loaded(model: str, dtype: str) -> Any:
     from llmcal.adapters.hf.loading import open_local
 
-    return open_local(model, dtype=dtype, device="cpu")
+    adapter = open_local(model, dtype=dtype, device="cpu")
+    list(adapter.score([Request(("Once, at the start, llmcal checks",) * 2, (" its fast path.", " it."))]))
+    return adapter
 
 
-def time_llmcal(model: str, dtype: str, task: Task, grid: tuple[float, ...]) -> Timing:
-    adapter = loaded(model, dtype)
+def time_llmcal(model: str, dtype: str, name: str, limit: int, grid: tuple[float, ...]) -> Timing:
+    adapter, task = loaded(model, dtype), first_questions(name, limit, shots=WORKLOADS[name][0])
     start = time.perf_counter()
     scores = score(adapter, task, grid)
     return time.perf_counter() - start, scores.logprobs[scores.mask], peak_megabytes()
 
 
-def profile(model: str, dtype: str, task: Task, grid: tuple[float, ...]) -> str:
-    """The share of llmcal's time in the linear layers, and in attention's products."""
+def profile(*job: Any) -> list[str]:
+    """The share of llmcal's time in each of PARTS, in torch's other operators, and outside torch."""
     import torch
 
     with torch.profiler.profile() as profiler:
-        seconds = time_llmcal(model, dtype, task, grid)[0]
-    parts = {
-        "linear": ("_linear_pointwise", "::mm", "::addmm"),
-        "attention": ("::bmm", "attention", "_softmax"),
-    }
+        seconds = time_llmcal(*job)[0]
     spent = {event.key: event.self_cpu_time_total / 1e6 / seconds for event in profiler.key_averages()}
-    return ", ".join(
-        f"{part} {sum(share for key, share in spent.items() if any(sign in key for sign in signs)):.0%}"
-        for part, signs in parts.items()
-    )
+    shares = [
+        sum(share for key, share in spent.items() if any(sign in key for sign in signs))
+        for signs in PARTS.values()
+    ]
+    in_torch = sum(spent.values())
+    return [f"{share:.0%}" for share in (*shares, in_torch - sum(shares), 1 - in_torch)]
 
 
 @cache
@@ -133,46 +141,70 @@ def import_datasets() -> None:
     importlib.import_module("datasets")
 
 
-def worker() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), import_datasets)
+def source_folder() -> Path:
+    return Path(llmcal.__file__).resolve().parents[1]
 
 
-def compare(task: str, arguments: argparse.Namespace) -> list[Any]:
+def worker(checkout: Path | None = None) -> ProcessPoolExecutor:
+    """With a `checkout`, the process takes llmcal and the workloads from there."""
+    first = [str(checkout), str(checkout / "benchmarks")] if checkout else []
+    with patch.object(sys, "path", first + sys.path):
+        process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), import_datasets)
+        assert process.submit(source_folder).result() == (checkout or source_folder())
+    return process
+
+
+def with_range(values: list[float], form: str) -> str:
+    return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def against_harness(
+    job: tuple[str, str], requests: list[Request], mine: list[Timing], sizes: list[int]
+) -> list[str]:
+    with worker() as theirs:
+        # Rising sizes in one process: the peak after a size's first run is that size's own.
+        theirs.submit(time_harness, *job, requests[:2], 1).result()
+        trials = {size: theirs.submit(time_harness, *job, requests, size).result() for size in sorted(sizes)}
+    size = min(trials, key=lambda size: trials[size][0])
+    seconds, logprobs, peak = trials[size]
+    speed_up, gap = seconds / median(timing[0] for timing in mine), np.abs(mine[0][1] - logprobs).max()
+    return [f"{seconds:.1f} ({size})", f"{speed_up:.1f}x", f"{gap:.1e}", f"{mine[-1][2]:.0f} / {peak:.0f}"]
+
+
+def compare(name: str, arguments: argparse.Namespace) -> dict[str, list[list[str]]]:
+    """The workload's rows in each table."""
     from llmcal.scoring.config import run_config
     from llmcal.scoring.run import sampling_grid
 
-    shots, limit = WORKLOADS[task]
-    asked = first_questions(task, min(limit, arguments.limit), shots=shots)
-    requests, grid = [asked.request(q) for q in asked.questions], sampling_grid(asked, run_config(None, {}))
-    job = arguments.model, arguments.dtype
-    with worker() as ours, worker() as theirs:
-        # Rising sizes in one process: the peak after a size's first run is that size's own.
-        theirs.submit(time_harness, *job, requests[:2], 1).result()
-        sizes = sorted(arguments.batch_sizes)
-        trials = {size: theirs.submit(time_harness, *job, requests, size).result() for size in sizes}
-        size = min(trials, key=lambda size: trials[size][0])
-        ours.submit(time_llmcal, *job, first_questions(task, 2), grid).result()
-        mine, bare, rates = [], [], []
-        for _ in range(arguments.repeats):
-            mine.append(ours.submit(time_llmcal, *job, asked, grid).result())
-            if grid:
-                bare.append(ours.submit(time_llmcal, *job, asked, ()).result()[0])
-            rates.append(theirs.submit(best_gflops, arguments.dtype).result())
-        gflop = ours.submit(needed_gflop, *job, requests).result()
-        print(f"{task}: {gflop:.0f} GFLOP; {ours.submit(profile, *job, asked, grid).result()}")
-    seconds, (peer_seconds, peer_logprobs, peer_peak) = median(timing[0] for timing in mine), trials[size]
-    print(f"{task}: llmcal {[round(t[0], 1) for t in mine]} s, GFLOPS {[round(rate) for rate in rates]},")
-    print(f"  lm-eval by batch size { {size: round(t[0], 1) for size, t in trials.items()} }", flush=True)
-    return [
-        f"{task}, {shots}-shot, {len(requests)}",
-        f"{seconds:.1f}",
-        f"{peer_seconds:.1f} ({size})",
-        f"{peer_seconds / seconds:.1f}x",
-        f"{gflop / seconds / median(rates):.0%} of {median(rates):.0f}" if gflop > 0 else "",
-        f"{np.abs(mine[0][1] - peer_logprobs).max():.1e}",
-        f"{mine[-1][2]:.0f} / {peer_peak:.0f}",
-        f"{seconds / median(bare) - 1:+.1%}" if bare else "",
-    ]
+    shots, limit = WORKLOADS[name][0], min(WORKLOADS[name][1], arguments.limit)
+    task = first_questions(name, limit, shots=shots)
+    requests, grid = [task.request(q) for q in task.questions], sampling_grid(task, run_config(None, {}))
+    job, title = (arguments.model, arguments.dtype), f"{name}, {shots}-shot, {len(requests)}"
+    checkouts = {"this": None} | ({"earlier": arguments.beside.resolve()} if arguments.beside else {})
+    with ExitStack() as stack:
+        meter = stack.enter_context(worker())
+        versions = {version: stack.enter_context(worker(folder)) for version, folder in checkouts.items()}
+        gflop = meter.submit(needed_gflop, *job, requests).result()
+        for process in versions.values():
+            process.submit(time_llmcal, *job, name, 2, grid).result()
+        # The machine's rate drifts, so each run is set against the rates just before and after it.
+        timings, shares = defaultdict(list), defaultdict(list)
+        rates = [meter.submit(best_gflops, arguments.dtype).result()]
+        for version, process in [*versions.items()] * arguments.repeats:
+            timings[version].append(process.submit(time_llmcal, *job, name, limit, grid).result())
+            rates.append(meter.submit(best_gflops, arguments.dtype).result())
+            shares[version].append(gflop / timings[version][-1][0] / mean(rates[-2:]))
+        parts = versions["this"].submit(profile, *job, name, limit, grid).result()
+    rows = {"limit": [], "profile": [[title, *parts]], "harness": []}
+    for version, runs in timings.items():
+        seconds = with_range([run[0] for run in runs], ".1f")
+        share = with_range(shares[version], ".0%") if gflop > 0 else ""
+        rows["limit"].append([title, version, seconds, share, with_range(rates, ".0f")])
+    if arguments.batch_sizes:
+        rows["harness"].append(
+            [title, *against_harness(job, requests, timings["this"], arguments.batch_sizes)]
+        )
+    return rows
 
 
 def main() -> None:
@@ -181,14 +213,23 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--tasks", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
     parser.add_argument("--limit", type=int, default=10**6, help="take fewer questions of each workload")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[4, 16], help="lm-eval's")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--beside", type=Path, help="a checkout of an earlier version, to be timed in turns")
+    parser.add_argument(
+        "--batch-sizes", type=int, nargs="*", default=[4, 16], help="lm-eval's; none skips it"
+    )
     arguments = parser.parse_args()
-    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    rows = [compare(task, arguments) for task in arguments.tasks]
+    os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", LLMCAL_DATA_DIR=DATA_DIR)
+    results = [compare(name, arguments) for name in arguments.tasks]
+    headers = {
+        "limit": ["version", "seconds", "of the limit", "GFLOPS"],
+        "profile": [*PARTS, "other operators", "outside torch"],
+        "harness": ["lm-eval s (batch)", "speed-up", "largest gap", "peak MB, llmcal / lm-eval"],
+    }
     print(f"\n{arguments.model}, {arguments.dtype}, {processor()}")
-    headers = ["workload", "llmcal s", "lm-eval s (batch)", "speed-up", "of limit (GFLOPS)", "largest gap"]
-    print(tabulate(rows, [*headers, "peak MB", "cost of the grid"], tablefmt="github", disable_numparse=True))
+    for table, columns in headers.items():
+        if rows := [row for result in results for row in result[table]]:
+            show(table.capitalize(), ["workload", *columns], rows)
 
 
 if __name__ == "__main__":
