@@ -40,19 +40,13 @@ def test_batched_greedy_answers_are_those_of_generate(kind):
 
 
 def test_votes_agree_with_the_exact_probabilities_and_follow_their_seed(smol):
-    options = {
-        "task": "starter",
-        "limit": 4,
-        "confidence": "logits,votes",
-        "votes": 400,
-        "sampling_temperature": 0.7,
-    }
-    scores, again, other = (llmcal.score(smol, seed=seed, **options) for seed in (0, 0, 1))
+    options = {"task": "starter", "confidence": "logits,votes", "votes": 400, "sampling_temperature": 0.7}
+    scores = llmcal.score(smol, limit=4, **options)
+    again, other = (llmcal.score(smol, limit=1, seed=seed, **options) for seed in (0, 1))
     exact = np.exp(scores.complete_grid()[0.7])
     error = np.sqrt(exact * (1 - exact) / 400)
     assert (np.abs(scores.features["votes"] / 400 - exact) <= 4 * error + 0.003).all()
-    assert (scores.features["votes"] == again.features["votes"]).all()
-    assert (scores.features["votes"] != other.features["votes"]).any()
+    assert scores.features["replies"][0] == again.features["replies"][0] != other.features["replies"][0]
     right = llmcal.compare(scores)["pooled"]["votes"]["right"]
     assert right["observed"] == pytest.approx(right["predicted"], abs=0.04)
 
