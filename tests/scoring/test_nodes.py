@@ -40,7 +40,7 @@ if status := main():
 LAUNCHER = """
 import os, socket, sys
 import llmcal.adapters.hf.loading, llmcal.cli.commands, transformers.models.llama.modeling_llama
-import llmcal.evaluation.evaluate, llmcal.report.plots, torch.distributed.run
+import llmcal.evaluation.evaluate, torch.distributed.run
 from accelerate.commands import launch
 
 os.environ.update(PET_START_METHOD="fork", PET_RUN_PATH="1", GLOO_SOCKET_IFNAME=socket.if_indextoname(1))
@@ -56,7 +56,7 @@ for attempt in ("killed", "resumed"):
             sys.argv[1:] = (
                 f"--multi_gpu --num_machines 2 --num_processes 2 --machine_rank {rank} "
                 f"--main_process_ip 127.0.0.1 --main_process_port {port} "
-                "worker.py score --model model --task q.jsonl --device cpu --out run"
+                "worker.py score --model model --task q.jsonl --device cpu --out run --no-report"
             ).split()
             sys.exit(launch.main())
         nodes.append(node)
@@ -76,7 +76,7 @@ def test_two_nodes_give_the_scores_of_one_process_though_one_is_killed(tiny_fold
     assert result.stdout.splitlines() == [b"1 -9", b"0 0"], (killed, resumed)
     assert "llmcal: error: another process of this run has ended" in killed[0]
     assert [(folder / "chunks").read_text() for folder in folders] == ["[2]", "[3]"]  # only what was left
-    assert ["Wrote" in log for log in resumed] == [True, False]
+    assert ["Stored" in log for log in resumed] == [True, False]
     assert not (second / "run").exists()
     together, alone = llmcal.load_scores(first / "run"), llmcal.score(tiny_folder, first / "q.jsonl")
     assert (together.ids.tolist(), together.labels.tolist()) == (alone.ids.tolist(), alone.labels.tolist())
