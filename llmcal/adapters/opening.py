@@ -1,5 +1,6 @@
 """Choose the adapter for a model, and import only what that one needs."""
 
+import logging
 import os
 from dataclasses import replace
 from typing import Any
@@ -36,7 +37,13 @@ def open_adapter(
         if settings.get(name):
             raise LlmcalError(f"{flag(name)} is for a server: add --base-url")
 
-    from llmcal.adapters.hf.loading import open_local
+    # transformers imports torchao and the like where they are installed, and those log their own troubles.
+    disabled = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        from llmcal.adapters.hf.loading import open_local
+    finally:
+        logging.disable(disabled)
 
     local = changed(settings, LocalFlags)
     return open_local(model, tokenizer, chat=prompt.chat, length_cap=length_cap, **local)

@@ -47,7 +47,8 @@ def as_tasks(calibrator: Calibrator, asked: Sequence[Asked]) -> list[tuple[Task,
     steps = tuple(step for fit in calibrator.fits for step in fit.steps)
     needs = {
         "pmi": any(isinstance(step, LessPrior) for step in steps),
-        "hidden_states": any(step.reads_states for step in steps),
+        "hidden_states": any(fit.reads_states for fit in calibrator.fits),
+        "states_only": float(not any(step.reads_scores for step in steps)),
     }
     places: dict[str, list[int]] = {}
     for place, one in enumerate(asked):

@@ -43,15 +43,17 @@ def interrupted_and_resumed(kind, folder):
     return first.asked + second.asked
 
 
-def test_a_paid_adapter_is_told_the_count_and_asked_nothing_twice(tmp_path, capsys):
+def test_a_paid_adapter_is_told_the_count_and_asked_nothing_twice(tmp_path, caplog):
+    caplog.set_level("INFO", "llmcal")
     asked = interrupted_and_resumed(Paid, tmp_path)
     assert sorted(asked) == sorted(row["question"] for row in STARTER[:25])
-    assert "25 requests go to the model for 25 questions\n" in capsys.readouterr().err
+    assert "25 requests go to the model for 25 questions" in caplog.messages
 
 
-def test_an_adapter_that_declares_nothing_is_run_as_a_local_model(tmp_path, capsys):
+def test_an_adapter_that_declares_nothing_is_run_as_a_local_model(tmp_path, caplog):
+    caplog.set_level("INFO", "llmcal")
     assert len(interrupted_and_resumed(Undeclared, tmp_path)) == 25 + 4
-    assert "requests go to" not in capsys.readouterr().err
+    assert "requests go to" not in caplog.text
 
 
 def test_the_style_and_the_grid_follow_the_traits():

@@ -162,3 +162,11 @@ for module in pkgutil.walk_packages(llmcal.__path__, "llmcal."):
 assert state() == before
 """
     assert "llmcal.adapters.hf.patches" in modules_after(code, tmp_path)
+
+
+def test_no_report_stores_the_scores_alone(tiny_folder, tmp_path, cli):
+    printed = cli(
+        "score", "--model", tiny_folder, "--task", "starter", "--limit", 5, "--no-report", "--out", tmp_path
+    )
+    assert "Stored 5 questions" in printed.out and not list(tmp_path.glob("report.*"))
+    assert llmcal.load_scores(tmp_path).labelled.all()

@@ -3,7 +3,17 @@ import pytest
 
 import llmcal
 from llmcal import LlmcalError
-from tests.helpers import RANDOM_MODEL, STARTER, read_csv, tiny_model, tiny_tokenizer, write_csv, write_lines
+from llmcal.deploy.new_questions import new_question
+from tests.helpers import (
+    RANDOM_MODEL,
+    STARTER,
+    read_csv,
+    tiny_model,
+    tiny_tokenizer,
+    write_csv,
+    write_lines,
+    write_texts,
+)
 
 pytestmark = RANDOM_MODEL
 
@@ -103,3 +113,18 @@ def test_a_question_that_was_cut_is_marked_and_abstains(tiny_folder):
     short, long = llmcal.Predictor(calibrator).ask_many(["Why?", "Why so? " * 500], ["yes", "no"])
     assert (short.abstain, short.problem, long.abstain) == (False, None, True)
     assert "was cut" in long.problem
+
+
+@pytest.mark.parametrize("method", ["probe", "temperature"])
+def test_a_model_gives_only_what_its_calibrator_reads_and_the_answers_are_the_same(
+    tiny_folder, tmp_path, method
+):
+    file = write_texts(tmp_path / "t.csv", 150)
+    scores = llmcal.score(tiny_folder, file, labels=["red", "green", "blue"], hidden_states=True)
+    calibrator = llmcal.fit(scores, method=method, reject_unfamiliar=True)
+    predictor, stored = llmcal.Predictor(calibrator), calibrator.predict(scores)
+    asked = [new_question(calibrator, text, None, None, None, False) for text in scores.questions]
+    assert np.ptp(predictor.score(asked).logprobs, axis=1).any() == (method == "temperature")
+    answers = predictor.answer(asked)
+    np.testing.assert_allclose(answers.probabilities, stored.probabilities, atol=5e-3)
+    assert 0 < stored.abstain.sum() < 30 and (answers.abstain != stored.abstain).sum() <= 2

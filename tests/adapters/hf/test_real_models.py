@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import llmcal
-from tests.helpers import STARTER, forward_logprob, read_lines
+from tests.helpers import STARTER, assert_lead_is_of_its_command, forward_logprob, read_lines
 
 LOGGED = [
     "mmlu_anatomy",
@@ -80,3 +80,9 @@ def test_starter_equals_a_log_of_lm_eval_0_4_13(smol):
     for figures in (llmcal.evaluate(scores)["pooled"], llmcal.evaluate(log)["pooled"]):
         assert figures["accuracy"] == pytest.approx(np.mean([row["acc"] for row in rows]))
         assert figures["accuracy_norm"] == pytest.approx(np.mean([row["acc_norm"] for row in rows]))
+
+
+def test_the_demo_s_lead_describes_what_its_command_writes(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    printed = cli("score", "--config", "demo").out
+    assert "--guarantee cross-validated" in assert_lead_is_of_its_command(printed, cli, "runs/demo")

@@ -156,10 +156,11 @@ def chatting(body):
     return completion(body, text=f"The answer is **{'ABB'[body.get('seed', 0) % 3]}**.")
 
 
-def test_votes_are_counts_and_a_reply_that_cannot_be_read_is_no_vote(server, tmp_path, capsys):
+def test_votes_are_counts_and_a_reply_that_cannot_be_read_is_no_vote(server, tmp_path, caplog):
+    caplog.set_level("INFO", "llmcal")
     server.answer = chatting
     scores = server.score(chat=True, confidence="votes", votes=6, sampling_temperature=0.7, limit=5)
-    assert "30 requests" in capsys.readouterr().err
+    assert "30 requests" in caplog.text
     assert {body["temperature"] for body in server.asked} == {0.7}
     assert len({(prompt_of(body), body["seed"]) for body in server.asked}) == 30
     counts = scores.features["votes"][0]
