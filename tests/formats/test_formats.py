@@ -13,11 +13,11 @@ import llmcal
 from llmcal import LlmcalError
 from llmcal.adapters.hf.local import LocalAdapter
 from llmcal.scoring.config import run_config
-from tests.helpers import RANDOM_MODEL, SMOL, STARTER, write_csv
+from tests.helpers import RANDOM_MODEL, SMOL, STARTER, read_csv, write_csv
 
 pytestmark = RANDOM_MODEL
 
-V1, V2 = (Path(__file__).parent / name for name in ("v1", "v2"))
+V1, V2, V3 = (Path(__file__).parent / name for name in ("v1", "v2", "v3"))
 
 
 def test_scores_open_whole(tmp_path):
@@ -69,6 +69,8 @@ def test_an_unfinished_run_goes_on(tmp_path, asked):
         (V2, "calibrator-probe.json", "labels.parquet"),
         (V2, "calibrator-pmi.json", "labels.parquet"),
         (V2, "calibrator-combined.json", "open.parquet"),
+        (V3, "calibrator-unfamiliar.json", "other.parquet"),
+        (V3, "calibrator-cascade.json", "other.parquet"),
     ],
 )
 def test_each_calibrator_gives_what_its_release_gave_also_when_saved_again(version, name, source, tmp_path):
@@ -87,11 +89,23 @@ def test_a_chat_calibrator_asks_as_it_did():
     assert [answer.confidence for answer in answers] == pytest.approx(expected["confidence"], abs=1e-4)
 
 
-@pytest.mark.parametrize("name", ["labels.parquet", "open.parquet"])
-def test_version_2_scores_open_whole(name, tmp_path):
-    llmcal.load_scores(V2 / name).save(tmp_path / name)
-    stored, again = (pq.read_table(folder / name).to_pydict() for folder in (V2, tmp_path))
+@pytest.mark.parametrize("path", [V2 / "labels.parquet", V2 / "open.parquet", V3 / "other.parquet"])
+def test_later_scores_open_whole(path, tmp_path):
+    llmcal.load_scores(path).save(tmp_path / path.name)
+    stored, again = (pq.read_table(one).to_pydict() for one in (path, tmp_path / path.name))
     assert stored.items() <= again.items()
+
+
+def test_a_stored_sheet_keeps_its_labels_and_its_draw_goes_on(tmp_path):
+    pool, sheet = (
+        llmcal.load_scores(V3 / "other.parquet").without_labels(),
+        shutil.copy(V3 / "sheet.csv", tmp_path),
+    )
+    with pytest.warns(llmcal.LlmcalWarning, match="30 of the 120 questions have a label"):
+        llmcal.fit(pool, answer_key=sheet)
+    llmcal.label(pool, n=10, out=sheet)
+    rows = read_csv(Path(sheet))
+    assert rows[:30] == read_csv(V3 / "sheet.csv") and len({row["id"] for row in rows}) == 40
 
 
 def test_the_calibrator_predicts_as_it_did():
@@ -141,8 +155,9 @@ def test_a_file_from_a_newer_version_says_so(tmp_path, name, load):
         load(tmp_path / name)
 
 
-def test_released_calibrators_keep_their_digest():
-    digests = json.loads((V2 / "digests.json").read_text())
+@pytest.mark.parametrize("version", [V2, V3])
+def test_released_calibrators_keep_their_digest(version):
+    digests = json.loads((version / "digests.json").read_text())
     assert {name: llmcal.load_calibrator(V2.parent / name).digest for name in digests} == digests
 
 
