@@ -4,8 +4,9 @@ Each set's 800 rows are split at random into 300 to fit on and 500 to judge. Sco
 """
 
 import numpy as np
+import pandas as pd
 import torch
-from common import INSTRUCTIONS, as_one, labelled_set, outcome, show, start
+from common import INSTRUCTIONS, SHARED, as_one, labelled_set, outcome, show, start
 from transformers import AutoModel, AutoTokenizer
 
 import llmcal
@@ -60,6 +61,15 @@ def off_topic(out: str) -> None:
         rows.append([name, *(f"{share:.1%}" for share in shares)])
     headers = ["", "on topic, answered", "off topic, answered", "wrong, with a fifth off topic"]
     show("banking20 at --max-error 0.2, fitted on its _fit file", headers, rows)
+    predictor = llmcal.Predictor(llmcal.fit(fitting, max_error=0.2, reject_unfamiliar=True, **CROSS))
+    intents = pd.read_csv(SHARED / "labelled/banking77.csv")
+    names = intents["category"].str.replace("_", " ").str.lower()
+    known = [name.lower() for name in fitting.option_names]
+    assert set(known) <= set(names)
+    near = predictor.ask_many(intents["text"][~names.isin(known)].sample(300, random_state=0))
+    print(
+        f"Of other banking intents, --reject-unfamiliar rejects {np.mean([one.abstain for one in near]):.0%}"
+    )
     answers = llmcal.fit(fitting, method="vector").predict(test)
     print(
         "vector's ECE on banking20_test: "

@@ -4,7 +4,7 @@
 """
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from llmcal.record.prompts import PromptFormat
@@ -72,9 +72,10 @@ def prompt_differences(stored: PromptFormat, current: PromptFormat) -> list[Diff
 
 
 def _way_of_asking(prompt: PromptFormat) -> dict[str, Any]:
-    fields = vars(prompt) | asdict(prompt.asking) | {"shots": len(prompt.shots)}
+    values = {field.name: getattr(prompt, field.name) for field in fields(prompt)}
+    values |= asdict(prompt.asking) | {"shots": len(prompt.shots)}
     left_aside = ("subject", "question_template", "asking", "states_only")
-    return {name: value for name, value in fields.items() if name not in left_aside}
+    return {name: value for name, value in values.items() if name not in left_aside}
 
 
 def _weights(stored: Provenance, current: Provenance) -> list[Difference]:

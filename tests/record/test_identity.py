@@ -76,3 +76,13 @@ def test_a_calibrator_of_confidence_takes_two_columns_and_not_four():
     )
     with pytest.raises(LlmcalError, match="two columns"):
         calibrator.predict_proba([1, 2, 3, 4])
+
+
+@pytest.mark.parametrize("shots", [0, 2])
+def test_a_prompt_that_has_been_used_is_still_the_same_prompt(tiny_folder, tmp_path, shots):
+    scores = llmcal.score(tiny_folder, "starter", limit=8, shots=shots, out=tmp_path)
+    calibrator, stored = llmcal.fit(scores), llmcal.load_scores(tmp_path)
+    llmcal.Predictor(calibrator).ask("Which?", ["this", "that"])
+    assert calibrator.predict(stored).confidence == pytest.approx(
+        llmcal.fit(stored).predict(scores).confidence
+    )
