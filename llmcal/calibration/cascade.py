@@ -122,8 +122,7 @@ def _threshold(
             [thresholds.BELOW_ALL],
         ]
     )
-    # The dear model answers what the cheap one set aside, so those count too: as many as a test would have
-    # had.
+    # The dear model answers what the cheap one set aside, so a test's share of those counts too.
     aside = np.flatnonzero(judged.labelled & ~judged.answered)
     aside = aside[np.arange(len(aside)) % FOLDS < round(FOLDS * evidence.n / evidence.trial.batch.once.sum())]
     passed = min(

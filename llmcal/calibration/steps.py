@@ -15,9 +15,8 @@ class Step:
     name: ClassVar[str]  # in a stored calibrator
     method: ClassVar[str] = ""  # the --method that it serves
     about: ClassVar[str] = ""  # what that method does, for the report
-    follows_temperature: ClassVar[bool] = (
-        False  # it sets only the answer's confidence, and T the others' shares
-    )
+    # It sets only the answer's confidence, and T the others' shares.
+    follows_temperature: ClassVar[bool] = False
     reads_states: ClassVar[bool] = False  # the model's hidden states, which makes it slow to fit
     has_more_to_go_by: ClassVar[bool] = False  # it reads something beside the options' scores
     changes_answer: ClassVar[bool] = False

@@ -121,8 +121,7 @@ def _cross_validated(fitter: Fitter, method: Method, learns_ranking: bool) -> Tr
             f"a cross-validated guarantee cannot be trusted here: {reason}. Use --guarantee exact"
         )
     found = replace(_on_every_label(fitter, method, learns_ranking), guarantee="cross-validated")
-    # Where auto's choice is unstable, the folds may have tested a better method than the one that is
-    # deployed.
+    # Where auto's choice is unstable, the folds may have tested a better method than the deployed one.
     chosen = fitter.recipe(method)
     is_stable = all(
         fitter.recipe(method, ALL_FOLDS - {fold}) == chosen for fold in set(fitter.batch.folds.tolist())

@@ -166,8 +166,7 @@ def _worsening(changes: np.ndarray, level: float) -> Worsening | None:
     """A one-sided paired test that their mean is above 0."""
     if len(changes) < 2:
         return None
-    # As if two more questions had differed: runs that differ on very few show less than their spread
-    # suggests.
+    # As if two more questions had differed: a few differences alone understate their spread.
     extra_variance = 2 / len(changes) ** 2
     low, _ = mean_interval(changes, extra_variance=extra_variance, tail=level) or (0.0, 0.0)
     error = np.sqrt(changes.var() / len(changes) + extra_variance)

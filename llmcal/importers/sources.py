@@ -47,6 +47,8 @@ def load_scores(source: Source, *, labelled: bool = True, **settings: Unpack[Sou
     With `labelled=False`, a table needs no labels.
     """
     known = settled(SourceSettings, settings)
+    if known["answer_key"] is not None and not labelled:
+        without_effect(["answer_key"], "with labelled=False")
     return labelled_scores(source, known) if labelled else unlabelled_scores(source, known)
 
 
