@@ -18,7 +18,7 @@ from common import INSTRUCTIONS, SHARED, SMOL, in_turns, processor, show, start
 
 import llmcal
 
-SETS = {"banking20": ("banking20_fit", "banking20_test", None), "banking77": ("banking77", "banking77", 1200)}
+SETS = {"banking20": ("banking20_fit", "banking20_test", None), "banking77": ("banking77", "banking77", 600)}
 PER_TURN = 100
 SCORE = """import json, sys, llmcal
 llmcal.score(*sys.argv[1:3], **json.loads(sys.argv[3]))"""

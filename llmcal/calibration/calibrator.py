@@ -52,6 +52,7 @@ class Fit:
     by_labels: bool = True  # False in a cascade whose confidence no labels calibrated
     familiarity: Familiarity | None = None
     sheet: Literal["random", "surest"] | None = None  # whose rows tested the threshold, validly at every look
+    sample_keys: list[str] = field(default_factory=list, repr=False)  # so that `check` knows these questions
 
     @property
     def calibration_temperature(self) -> float | None:
@@ -189,11 +190,12 @@ class Calibrator(Shown):
         given = arrays.as_numbers(logits)
         values = arrays.checked_logits(np.atleast_2d(given)) * checked_temperature(sampling_temperature)
         self._check_width(values.shape[1], task)
-        logp, zeros = log_softmax(values), np.zeros(len(values), int)
+        columns = self._in_own_order(options, values.shape[1], task)
+        logp, zeros = log_softmax(values[:, columns]), np.zeros(len(values), int)
         batch: Batch = OptionBatch(logp=logp, labels=zeros, folds=zeros, rows=zeros)
         if self.kind is Kind.CONFIDENCE:
             batch = ConfidenceBatch(p=np.exp(logp[:, 0]), labels=zeros, folds=zeros, rows=zeros)
-        probabilities = apply_all(fit.steps, batch).probabilities()
+        probabilities = apply_all(fit.steps, batch).probabilities()[:, np.argsort(columns)]
         return probabilities[0] if given.ndim == 1 else probabilities
 
     def predict(self, scores: Scores, *, sampling_temperature: float = 1.0, force: bool = False) -> Answers:
@@ -352,6 +354,18 @@ class Calibrator(Shown):
                 f"this calibrator was fitted on {seen} options, and gets {width}: are these the options' "
                 "logits?"
             )
+
+    def _in_own_order(self, options: Sequence[str] | None, width: int, task: str | None) -> np.ndarray:
+        """For each of its slots, which of these options it is.
+
+        Other names than its own go by their places.
+        """
+        own, given = (
+            [name.strip().casefold() for name in one] for one in (self._tokens(task), options or ())
+        )
+        if sorted(own) == sorted(given) and len(set(own)) == len(own) == width:
+            return np.array([given.index(name) for name in own])
+        return np.arange(width)
 
     def _tokens(self, task: str | None) -> list[str]:
         """What the model writes for each option: its letter or its name. Empty if that is not recorded."""

@@ -45,6 +45,11 @@ def fit_cascade(cheap: Scores, dear: Scores, settings: FitSettings) -> Calibrato
             f"{len(dear):,}"
         )
     dear = partners(cheap, dear)
+    if unanswered := int((~dear.answered).sum()):
+        warn(
+            f"the dear model gave no answer to {unanswered:,} of the questions. "
+            + ("Keeping one counts as a disagreement" if agreement else "Handing one on counts as an error")
+        )
     pool = Pool(cheap, settings["normalize"], settings["sampling_temperature"])
     # Labels that were picked in any other way than at random show nothing of the whole.
     if pool.bias or pool.skipped.any() or any(draw.max_error for draw in pool.draws.values()):
@@ -228,8 +233,13 @@ def handed_on(answers: Answers, rows: np.ndarray, dear: Answers, own: Calibrator
     else:
         if merged.texts is not None:
             merged.texts[rows] = [one.text for one in given]
-        if merged.labels is not None and dear.labels is not None:
-            merged.labels[rows] = np.where(dear.labels == UNLABELLED, UNLABELLED, dear.answers != dear.labels)
+        if merged.labels is not None:
+            marks = np.full(len(dear), UNLABELLED) if dear.labels is None else dear.labels
+            has_answer = ~np.isnan(dear.confidence)
+            if np.any((merged.labels[rows] != UNLABELLED) & (marks == UNLABELLED) & has_answer):
+                merged.labels[:] = UNLABELLED  # marks of the kept answers alone would flatter the cascade
+            else:
+                merged.labels[rows] = np.where(marks == UNLABELLED, UNLABELLED, dear.answers != marks)
     merged.abstain[rows] = np.isnan(merged.confidence[rows])
     return merged
 

@@ -32,6 +32,8 @@ from llmcal.stats.metrics import headline
 from llmcal.stats.temperature import Likelihood, both_fits
 from llmcal.tabular.in_memory import as_sources
 
+SAMPLE_KEYS = 20
+
 
 def fit(
     scores: Source | Sequence[Source],
@@ -107,6 +109,9 @@ def fit_one(fitter: Fitter, scores: Scores, settings: FitSettings) -> tuple[Fit,
         tried.steps, len(batch), len(tried.fitting), None, costs=_costs(settings), option_names=names
     )
     result = replace(result, guarantee=tried.guarantee, familiarity=tried.familiarity)
+    if "fold_key" in scores.features:
+        keys = sorted(set(filter(None, scores.features["fold_key"][scores.labelled])))
+        result = replace(result, sample_keys=keys[:SAMPLE_KEYS])
     if tried.judged and not chosen:
         before = apply_all(NORMALIZATIONS[method.normalize], batch.at_rows(tried.judged.rows))
         result = replace(result, out_of_sample={"before": headline(before), "after": headline(tried.judged)})

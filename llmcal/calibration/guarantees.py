@@ -12,6 +12,7 @@ from llmcal.calibration.trials import FITTING_FOLDS, Trial
 from llmcal.errors import LlmcalError, first_few
 from llmcal.stats import thresholds
 from llmcal.stats.batch import FOLDS, Batch, OptionBatch
+from llmcal.stats.sequential import RANDOM_STARTS
 
 OTHER_TARGETS = (0.02, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5)
 MOST_WRONG_LABELS = 0.25
@@ -101,7 +102,7 @@ class Evidence:
             return (
                 f"these {len(batch):,} labels do not yet guarantee an error under {rule.max_error:.3g}, so "
                 f"the calibrator abstains on everything. {advice[0]}. The same `llmcal label` adds rows to "
-                "the sheet"
+                "the sheet" + (f". {advice[-1]}" if self.strata.starts is RANDOM_STARTS else "")
             )
         return (
             f"these {len(batch):,} questions cannot guarantee an error under {rule.max_error:.3g}, so the "

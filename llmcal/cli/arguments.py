@@ -117,7 +117,7 @@ def parser() -> ArgumentParser:
         add(
             "--fallback",
             metavar="SOURCE",
-            help="for a cascade: the dear model's scores, or a config that names it",
+            help="for a cascade: the dear model's scores; `predict` also takes its config",
         )
 
     for name, about, example in (

@@ -54,7 +54,11 @@ def score(config: str | None = None, **flags: Any) -> None:
     if not is_main_process():
         return
     if not wants_report:
-        _say(f"Stored {len(scores):,} questions in {run['out']}; {scores.labelled.sum():,} have a label.")
+        aside = f", and {count:,} are set aside" if (count := int((~scores.answered).sum())) else ""
+        _say(
+            f"Stored {len(scores):,} questions in {run['out']}; {scores.labelled.sum():,} have a "
+            f"label{aside}."
+        )
         return
     result = evaluate_run(scores, run["out"])
     _show(result, str(result), run["out"])

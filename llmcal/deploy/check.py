@@ -90,6 +90,17 @@ def check(
         raise LlmcalError(
             "--fallback has an answer to none of these questions: they are matched by their ids"
         )
+    if sample and (sample.lost or sample.unmatched):
+        warn(
+            f"the disagreements include {sample.lost:,} question(s) that were handed on and got no answer, "
+            f"and {sample.unmatched:,} that were kept and have no answer in --fallback"
+        )
+    seen = set(() if labelled.question_keys is None else labelled.question_keys)
+    if any(2 * len(seen.intersection(fit.sample_keys)) > len(fit.sample_keys) for fit in fitted.fits):
+        warn(
+            "these are the very questions that the calibrator was fitted on, so this check flatters it and "
+            "confirms nothing. Label fresh ones"
+        )
     tests = promises_of(fitted, labelled, settings["margin"]) if len(labelled) else []
     shifts = traffic.shifts(settings["drift_size"])
     verdict = _verdict(tests, shifts)

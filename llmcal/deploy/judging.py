@@ -10,6 +10,7 @@ import numpy as np
 from llmcal.calibration.calibrator import Calibrator, Fit
 from llmcal.calibration.cascade import AS_TEXT, answer_texts, as_labels
 from llmcal.deploy.predict import dear_scores
+from llmcal.deploy.predictor import is_config
 from llmcal.errors import LlmcalError, first_few
 from llmcal.importers.sources import Source
 from llmcal.labels.marking import Marker
@@ -154,6 +155,10 @@ class DearSample:
 
     def __init__(self, cascade: Calibrator, source: Source) -> None:
         assert cascade.fallback
+        if is_config(source):
+            raise LlmcalError("--fallback takes scores here: have the dear model score a sheet of these rows")
+        self.lost = 0  # handed on, and not answered
+        self.unmatched = 0  # kept, where the dear model has no answer
         self.scores = dear_scores(cascade.fallback.calibrator, source)
         cascade.fallback.calibrator.check_source(self.scores.run, self.scores.prompts)
         self.texts, self.marker = answer_texts(self.scores), Marker(AS_TEXT, takes_unknown=True)
@@ -170,10 +175,13 @@ class DearSample:
             if others := [name for name, ours, theirs in pairs if ours and not is_same_text(theirs, ours)]:
                 raise LlmcalError(f"--fallback has other questions under the ids {first_few(others)}")
         labels = self.marker.labels_of(answers, as_labels([self.texts[row] for row in rows]))
-        # What was handed on has the dear model's answer by design.
-        labels = np.where(
-            answers.answered_by == FALLBACK, answers.answers, np.where(labels == UNLABELLED, OTHER, labels)
-        )
+        is_handed, dear_answers = answers.answered_by == FALLBACK, labels != UNLABELLED
+        # What was handed on has the dear model's answer by design, unless that model failed at the time.
+        is_lost = is_handed & np.isnan(answers.confidence) & dear_answers
+        self.lost += int(is_lost.sum())
+        self.unmatched += int(np.sum(~is_handed & ~dear_answers))
+        labels = np.where(is_handed, answers.answers, np.where(dear_answers, labels, OTHER))
+        labels = np.where(is_lost, OTHER, labels)
         return replace(answers, labels=labels, abstain=np.zeros(len(rows), bool))
 
     def _names(self, tasks: np.ndarray, ids: np.ndarray) -> list[tuple[str, str]]:

@@ -12,12 +12,13 @@ import numpy as np
 
 from llmcal.calibration.drawn import Pool
 from llmcal.deploy.answer_files import answers_table, is_log, log_tables
-from llmcal.errors import LlmcalError, first_few, flag
+from llmcal.errors import LlmcalError, first_few, flag, warn
 from llmcal.importers.sources import Source, labelled_scores, paths_among, read_source
 from llmcal.labels.keys import Key
 from llmcal.labels.sheets import DRAWN, Draw, lots
 from llmcal.questions.layout import find_layout, open_table
 from llmcal.questions.own_file import to_questions
+from llmcal.record.answers import CALIBRATOR_COLUMN
 from llmcal.record.files import PathLike, check_writable, keep_inputs
 from llmcal.record.scores import Kind, Scores
 from llmcal.settings.flag import changed
@@ -31,6 +32,7 @@ from llmcal.tabular.writing import RowList, table_suffix, write_table, written_t
 
 DELTA = 0.05
 TARGETS = (0.05, 0.1, 0.2)
+FEW_ANSWERS = 20
 
 
 class Sheet(RowList):
@@ -50,6 +52,7 @@ class _Rows:
     ids: Sequence[Any]
     shown: dict[str, Sequence[Any]] = field(default_factory=dict)  # what a labeller needs to see, by header
     scores: Scores | None = None
+    is_outdated: np.ndarray | bool = False  # answered by a calibrator that has since been replaced
 
 
 def label(
@@ -105,6 +108,9 @@ def label(
 def _wanted(scores: Scores | None) -> str:
     if scores and scores.kind is Kind.CONFIDENCE and "answer" not in scores.features:
         return "true where the model's answer was right, and false where it was not"
+    given = set(filter(None, scores.features.get("answer", ()))) if scores else set()
+    if scores and not scores.option_names and 0 < len(given) <= FEW_ANSWERS:
+        return f"the right answer, spelt as the model's are ({first_few(sorted(given), FEW_ANSWERS)})"
     names = scores.option_names if scores else None
     return f"one of {first_few(names, 100)}" if names else "the right answer"
 
@@ -124,7 +130,7 @@ def _drawn(
         ]
     else:
         order = np.unique(lots(rows.tasks, rows.ids, way.seed), return_index=True)[1]
-        chosen = [(row, 1.0) for row in order[~on_sheet[order]][: len(numbers)]]
+        chosen = [(row, 1.0) for row in order[~(on_sheet | rows.is_outdated)[order]][: len(numbers)]]
     return [
         (row, replace(way, number=number, width=width))
         for (row, width), number in zip(chosen, numbers, strict=False)
@@ -173,15 +179,12 @@ def _standing(pool: Pool, sources: list[Any], out: PathLike, settings: LabelSett
             else f"about {np.mean(strata.pool >= threshold):.0%} of the pool"
         )
         lines.append(f"With at most {100 * target:g}% wrong, the model can answer {share}.")
-    words = [
-        "llmcal",
-        "fit",
-        str(next(iter(paths_among(sources)), "SOURCE")),
-        "--answer-key",
-        os.fspath(out),
-    ]
+    words = [str(next(iter(paths_among(sources)), "SOURCE")), "--answer-key", os.fspath(out)]
     for name, value in changed(settings, TableColumns, LabelFlags).items():
         words += [flag(name), ",".join(value) if isinstance(value, list) else value]
+    if "hidden_state" in pool.scores.features and not pool.sheet.max_error:
+        advice = "That is by its own confidence. A probe on its hidden states may answer far more"
+        return [*lines, f"{advice}: llmcal report {shlex.join(words)}"]
     words += ["--method", "platt"] if pool.scores.kind is Kind.CONFIDENCE else []
     words += [
         "--max-error",
@@ -189,7 +192,7 @@ def _standing(pool: Pool, sources: list[Any], out: PathLike, settings: LabelSett
         "--out",
         "calibrator.json",
     ]
-    return [*lines, f"You may stop after any round, and run: {shlex.join(words)}"]
+    return [*lines, f"You may stop after any round, and run: llmcal fit {shlex.join(words)}"]
 
 
 def _rows(sources: list[Any], settings: LabelSettings) -> _Rows:
@@ -236,7 +239,14 @@ def _of_answers(tables: list[Table], source: PathLike) -> _Rows:
     def column(key: str) -> list[Any]:
         return [cell for one in tables for cell in _cells(one, key)]
 
-    return _Rows(column("task"), column("id"), {key: cells for key in keys if any(cells := column(key))})
+    names, digests = column("name"), column(CALIBRATOR_COLUMN)
+    by_time = np.argsort([time or "" for time in column("time")], kind="stable")
+    latest = {names[row]: digests[row] for row in by_time.tolist()}
+    is_outdated = np.array([latest[name] != digest for name, digest in zip(names, digests, strict=True)])
+    if is_outdated.any():
+        warn(f"{is_outdated.sum():,} answers are of a calibrator that was replaced later, and are not drawn")
+    shown: dict[str, Sequence[Any]] = {key: cells for key in keys if any(cells := column(key))}
+    return _Rows(column("task"), column("id"), shown, is_outdated=is_outdated)
 
 
 def _cells(table: Table, key: str) -> list[Any]:

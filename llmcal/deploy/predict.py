@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -16,11 +17,14 @@ from llmcal.deploy.answer_files import holds_answers
 from llmcal.deploy.new_questions import Asked, read_new_questions
 from llmcal.deploy.predictor import Predictor, is_config, open_fallback
 from llmcal.errors import LlmcalError, first_few, flag, tell, warn
+from llmcal.importers.predictions import PredictionTable
 from llmcal.importers.sources import Source, paths_among, read_source
+from llmcal.labels.keys import CORRECT, Labels
+from llmcal.labels.marking import with_labels
 from llmcal.questions.task import Question
 from llmcal.record.answers import FALLBACK, Answers, Columns
 from llmcal.record.files import PathLike, check_writable, keep_inputs
-from llmcal.record.scores import Scores
+from llmcal.record.scores import Kind, Scores
 from llmcal.scoring.journal import Journal
 from llmcal.settings.flag import changed, without_effect
 from llmcal.settings.for_results import (
@@ -119,7 +123,7 @@ def answers_to(
 def dear_scores(own: Calibrator, source: Source) -> Scores:
     """A table is read with the column names that the dear model's own calibrator remembers."""
     found = read_source(source, settled(SourceSettings, {}), None, own.run.columns, own.fits[0].option_names)
-    return found if isinstance(found, Scores) else found.finished(found.scores)
+    return found if isinstance(found, Scores) else _marked(found, own)
 
 
 def _asked(scores: Scores) -> list[Asked]:
@@ -149,8 +153,24 @@ def _of_scores(calibrator: Calibrator, source: Source, settings: PredictSettings
                 "twice. Give the model's own scores, or judge these with `llmcal check`"
             )
         others = found.table.copied(found.unused)
+        if calibrator.fallback and (marks := _marks_in(found, calibrator)):
+            # They are about the cheap model's answers, and must not pass for marks of the dear one's.
+            header = found.table.names[marks.column]
+            others = {"model_" * (name == header) + name: cells for name, cells in others.items()}
+            return _marked(found, calibrator), others
         found = found.finished(found.scores)
     return found, others
+
+
+def _marks_in(found: PredictionTable, calibrator: Calibrator) -> Labels | None:
+    column = found.table.column([calibrator.run.columns.get("correct_column") or "", *chain(*CORRECT)])
+    return Labels.beside(found.table, column, are_marks=True) if column else None
+
+
+def _marked(found: PredictionTable, calibrator: Calibrator) -> Scores:
+    """With the table's own marks of right and wrong, if it has any."""
+    marks = _marks_in(found, calibrator) if calibrator.kind is Kind.CONFIDENCE else None
+    return found.finished(with_labels(found.scores, marks, found.settings) if marks else found.scores)
 
 
 def _of_questions(
@@ -173,5 +193,10 @@ def _of_questions(
     tell(f"{Path(str(table)).name} {file.columns}")
     options = changed(settings, PredictorSettings)
     predictor = Predictor(calibrator, model, tokenizer=tokenizer, fallback=False, **options)
-    others = file.table.copied([*file.layout.context, *file.table.unused(file.layout.used)])
+    kept = [*file.layout.context, *file.table.unused(file.layout.used)]
+    if isinstance(table, InMemory):  # the caller's code goes on by its own names for the columns
+        kept = [
+            key for key in file.table.names if key in kept or key not in ("task", "id", "question", "options")
+        ]
+    others = file.table.copied(kept)
     return predictor.score(asked, journal, show_progress=True), others

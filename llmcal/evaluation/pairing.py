@@ -8,7 +8,7 @@ from scipy.special import ndtri
 
 from llmcal.calibration.samples import labelled
 from llmcal.calibration.steps import NORMALIZATIONS, apply_all
-from llmcal.errors import LlmcalError
+from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.evaluation.one_task import TaskEvaluation
 from llmcal.evaluation.verdicts import ALPHA
 from llmcal.evaluation.whole_run import RunEvaluation
@@ -49,6 +49,12 @@ def ranking(runs: Mapping[str, RunEvaluation], settings: Settings) -> list[Rank]
     correct = {
         name: np.concatenate([task.batch.correct for task in listed]) for name, listed in tasks.items()
     }
+    if len(counts := dict.fromkeys(f"{len(right):,}" for right in correct.values())) > 1:
+        warn(
+            f"the runs answered different numbers of questions ({first_few(counts)}). Each is ranked on its "
+            "own answers, and paired figures are of the shared ones: a run that lacks hard questions looks "
+            "better"
+        )
     order = sorted(runs, key=lambda name: -correct[name].mean())
     tail = ALPHA / 2 / max(comb(len(order), 2), 1)
 

@@ -61,7 +61,7 @@ class PredictionTable:
         return LlmcalError(
             f"{self.table.path} does not say which answers are right; it has {self.table.listing}. Name a "
             "column of true or false with --correct-column, or the right and the given answers with "
-            "--label-column and --prediction-column"
+            "--label-column and --prediction-column. Or draw rows with `llmcal label`, and give --answer-key"
         )
 
     def finished(self, scores: Scores) -> Scores:

@@ -63,7 +63,7 @@ def labelled_scores(source: Source, settings: SourceSettings, needs_labels: bool
     keys = read_keys(settings)
     found = read_source(source, settings, keys if keys or needs_labels else None)
     scores = found if isinstance(found, Scores) else found.scores
-    matched = [key.for_rows(list(scores.tasks), _places(key, found)) for key in keys]
+    matched = [key.for_rows(list(scores.tasks), _places(key, found), are_all=True) for key in keys]
     if isinstance(found, PredictionTable):
         in_key = [any(labels.texts[row] for labels in matched) for row in range(len(scores))] if keys else []
         scores = (

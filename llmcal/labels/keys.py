@@ -26,6 +26,7 @@ LABEL = (
     ("labels", "true_label", "y_true", "gold", "gold_label", "target", "ground_truth", "actual", "true", "y"),
 )
 CLIENT_ID = "client_id"  # in the service's log: the id that a client gave its question
+IDS_BY_PLACE = "Without an id column, rows go by their place in the file"
 _SAVED_NUMBER = re.compile(r"0*(\d+)(?:[.,]0+)?")
 CORRECT = ("correct",), ("is_correct", "correctness")
 
@@ -137,8 +138,7 @@ class Key:
         asked = [] if questions is None or not self._questions else list(questions)
         known = set(asked)
         for row, (place, text) in enumerate(zip(found, asked, strict=False)):
-            # Another kind of key may word its text otherwise, so it is doubted only where that is another
-            # row's.
+            # Any other key may word its text otherwise, and is doubted only where that is another row's.
             if place is None or not text or not (self.is_sheet or self._questions[place] in known):
                 continue
             if not is_same_text(self._questions[place], text):
@@ -146,14 +146,19 @@ class Key:
                 found[row] = None
         return found
 
-    def for_rows(self, tasks: Sequence[str], places: Sequence[int | None]) -> Labels:
-        """Its labels for the rows at these `places`. An id may repeat within a task, as copies do."""
+    def for_rows(self, tasks: Sequence[str], places: Sequence[int | None], are_all: bool = False) -> Labels:
+        """Its labels for the rows at these `places`. An id may repeat within a task, as copies do.
+
+        `are_all` says that these are all the rows that a sheet can have been drawn from.
+        """
         owners = defaultdict(set)
         for task, place in zip(tasks, places, strict=True):
             if place is not None:
                 owners[place].add(task)
         for place in self._other_text - owners.keys():
-            cause = f"its question is not that of the id {self._ids[place]}: is this the key of these rows?"
+            cause = f"its question is not that of the id {self._ids[place]}"
+            if place == min(self._other_text - owners.keys()):
+                cause += f": is this the key of these rows? {IDS_BY_PLACE}, so put back any that were deleted"
             self.table.problems.append((self.table.numbers[place], cause))
         self.table.refuse_problems()
         if not owners:
@@ -164,10 +169,10 @@ class Key:
                 f"{first_few(sorted(owners[shared[0]]))}), so {self.path} needs a task column too"
             )
         if strays := [self._ids[place] for place in self._places.values() if place not in owners]:
-            warn(
-                f"{self.path}: {len(strays):,} of its ids match no question to label, such as "
-                f"{first_few(strays, 3)}"
-            )
+            said = f"{self.path}: {len(strays):,} of its ids match no question to label, such as "
+            if are_all and self.is_sheet and not self._questions:  # no text shows that the others are right
+                raise LlmcalError(f"{said}{first_few(strays, 3)}. It was drawn from other rows")
+            warn(said + first_few(strays, 3))
         return replace(self.labels, places=places, key=self)
 
     @cached_property

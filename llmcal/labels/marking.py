@@ -1,12 +1,13 @@
 """The one way to mark an answer right or wrong, for a report, a fit and a check alike."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from llmcal.errors import LlmcalError, first_few, warn
+from llmcal.errors import LlmcalError, first_few, suggestion, warn
 from llmcal.labels.grading import is_accepted
 from llmcal.labels.keys import Key, Labels
 from llmcal.labels.readings import READINGS, Label, answer_indexes, by_name, table_readings
@@ -21,6 +22,7 @@ from llmcal.tabular.exports import labels_in
 from llmcal.tabular.writing import written_texts
 
 Options = tuple[str, ...]
+FEW_CLASSES = 200
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,13 @@ class Marker:
                 f"given ones ({first_few(dict.fromkeys(answers), 3)}) are written in different ways. Write "
                 "them alike"
             )
+        classes, counts = set(map(comparable, answers)), Counter(map(comparable, written))
+        for label in sorted(counts.keys() - classes) if len(classes) <= FEW_CLASSES else ():
+            if hint := suggestion(label, classes):
+                warn(
+                    f"{labels.table.path}: {counts[label]:,} row(s) have the label {label}, which the model "
+                    f"never gives{hint}. They count as wrong answers"
+                )
         return [comparable(answer) in map(comparable, texts) for answer, texts in pairs]
 
 
@@ -153,7 +162,7 @@ def with_labels(scores: Scores, labels: Labels, settings: LabelFlags, headers: S
         if any(accepted):
             pairs = zip(is_given, accepted, own, strict=True)
             scores = scores.with_features(accepted=[new if given else old for given, new, old in pairs])
-    rows = np.flatnonzero(is_given & (scores.labels >= 0))
+    rows = np.flatnonzero(is_given & (scores.labels >= 0) & (not labels.are_answers))
     warn_of_zeros(np.sum(scores.logprobs[rows, scores.labels[rows]] == np.log(SMALLEST_PROBABILITY)))
     return scores
 

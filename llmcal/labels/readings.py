@@ -155,14 +155,13 @@ def _hint(answers: Sequence[Label], chosen: str | None, allowed: Mapping[str, Re
     for name, read in () if chosen or table.problems else READINGS.items():
         if name not in allowed and None not in _read_all(read, answers):
             return f". If each is {DESCRIPTIONS[name]}, pass --answer-format {name}"
-    others = [one.text for one in answers if caseless(one.text) in ("other", "none", "oos", "off_topic")]
-    if others and not table.problems:
-        return f". If {others[0]} marks the rows that fit no option, pass --other-label {others[0]}"
     return ""
 
 
 def _cause(answer: Label, reading: str, others_fit: bool) -> str:
     shown, count = repr(answer.text[:40]), len(answer.options)
+    if caseless(answer.text) in ("other", "none", "oos", "off_topic"):
+        return f"the answer {shown} is no option. If it says that none fits, pass --other-label {answer.text}"
     if reading == "text" and len(_slots(answer.options).get(caseless(answer.text), ())) > 1:
         return f"the answer {shown} matches more than one option"
     if reading == "text" or not others_fit:

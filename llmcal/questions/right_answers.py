@@ -1,12 +1,11 @@
 """Give questions the right answers that their rows hold."""
 
-import re
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from llmcal.errors import LlmcalError, warn
 from llmcal.labels.readings import READINGS, Label, answer_indexes, by_text
-from llmcal.labels.sheets import DRAWN
+from llmcal.labels.sheets import DRAWN, Draw
 from llmcal.questions.choices import Choices
 from llmcal.questions.task import Question
 from llmcal.record.features import OTHER
@@ -44,7 +43,8 @@ def with_answers(
     """`labels` are those of a classification task, and `column` is the header of the answers."""
     if not rows or not reads_answers(options):
         return [row.question for row in rows]
-    if DRAWN in table.names and any(re.match(r"(?i)surest\b", text) for text in table.texts(DRAWN)):
+    draws = list(filter(None, map(Draw.read, table.texts(DRAWN)))) if DRAWN in table.names else []
+    if any(draw.max_error for draw in draws):
         raise LlmcalError(
             f"{table.path} holds rows that were chosen as the surest, which are no random sample. Give it to "
             "`llmcal fit` as the --answer-key of the scores that it was drawn from"
@@ -54,6 +54,11 @@ def with_answers(
         raise LlmcalError(f"{table.path} has open questions, with no options: leave out --other-label")
     answers = map(_accepted, cells) if is_open else label_texts(cells)
     rows = [row._replace(answer=answer) for row, answer in zip(rows, answers, strict=True)]
+    if draws and sum(row.is_filled for row in rows) < max(draw.number for draw in draws):
+        raise LlmcalError(
+            f"{table.path} is a sheet with blank or missing rows, which a promise must know of. Score it "
+            "with --unlabelled and no --answer-column, and give it to `fit` or `report` as an --answer-key"
+        )
     blank = [] if options["unlabelled"] else [row for row in rows if not row.is_filled]
     if len(blank) >= MANY_BLANKS:
         raise LlmcalError(

@@ -90,13 +90,12 @@ class Answers(Shown):
 
     def row(self, row: int) -> Answer:
         answered_by = None if self.answered_by is None else self.answered_by[row]
+        calibrated = self.calibrated is None or bool(self.calibrated[row])
         if np.isnan(self.confidence[row]):
-            return replace(Answer.missing(self.problems[row]), answered_by=answered_by)
+            return replace(Answer.missing(self.problems[row]), answered_by=answered_by, calibrated=calibrated)
         options, index = self.options_of(row), self._index(row)
-        sets, has_probabilities = (
-            self.answer_sets,
-            self.kind is Kind.OPTIONS and self.probabilities[row].any(),
-        )
+        sets = self.answer_sets
+        has_probabilities = self.kind is Kind.OPTIONS and self.probabilities[row].any()
         return Answer(
             index,
             options[index] if self.texts is None else self.texts[row],
@@ -106,7 +105,7 @@ class Answers(Shown):
             None if sets is None else [options[slot] for slot in np.flatnonzero(sets[row])],
             self.problems[row],
             answered_by,
-            self.calibrated is None or bool(self.calibrated[row]),
+            calibrated,
         )
 
     def columns(self, by_letter: bool = False) -> Columns:

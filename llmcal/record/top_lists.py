@@ -78,13 +78,15 @@ def first_token(logprobs: dict[str, Any]) -> dict[str, float]:
 
 
 def from_client(given: Any) -> dict[str, float] | None:
-    """{token: logprob} as it is, vLLM's {id: Logprob}, or the OpenAI client's top_logprobs. Else None."""
+    """{token: logprob} as it is, vLLM's {id: Logprob}, or OpenAI's top_logprobs. Else None."""
     if isinstance(given, Mapping):
         pairs = [
             (getattr(one, "decoded_token", key), getattr(one, "logprob", one)) for key, one in given.items()
         ]
     elif isinstance(given, list) and given and all(hasattr(one, "logprob") for one in given):
         pairs = [(one.token, one.logprob) for one in given]
+    elif isinstance(given, list) and given and all(isinstance(one, Mapping) for one in given):
+        pairs = [(one.get("token"), one.get("logprob")) for one in given]
     else:
         return None
     if not pairs or not all(isinstance(token, str) and isinstance(value, Real) for token, value in pairs):

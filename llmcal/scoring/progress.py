@@ -50,7 +50,7 @@ class Progress(AbstractContextManager["Progress"]):
             ids, causes = zip(*self._failed, strict=True)
             raise LlmcalError(
                 f"{len(ids)} of {self._seen} questions failed (ids {first_few(ids)}), so the run stops: "
-                f"{first_few(dict.fromkeys(causes), 1)}"
+                f"{first_few(dict.fromkeys(causes), 1)}. The same command goes on past those that are stored"
             )
         self._warn_early(chunk)
         self.bar.update(len(chunk))
@@ -83,4 +83,4 @@ def announce_requests(work: Sequence[tuple[Task, Sequence[Question]]], url: str 
     requests = sum(requests_for(task.prompt, question) for task, asked in work for question in asked)
     if requests:
         probes = ", and a few to probe the server" if url else ""
-        tell(f"{requests:,} requests go to {url or 'the model'} for {questions:,} questions{probes}")
+        tell(f"Up to {requests:,} requests go to {url or 'the model'} for {questions:,} questions{probes}")

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from llmcal.errors import LlmcalError, first_few, tell
+from llmcal.errors import LlmcalError, first_few, tell, warn
+from llmcal.labels.keys import IDS_BY_PLACE
 from llmcal.questions.task import Task
 from llmcal.record import identity
 from llmcal.record.folder import RunFolder
@@ -94,6 +95,11 @@ class Stored:
             tell(f"{gone:,} stored question(s) of {task.name} have changed or left it, and are dropped")
         groups = np.array([task.group(question) for question in questions], object)
         ids = np.array([question.id for question in questions], object)
+        if moved := sum(str(old) != new for old, new in zip(kept.ids, ids, strict=True)):
+            warn(
+                f"{moved:,} question(s) of {task.name} have another id than before, so an answer key with "
+                f"the old ids would label the wrong ones. {IDS_BY_PLACE}"
+            )
         return replace(kept, tasks=groups, ids=ids, prompts=dict.fromkeys(groups, task.prompt))
 
     def _refuse(self, found: list[identity.Difference]) -> None:

@@ -47,7 +47,7 @@ def test_a_paid_adapter_is_told_the_count_and_asked_nothing_twice(tmp_path, capl
     caplog.set_level("INFO", "llmcal")
     asked = interrupted_and_resumed(Paid, tmp_path)
     assert sorted(asked) == sorted(row["question"] for row in STARTER[:25])
-    assert "25 requests go to the model for 25 questions" in caplog.messages
+    assert "Up to 25 requests go to the model for 25 questions" in caplog.messages
 
 
 def test_an_adapter_that_declares_nothing_is_run_as_a_local_model(tmp_path, caplog):

@@ -180,3 +180,41 @@ def test_tables_of_answers_and_a_dear_answer_that_is_missing(tmp_path):
 def test_what_cannot_be_made_right_is_refused(dear, settings, said):
     with pytest.raises(LlmcalError, match=said):
         llmcal.fit(pair(100)[0], fallback=dear, **settings)
+
+
+def marked_tables(folder, n, seed):
+    """Each model's answer, confidence and mark."""
+    paths = []
+    for name, scores in zip(("cheap", "dear"), pair(n, seed), strict=True):
+        answers = llmcal.fit(scores).predict(scores)
+        cells = scores.ids, np.array(NAMES)[answers.answers], answers.confidence, answers.answers == scores.labels
+        header = ["id", "prediction", "confidence", "correct"]
+        paths.append(write_csv(folder / f"{name}{seed}.csv", [header, *zip(*cells, strict=True)]))
+    return paths
+
+
+def test_the_cheap_model_s_marks_are_not_taken_for_the_cascade_s(tmp_path):
+    cheap, dear = marked_tables(tmp_path, 1000, 0)
+    calibrator = llmcal.fit(cheap, fallback=dear, max_error=0.24)
+    cheap, dear = marked_tables(tmp_path, 2000, 1)
+    rows = llmcal.predict(calibrator, cheap, fallback=dear, out=tmp_path / "answers.csv")
+    error = np.mean(columns(rows, "answer")[0] != np.array(NAMES)[pair(2000, 1)[0].labels])
+    for source, flags in ((tmp_path / "answers.csv", {}), (cheap, {"fallback": dear})):
+        assert llmcal.check(calibrator, source, **flags)["tests"][0]["value"] == error
+
+
+def test_an_answer_that_the_dear_model_failed_to_give_is_a_disagreement(tmp_path):
+    cheap, dear = pair(500, labelled=False)
+    calibrator = llmcal.fit(cheap, fallback=dear, agreement=0.9)
+    cheap, dear = pair(1000, 1, labelled=False)
+    failing = dear.with_features(set_aside=["filtered" if row < 300 else None for row in range(1000)])
+    with pytest.warns(LlmcalWarning, match="the dear model gave no answer to 300|set aside"):
+        llmcal.fit(cheap, fallback=failing, agreement=0.9)
+    rows = llmcal.predict(calibrator, cheap, fallback=failing, out=tmp_path / "answers.csv")
+    answers, abstain = columns(rows, "answer", "abstain")
+    with pytest.warns(LlmcalWarning, match=f"include {abstain.sum()} question.s. that were handed on"):
+        (test,) = llmcal.check(calibrator, tmp_path / "answers.csv", fallback=dear)["tests"]
+    assert abstain.any() and test["value"] == np.mean(answers != np.array(NAMES)[dear.logprobs.argmax(axis=1)])
+    (tmp_path / "dear.yaml").write_text("model: any")
+    with pytest.raises(LlmcalError, match="--fallback takes scores here"):
+        llmcal.check(calibrator, tmp_path / "answers.csv", fallback=tmp_path / "dear.yaml")

@@ -196,3 +196,10 @@ def test_a_flag_without_effect_gets_a_notice(calibrator, tmp_path, call, notice)
 def test_a_misspelt_keyword_gets_the_nearest_name(calibrator):
     with pytest.raises(LlmcalError, match=r"margn \(did you mean margin"):
         llmcal.check(calibrator, named(50), margn=0.1)
+
+
+def test_bare_logits_go_by_the_names_of_their_options(calibrator):
+    logits, order = np.array([2.0, 0.5, -1.0, 0.0]), [2, 0, 3, 1]
+    found = calibrator.predict_proba(logits[order], options=[NAMES[slot] for slot in order])
+    assert found == pytest.approx(calibrator.predict_proba(logits)[order])
+    assert found != pytest.approx(calibrator.predict_proba(logits[order]))

@@ -5,8 +5,8 @@ import pytest
 from scipy.stats import binomtest
 
 import llmcal
-from llmcal import LlmcalError, Scores
-from tests.helpers import ROOT, allowing, planted, planted_scores, write_csv
+from llmcal import LlmcalError, LlmcalWarning, Scores
+from tests.helpers import ROOT, allowing, planted, planted_scores, with_states, write_csv
 
 
 def scores(n, seed, temperature=2, spread=4):
@@ -125,3 +125,12 @@ def test_a_large_model_on_other_subjects(shared):
     fitted = llmcal.fit(table["miscellaneous"], max_error=0.1)
     assert llmcal.check(fitted, table["virology"])["verdict"] == "broken"
     assert llmcal.check(fitted, Scores.from_logits(table["professional_law"].logprobs))["verdict"] == "drift"
+
+
+def test_a_check_on_the_fit_s_own_questions_is_called_flattering(tmp_path):
+    llmcal.fit(own := with_states(300), method="probe", out=tmp_path / "c.json")
+    llmcal.predict(tmp_path / "c.json", own, out=tmp_path / "answers.csv")
+    for source in (own, tmp_path / "answers.csv"):
+        with pytest.warns(LlmcalWarning, match="the very questions that the calibrator was fitted on"):
+            llmcal.check(tmp_path / "c.json", source)
+    assert llmcal.check(tmp_path / "c.json", with_states(300, seed=1))["labelled"] == 300

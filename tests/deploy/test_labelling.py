@@ -202,3 +202,46 @@ def test_a_partly_filled_column_says_how_many_rows_it_used(tmp_path):
         == llmcal.fit(Scores.from_logits(logits[::4], labels[::4])).calibration_temperature
     )
     assert llmcal.evaluate(table)["pooled"]["n"] == 100
+
+
+def test_a_sheet_with_a_gap_is_no_labelled_task(tmp_path):
+    path = sheet_of(*pile(), tmp_path / "sheet.csv", n=40)
+    whole = rows_of(path)
+    assert "number" in str(llmcal.preview(path, labels=NAMES))
+    for rows in (whole[:5] + whole[6:], [whole[0] | {"label": ""}, *whole[1:]]):
+        write_table(path, rows)
+        with pytest.raises(LlmcalError, match="blank or missing rows.*--answer-key"):
+            llmcal.preview(path, labels=NAMES)
+
+
+def test_a_sheet_without_text_must_have_only_the_pool_s_ids(tmp_path):
+    logits, labels = planted(300)
+    truth = {str(row): "ABCD"[label] for row, label in enumerate(labels)}
+    path = sheet_of(Scores.from_logits(logits), truth, tmp_path / "sheet.csv", n=100)
+    with pytest.raises(LlmcalError, match="It was drawn from other rows"):
+        llmcal.fit(Scores.from_logits(logits[:200]), answer_key=path)
+
+
+def test_no_row_is_drawn_that_a_replaced_calibrator_answered(tmp_path):
+    scores, log = pile(60)[0], Log(tmp_path / "log.jsonl", with_text=True)
+    old, new = (llmcal.fit(Scores.from_logits(*planted(200, 2, seed, 3))) for seed in (1, 2))
+    for row, question in enumerate(questions_of(scores)):
+        calibrator = old if row < 40 else new
+        log.append([log.entry("pile", calibrator, calibrator.predict(scores.take([row])), question)])
+    with pytest.warns(LlmcalWarning, match="40 answers are of a calibrator that was replaced"):
+        sheet = llmcal.label(log.path, n=30, out=tmp_path / "sheet.csv")
+    assert sorted(int(row["id"]) for row in sheet) == list(range(40, 60))
+
+
+def test_the_labeller_is_told_how_the_model_spells_its_answers(tmp_path):
+    rows = [[name, 0.5 + row / 100] for row, name in enumerate(["polite", "rude"] * 20)]
+    table = write_csv(tmp_path / "t.csv", [["prediction", "confidence"], *rows])
+    assert "(polite, rude)" in " ".join(str(llmcal.label(table, n=10, out=tmp_path / "s.csv")).split())
+
+
+def test_with_hidden_states_a_random_sheet_leads_to_the_report(tmp_path):
+    scores, truth = pile(300)
+    scores = scores.with_features(hidden_state=np.zeros((300, 4)))
+    path = sheet_of(scores, truth, tmp_path / "sheet.csv", n=100)
+    said = " ".join(str(llmcal.label(scores, n=0, out=path)).split())
+    assert "llmcal report SOURCE --answer-key" in said and "llmcal fit" not in said

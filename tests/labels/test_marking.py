@@ -116,3 +116,22 @@ def test_a_key_whose_texts_stand_under_other_ids_is_refused(tmp_path):
     rows = [[row, "in other words", "A"] for row in range(4)]
     key = write_csv(tmp_path / "k.csv", [["id", "text", "label"], *rows])
     assert llmcal.load_scores(scores, answer_key=key).labels.tolist() == [0] * 4
+
+
+def test_a_label_that_looks_like_a_misspelt_class_is_named(tmp_path):
+    rows = [["polite", "polite", 0.9], ["rude", "rude", 0.8], ["polite", "polit", 0.7]] * 2
+    table = write_csv(tmp_path / "t.csv", [["prediction", "label", "confidence"], *rows])
+    with pytest.warns(LlmcalWarning, match="2 row.s. have the label polit,.*did you mean polite"):
+        assert llmcal.load_scores(table).features["correct"].tolist() == [1, 1, 0] * 2
+
+
+def test_a_label_named_other_points_to_its_flag_wherever_it_stands(tmp_path):
+    key = write_csv(tmp_path / "k.csv", [["id", "label"], [0, "A"], [1, "Z"], [2, "Other"], [3, "B"]])
+    with pytest.raises(LlmcalError, match="line 4: the answer 'Other' .* pass --other-label Other"):
+        llmcal.load_scores(planted_scores(4), answer_key=key)
+
+
+def test_a_key_that_is_not_read_gets_a_notice(tmp_path):
+    scores = planted_scores(4)
+    with pytest.warns(LlmcalWarning, match="answer.key"):
+        llmcal.load_scores(scores, labelled=False, answer_key=key_of(tmp_path / "k.csv", scores))

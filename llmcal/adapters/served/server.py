@@ -39,6 +39,7 @@ CAUSES = {
     TOO_LONG: r"context[ _](length|size|window)|too long|model length|`inputs` (tokens|must have less)",
     FILTERED: "filter|flagged|moderation|refusal",
 }
+UNMASKED = "x-llmcal-error-in-200"
 SPENT = re.compile(r"(?i)insufficient[_ ](quota|credit)|credit balance is|key limit|API usage limit")
 
 
@@ -133,7 +134,8 @@ class Server:
         if not isinstance(error, openai.APIStatusError):
             return Unavailable(f"cannot reach {self.url}. {RESUME}")
         status, reply = error.status_code, self.redacted(error.response.text)
-        said = f"{self.url} answered {status}: {reply}"
+        shown = "200, with an error" if UNMASKED in error.response.headers else status
+        said = f"{self.url} answered {shown}: {reply}"
         # A filter may quote the question, whose words say nothing of the account.
         if status in (401, 402) or (SPENT.search(reply) and not cause_in(reply)):
             return AccountError(f"{said}. {CHECK_KEY if status == 401 else RESUME}", status)
@@ -192,6 +194,7 @@ def _unmask_error(response: Any) -> None:
             if error or choice.get("finish_reason") == "error":
                 code = str(error.get("code")) if isinstance(error, dict) else ""
                 response.status_code = int(code) if re.fullmatch(r"[45]\d\d", code) else 502
+                response.headers[UNMASKED] = "true"
 
 
 def _key(chosen: str | None, default: str, host: str | None) -> str:

@@ -114,6 +114,16 @@ def test_the_log_has_the_id_and_not_the_text(service, log):
     assert "private" not in log.read_text()
 
 
+def test_the_log_holds_the_abstentions_too(calibrators, tmp_path):
+    stored = json.loads((calibrators / "colour.json").read_text())
+    stored["pooled"]["abstention"]["threshold"] = None
+    (tmp_path / "colour.json").write_text(json.dumps(stored))
+    with started([tmp_path / "colour.json"], "--log", tmp_path / "log.jsonl") as service:
+        answers = service.answers(*TEXTS[:3])
+    logged = [(line["id"], line["abstain"]) for line in read_lines(tmp_path / "log.jsonl")]
+    assert logged == [(answer["id"], True) for answer in answers]
+
+
 @allowing("labels come from")
 def test_sighup_puts_a_refitted_calibrator_on_the_loaded_model(service, calibrators, tiny_folder, tmp_path):
     file = calibrators / "urgent.json"
