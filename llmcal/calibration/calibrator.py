@@ -25,6 +25,7 @@ from llmcal.stats.batch import Batch, ConfidenceBatch, OptionBatch, log_softmax
 from llmcal.stats.promises import Traffic
 
 FORMAT_VERSION = 3
+SAMPLE_KEYS = 20
 # A digest covers these fields of each rule. The lists never change, so that a stored log stays its
 # calibrator's.
 DIGESTED: dict[type, tuple[str, ...]] = {

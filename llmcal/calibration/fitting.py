@@ -8,7 +8,7 @@ from typing import Unpack
 import numpy as np
 
 from llmcal.calibration import guarantees
-from llmcal.calibration.calibrator import Calibrator, Fit
+from llmcal.calibration.calibrator import SAMPLE_KEYS, Calibrator, Fit
 from llmcal.calibration.cascade import fit_cascade
 from llmcal.calibration.drawn import Pool, labels_used, usable_labels
 from llmcal.calibration.methods import Temperature, temperature_notes
@@ -22,6 +22,7 @@ from llmcal.errors import LlmcalError, require_choice, warn
 from llmcal.importers.sources import Source, labelled_scores, paths_among, pooled_scores
 from llmcal.record.files import PathLike, check_writable, keep_inputs
 from llmcal.record.health import inspect
+from llmcal.record.prompts import text_keys
 from llmcal.record.scores import Kind, Scores
 from llmcal.settings.flag import changed
 from llmcal.settings.for_results import DecisionFlags, FitSettings, IncludedTemperature, NormalizeFlag
@@ -31,8 +32,6 @@ from llmcal.stats.batch import MIN_QUESTIONS, OptionBatch, Slots
 from llmcal.stats.metrics import headline
 from llmcal.stats.temperature import Likelihood, both_fits
 from llmcal.tabular.in_memory import as_sources
-
-SAMPLE_KEYS = 20
 
 
 def fit(
@@ -109,9 +108,8 @@ def fit_one(fitter: Fitter, scores: Scores, settings: FitSettings) -> tuple[Fit,
         tried.steps, len(batch), len(tried.fitting), None, costs=_costs(settings), option_names=names
     )
     result = replace(result, guarantee=tried.guarantee, familiarity=tried.familiarity)
-    if "fold_key" in scores.features:
-        keys = sorted(set(filter(None, scores.features["fold_key"][scores.labelled])))
-        result = replace(result, sample_keys=keys[:SAMPLE_KEYS])
+    if scores.questions is not None:
+        result = replace(result, sample_keys=sorted(text_keys(scores.questions[scores.labelled]))[:SAMPLE_KEYS])
     if tried.judged and not chosen:
         before = apply_all(NORMALIZATIONS[method.normalize], batch.at_rows(tried.judged.rows))
         result = replace(result, out_of_sample={"before": headline(before), "after": headline(tried.judged)})

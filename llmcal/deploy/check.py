@@ -7,7 +7,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from llmcal.calibration.calibrator import Calibrator
+from llmcal.calibration.calibrator import SAMPLE_KEYS, Calibrator
 from llmcal.calibration.stored import as_calibrator
 from llmcal.deploy.answer_files import FINGERPRINT, answers_table, is_log, log_tables, read_answers
 from llmcal.deploy.judging import ALPHA, DearSample, NewTraffic, promises_of
@@ -20,6 +20,7 @@ from llmcal.questions.layout import ANSWER
 from llmcal.record.answers import CALIBRATOR_COLUMN, Answers, joined
 from llmcal.record.features import OTHER, UNLABELLED
 from llmcal.record.files import PathLike, check_writable, keep_inputs
+from llmcal.record.prompts import text_keys
 from llmcal.record.scores import Kind, repeat_keys
 from llmcal.report.checked import FORMAT_VERSION, Check, Drift, Promise, Status
 from llmcal.settings.flag import changed, without_effect
@@ -95,11 +96,11 @@ def check(
             f"the disagreements include {sample.lost:,} question(s) that were handed on and got no answer, "
             f"and {sample.unmatched:,} that were kept and have no answer in --fallback"
         )
-    seen = set(() if labelled.question_keys is None else labelled.question_keys)
-    if any(2 * len(seen.intersection(fit.sample_keys)) > len(fit.sample_keys) for fit in fitted.fits):
+    seen = text_keys(() if labelled.questions is None else labelled.questions)
+    if any(len(seen.intersection(fit.sample_keys)) > SAMPLE_KEYS / 2 for fit in fitted.fits):
         warn(
-            "these are the very questions that the calibrator was fitted on, so this check flatters it and "
-            "confirms nothing. Label fresh ones"
+            "most of the questions that the calibrator was fitted on are among these, so this check "
+            "flatters it. Label fresh ones"
         )
     tests = promises_of(fitted, labelled, settings["margin"]) if len(labelled) else []
     shifts = traffic.shifts(settings["drift_size"])

@@ -1,6 +1,6 @@
 """The prompt format of a task, and the request that it makes of each question."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -39,6 +39,11 @@ def fold_key(question: str, options: Sequence[str], context: Context | None = No
     """Equal for duplicates of a question, whatever their label or the order of their options."""
     text = context_lines(dict(context or {})) + question
     return digest([" ".join(text.split()), sorted(option.strip() for option in options)])
+
+
+def text_keys(questions: Iterable[str | None]) -> set[str]:
+    """Hashes of the texts alone, which scores, tables and logs all have in the same form."""
+    return {fold_key(text, []) for text in questions if text}
 
 
 @dataclass(frozen=True)

@@ -131,6 +131,6 @@ def test_a_check_on_the_fit_s_own_questions_is_called_flattering(tmp_path):
     llmcal.fit(own := with_states(300), method="probe", out=tmp_path / "c.json")
     llmcal.predict(tmp_path / "c.json", own, out=tmp_path / "answers.csv")
     for source in (own, tmp_path / "answers.csv"):
-        with pytest.warns(LlmcalWarning, match="the very questions that the calibrator was fitted on"):
+        with pytest.warns(LlmcalWarning, match="that the calibrator was fitted on are among these"):
             llmcal.check(tmp_path / "c.json", source)
     assert llmcal.check(tmp_path / "c.json", with_states(300, seed=1))["labelled"] == 300
