@@ -109,7 +109,9 @@ def fit_one(fitter: Fitter, scores: Scores, settings: FitSettings) -> tuple[Fit,
     )
     result = replace(result, guarantee=tried.guarantee, familiarity=tried.familiarity)
     if scores.questions is not None:
-        result = replace(result, sample_keys=sorted(text_keys(scores.questions[scores.labelled]))[:SAMPLE_KEYS])
+        result = replace(
+            result, sample_keys=sorted(text_keys(scores.questions[scores.labelled]))[:SAMPLE_KEYS]
+        )
     if tried.judged and not chosen:
         before = apply_all(NORMALIZATIONS[method.normalize], batch.at_rows(tried.judged.rows))
         result = replace(result, out_of_sample={"before": headline(before), "after": headline(tried.judged)})

@@ -187,7 +187,12 @@ def marked_tables(folder, n, seed):
     paths = []
     for name, scores in zip(("cheap", "dear"), pair(n, seed), strict=True):
         answers = llmcal.fit(scores).predict(scores)
-        cells = scores.ids, np.array(NAMES)[answers.answers], answers.confidence, answers.answers == scores.labels
+        cells = (
+            scores.ids,
+            np.array(NAMES)[answers.answers],
+            answers.confidence,
+            answers.answers == scores.labels,
+        )
         header = ["id", "prediction", "confidence", "correct"]
         paths.append(write_csv(folder / f"{name}{seed}.csv", [header, *zip(*cells, strict=True)]))
     return paths
@@ -214,7 +219,9 @@ def test_an_answer_that_the_dear_model_failed_to_give_is_a_disagreement(tmp_path
     answers, abstain = columns(rows, "answer", "abstain")
     with pytest.warns(LlmcalWarning, match=f"include {abstain.sum()} question.s. that were handed on"):
         (test,) = llmcal.check(calibrator, tmp_path / "answers.csv", fallback=dear)["tests"]
-    assert abstain.any() and test["value"] == np.mean(answers != np.array(NAMES)[dear.logprobs.argmax(axis=1)])
+    assert abstain.any() and test["value"] == np.mean(
+        answers != np.array(NAMES)[dear.logprobs.argmax(axis=1)]
+    )
     (tmp_path / "dear.yaml").write_text("model: any")
     with pytest.raises(LlmcalError, match="--fallback takes scores here"):
         llmcal.check(calibrator, tmp_path / "answers.csv", fallback=tmp_path / "dear.yaml")
