@@ -101,6 +101,7 @@ def test_predict_proba_takes_tensors_and_top_lists():
             for place, (token, value) in enumerate(top.items())
         },
         [TopLogprob(token=token, logprob=value) for token, value in top.items()],
+        [{"token": token, "logprob": value} for token, value in top.items()],
     ):
         assert calibrator.predict_proba(given) == pytest.approx(expected)
     assert calibrator.predict_proba([torch.tensor(logprobs, requires_grad=True)])[0] == pytest.approx(

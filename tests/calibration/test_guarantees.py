@@ -1,3 +1,4 @@
+import re
 from itertools import product
 
 import numpy as np
@@ -84,3 +85,43 @@ def test_answer_sets_cover_whichever_question_is_the_new_one(n):
     right = np.linspace(0.1, 0.9, n + 1)
     covered = np.mean([right[new] >= conformal_threshold(np.delete(right, new), 0.9) for new in range(n + 1)])
     assert 0.9 <= covered < 0.9 + 1 / (n + 1) + 1e-9
+
+
+def surest_first(wrong, **options):
+    return Scores.from_confidence(np.linspace(0.99, 0.6, len(wrong)), ~wrong, **options)
+
+
+def test_the_labels_that_a_refusal_asks_for_are_enough():
+    with pytest.warns(LlmcalWarning) as said:
+        rule = llmcal.fit(surest_first(np.arange(40) == 39), method="platt", max_error=0.05).fits[0].abstention
+    needed = rule.questions_needed
+    assert (rule.threshold, rule.n, rule.answered) == (None, 40, 0) and 90 <= needed <= 120
+    assert str(said[-1].message) == (
+        "these 40 questions cannot guarantee an error under 0.05, so the calibrator abstains on everything. "
+        f"About {needed} labelled questions would, if these error rates hold. --max-error 0.1 might answer 92%. "
+        "A stronger model may rank the answers better. A retry is one more test: use fresh labels, or divide "
+        "--delta by the number of tries"
+    )
+    larger = surest_first(np.arange(needed) >= needed * 39 / 40)
+    assert llmcal.fit(larger, method="platt", max_error=0.05).fits[0].abstention.answered
+
+
+@pytest.mark.parametrize(
+    ("errors", "doubted"),
+    [((12, 12), 24), ((12, 24), 36), ((12, 26), 0), ((25, 25), 50), ((26, 26), 0), ((6, 6), 0)],
+)
+def test_labels_are_doubted_where_a_few_errors_reach_the_very_top(errors, doubted):
+    """`errors` are those of the two surest quarters, and each quarter's stand at its top."""
+    wrong = np.concatenate([np.arange(100) < count for count in (*errors, 60, 60)])
+    with pytest.warns(LlmcalWarning, match="abstains on everything") as said:
+        llmcal.fit(surest_first(wrong), method="platt", max_error=0.1)
+    found = re.search(r"everything. (\d+) of its surest answers disagree .* suspect_labels.csv", str(said[-1].message))
+    assert (int(found[1]) if found else 0) == doubted
+
+
+@pytest.mark.parametrize(("n", "errors", "is_named"), [(50, 10, False), (50, 11, True), (1000, 150, False), (1000, 151, True)])
+def test_a_task_is_named_only_if_it_is_clearly_and_far_above_the_promise(n, errors, is_named, recwarn):
+    tasks = ["law"] * n + ["art"] * 3000
+    scores = Scores.from_confidence(np.full(len(tasks), 0.9), np.arange(len(tasks)) >= errors, tasks=tasks)
+    llmcal.fit(scores, method="platt", max_error=0.1)
+    assert (f"{errors} of {n} in law" in " ".join(str(one.message) for one in recwarn)) == is_named

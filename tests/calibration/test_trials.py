@@ -1,5 +1,6 @@
 """Which labels may touch what."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -145,3 +146,49 @@ def test_a_method_is_added_by_the_recipe_in_the_docs(request, cli, tmp_path):
     cli("report", tmp_path / "s.parquet", "--out", tmp_path)
     assert "constant" in llmcal.load_report(tmp_path)["pooled"]["decisions"]
     assert Constant.about in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("method", "plan", "is_held_out", "learns"),
+    [
+        ("temperature", Plan(has_threshold=True), False, False),
+        ("temperature", Plan(has_sets=True), True, False),
+        ("temperature", Plan(has_threshold=True, rejects_unfamiliar=True), True, True),
+        ("probe", Plan(), False, True),
+        ("probe", Plan(has_threshold=True), True, True),
+        ("probe", Plan(has_threshold=True, guarantee="cross-validated"), False, True),
+    ],
+)
+def test_labels_are_held_out_only_where_a_promise_needs_it(method, plan, is_held_out, learns):
+    batch = labelled(with_states(200)).pooled
+    tried = trial(Fitter(batch), method_for(method), plan)
+    fitting = set(batch.rows[batch.folds < FITTING_FOLDS] if is_held_out else batch.rows)
+    assert (tried.learns_ranking, tried.guarantee, set(tried.fitting.rows)) == (learns, plan.guarantee, fitting)
+    assert set(tried.judged.rows) == set(batch.rows) - (fitting if is_held_out else set())
+    assert set(tried.pilot.rows) == fitting if is_held_out else tried.pilot is None
+    assert (tried.typical is tried.judged) == learns
+    if plan.rejects_unfamiliar:
+        held_out = set(tried.judged.rows[tried.familiarity.rejects(tried.judged)])
+        assert set(tried.rejected_rows) - fitting == held_out and set(tried.rejected_rows) & fitting
+
+
+@pytest.mark.parametrize(
+    ("n", "classes", "reason"),
+    [
+        (89, 4, "it takes about 100 distinct labelled questions, and there are 89"),
+        (90, 31, "90 questions are fewer than 3 for each of the 31 labels"),
+        (90, 30, None),
+    ],
+)
+def test_where_cross_validation_begins(n, classes, reason):
+    fitter = Fitter(labelled(with_states(n, classes=classes, width=200, signal=0.3)).pooled)
+    refusal = f"^a cross-validated guarantee cannot be trusted here: {reason}. Use --guarantee exact$"
+    with pytest.raises(llmcal.LlmcalError, match=refusal) if reason else nullcontext():
+        assert len(trial(fitter, method_for("probe"), Plan(True, guarantee="cross-validated")).judged) == n
+
+
+def test_the_fitting_part_is_dealt_into_five_folds_that_keep_repeats_together():
+    scores = with_states(200).take(np.arange(200).repeat(2))
+    fitting = trial(Fitter(labelled(scores).pooled), method_for("probe"), Plan(True)).fitting
+    pairs = set(zip(fitting.rows // 2, fitting.folds, strict=True))
+    assert len(pairs) == len(fitting) / 2 and set(fitting.folds) == set(range(5))

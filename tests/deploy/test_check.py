@@ -2,11 +2,12 @@ import json
 
 import numpy as np
 import pytest
-from scipy.stats import binomtest
+from scipy.stats import beta, binomtest, kstwobign
 
 import llmcal
 from llmcal import LlmcalError, LlmcalWarning, Scores
-from tests.helpers import ROOT, allowing, planted, planted_scores, with_states, write_csv
+from llmcal.report.checked import FORMAT_VERSION
+from tests.helpers import ROOT, allowing, planted, planted_scores, read_lines, with_states, write_csv, write_lines
 
 
 def scores(n, seed, temperature=2, spread=4):
@@ -134,3 +135,106 @@ def test_a_check_on_the_fit_s_own_questions_is_called_flattering(tmp_path):
         with pytest.warns(LlmcalWarning, match="that the calibrator was fitted on are among these"):
             llmcal.check(tmp_path / "c.json", source)
     assert llmcal.check(tmp_path / "c.json", with_states(300, seed=1))["labelled"] == 300
+
+
+def stated(confidence, n, errors, **options):
+    return Scores.from_confidence(np.full(n, confidence), np.arange(n) >= errors, **options)
+
+
+@pytest.mark.parametrize(("max_error", "given", "margin"), [(0.06, None, 0.03), (0.3, None, 0.05), (0.3, 0.2, 0.2)])
+def test_each_promise_has_its_value_and_its_margin(max_error, given, margin):
+    fitted = llmcal.fit(stated(0.9, 1000, 20), method="platt", max_error=max_error)
+    error, calibration = llmcal.check(fitted, stated(0.9, 500, 10), margin=given)["tests"]
+    assert error == {
+        "name": "error",
+        "task": None,
+        "n": 500,
+        "value": 0.02,
+        "interval": pytest.approx(binomtest(10, 500).proportion_ci(0.95)),
+        "promise": max_error,
+        "margin": margin,
+        "verdict": "holds",
+        "more_labels": None,
+    }
+    ece = fitted.fits[0].out_of_sample["after"]["ece"]
+    assert calibration["promise"] == pytest.approx(ece + 0.5 / np.sqrt(1000))
+    assert (calibration["n"], calibration["margin"]) == (500, given or 0.05)
+
+
+def test_the_sets_misses_are_counted_against_what_one_calibrator_may_miss(calibrator):
+    new, rule = scores(600, 4), calibrator.fits[0].conformal
+    missed = ~calibrator.predict(new).answer_sets[np.arange(600), new.labels]
+    found, rank = llmcal.check(calibrator, new)["tests"][1], np.ceil(0.9 * (rule.n + 1))
+    assert (found["n"], found["value"], found["margin"]) == pytest.approx((600, missed.mean(), 0.05))
+    assert found["promise"] == pytest.approx(beta.isf(0.05 / 3, rule.n + 1 - rank, rank))
+
+
+def test_too_few_labels_say_how_many_more_would_tell():
+    fitted = llmcal.fit(stated(0.9, 1000, 20), method="platt", max_error=0.1)
+    result = llmcal.check(fitted, stated(0.9, 10, 0))
+    error, calibration = result["tests"]
+    assert 0 <= 10 + error["more_labels"] - np.log(0.025) / np.log(0.85) < 3.5
+    assert (calibration["value"], calibration["interval"], calibration["more_labels"]) == (None, [0, 1], 190)
+    assert (result["more_labels"], result["n"], result["alpha"]) == (190, 10, 0.05)
+    assert (result["format_version"], result["calibrator"]) == (FORMAT_VERSION, fitted.digest)
+    assert llmcal.check(fitted, stated(0.9, 30, 0))["tests"][1]["value"] is not None
+
+
+@pytest.mark.parametrize(("repeated", "rate"), [(0, 60 / 150), (99, 0.1)])
+def test_repeats_get_the_worse_rate_on_the_distinct_questions(repeated, rate):
+    fitted = llmcal.fit(stated(0.9, 1000, 20), method="platt", max_error=0.1)
+    new = stated(0.9, 100, 10).with_features(fold_key=[f"{row + 1:x}" for row in range(100)])
+    error, calibration = llmcal.check(fitted, new.take(np.append(np.arange(100), [repeated] * 50)))["tests"]
+    exact = binomtest(round(100 * rate), 100).proportion_ci(1 - 2 * 0.05 / 4)
+    assert (error["n"], calibration["n"], error["value"], *error["interval"]) == pytest.approx(
+        (100, 100, rate, *exact)
+    )
+
+
+def test_each_task_is_judged_by_its_own_fit():
+    fitted = llmcal.fit(stated(0.9, 800, 8, tasks=["art", "law"] * 400), method="platt", max_error=0.1, per_task=True)
+    result = llmcal.check(fitted, stated(0.9, 400, 80, tasks=["law"] * 200 + ["art"] * 200))
+    errors = [(test["task"], test["value"]) for test in result["tests"] if test["name"] == "error"]
+    assert errors == [("art", 0), ("law", 0.4)] and {one["task"] for one in result["drift"]} == {"art", "law"}
+
+
+def test_each_shift_is_a_difference_of_shares_less_its_noise(calibrator):
+    new = Scores.from_logits(np.sort(planted(900, 2, 6, spread=2)[0]))
+    old, now = calibrator.predict(scores(2000, 0)), calibrator.predict(new)
+    result = llmcal.check(calibrator, new, drift_size=0.5)
+    confidence, answers, abstention = result["drift"]
+    assert (result["drift_size"], [one["drifted"] for one in result["drift"]]) == (0.5, [False, True, False])
+    assert (answers["part"], abstention["name"], abstention["part"]) == ("D", "abstention", "abstained")
+    cut = float(confidence["part"].removeprefix("under "))
+    for shift, shares, level in (
+        (confidence, [np.mean(one.confidence < cut) for one in (old, now)], 0.05 / 3),
+        (answers, [np.mean(old.answers == 3), 1], 0.05 / 12),
+        (abstention, [old.abstain.mean(), now.abstain.mean()], 0.05 / 3),
+    ):
+        noise = kstwobign.isf(level) * np.sqrt(1 / 2000 + 1 / 900)
+        assert [shift["before"], shift["now"]] == pytest.approx(shares, abs=0.005)
+        assert shift["at_least"] == pytest.approx(abs(shift["now"] - shift["before"]) - noise, abs=1e-5)
+
+
+@pytest.mark.parametrize("header", ["label", "gold", "verdict_of_ours"])
+def test_labels_are_found_beside_the_answers(calibrator, header, tmp_path):
+    new = scores(100, 12)
+    rows = [[*logits, "ABCD"[label]] for logits, label in zip(new.logprobs, new.labels, strict=True)]
+    table = write_csv(tmp_path / "t.csv", [[*(f"logit_{name}" for name in "ABCD"), header], *rows])
+    flags = {"label_column": header} if header == "verdict_of_ours" else {}
+    found, wanted = (result["tests"][0] for result in (llmcal.check(calibrator, table, **flags), llmcal.check(calibrator, new)))
+    assert found == wanted
+
+
+def test_answers_of_two_calibrators_are_told_apart(calibrator, tmp_path):
+    for name, fitted, n in (("own", calibrator, 60), ("other", llmcal.fit(scores(2000, 1), max_error=0.1, coverage=0.9), 40)):
+        llmcal.predict(fitted, scores(n, n), out=tmp_path / f"{name}.jsonl")
+    both = write_lines(tmp_path / "both.jsonl", read_lines(tmp_path / "own.jsonl") + read_lines(tmp_path / "other.jsonl"))
+    for force in (False, True):
+        with pytest.warns(LlmcalWarning, match="^40 of the 100 rows are another calibrator's, and are left out"):
+            assert llmcal.check(calibrator, both, force=force)["n"] == 60
+    assert llmcal.check(calibrator, tmp_path / "other.jsonl", force=True)["n"] == 40
+    with pytest.raises(LlmcalError, match="^only the service's logs can be checked together, and each of them once$"):
+        llmcal.check(calibrator, [both, tmp_path / "own.jsonl"])
+    with pytest.warns(LlmcalWarning, match="--text-column has no effect on answers that were given already$"):
+        llmcal.check(calibrator, tmp_path / "own.jsonl", text_column="text")

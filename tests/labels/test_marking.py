@@ -107,6 +107,13 @@ def test_a_ranking_of_confidence_tables_gives_the_ece_after_calibration():
         assert rank["ece"] < 0.1 < figures["before"]["ece"]
 
 
+def test_a_ranking_of_runs_with_different_answers_gets_a_notice():
+    run = planted_scores(200).with_features(fold_key=[f"{row + 1:x}" for row in range(200)])
+    with pytest.warns(LlmcalWarning) as said:
+        llmcal.evaluate({"all": run, "some": run.take(np.arange(150))})
+    assert any("different numbers of questions (200, 150)" in str(one.message) for one in said)
+
+
 def test_a_key_whose_texts_stand_under_other_ids_is_refused(tmp_path):
     texts = [f"message number {row}" for row in range(4)]
     scores = planted_scores(4).with_features(question=texts)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import llmcal
-from llmcal import LlmcalError
+from llmcal import LlmcalError, LlmcalWarning
 from llmcal.importers.sources import load_runs
 from llmcal.record.files import file_stem
 from llmcal.report import gallery
@@ -15,7 +15,7 @@ from llmcal.settings.validation import settled
 from tests.adapters.served.mock import prompt_of
 from tests.helpers import ROUGH_FIT, STARTER, allowing, planted_scores, write_lines
 
-pytestmark = [ROUGH_FIT, allowing("the sampling temperature", "set aside as shots")]
+pytestmark = [ROUGH_FIT, allowing("the sampling temperature", "set aside as shots", "have another id than before")]
 ROWS = [{name: row[name] for name in ("question", "choices", "answer")} for row in STARTER[:8]]
 TYPO = ROWS[3] | {"question": "Mended?"}
 # Each edit of the file, and how many questions it costs.
@@ -43,6 +43,12 @@ def test_only_what_an_edit_changes_is_asked(server, tmp_path, edit):
     assert len(server.asked) == cost
     for found in (resumed, llmcal.load_scores(tmp_path / "run")):
         assert_same(found, server.score(path))
+
+
+def test_ids_that_an_edit_shifts_get_a_notice(server, tmp_path):
+    server.score(write_lines(path := tmp_path / "q.jsonl", ROWS), out=tmp_path / "run")
+    with pytest.warns(LlmcalWarning, match="5 .* have another id than before"):
+        server.score(write_lines(path, ROWS[:2] + ROWS[3:]), out=tmp_path / "run")
 
 
 def test_an_edit_between_two_interruptions_costs_nothing(server, tmp_path):

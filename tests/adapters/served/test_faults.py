@@ -76,7 +76,7 @@ def test_an_error_inside_a_200_is_retried_and_is_never_a_vote(server, error):
     votes = server.score(**options).features["votes"]
     assert (votes.sum(), votes[:, 0].sum(), len(server.asked)) == (6, 0, 7)
     server.answer = lambda body: error if len(server.asked) > 7 else voting(body)
-    with pytest.raises(contract.Unavailable):
+    with pytest.raises(contract.Unavailable, match="200, with an error"):
         server.score(**options, retries=0)
 
 
