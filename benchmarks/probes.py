@@ -23,7 +23,8 @@ PER_TURN = 100
 SCORE = """import json, sys, llmcal
 llmcal.score(*sys.argv[1:3], **json.loads(sys.argv[3]))"""
 PREDICT = """import json, sys, time, llmcal, transformers as hf
-model, tokenizer = hf.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype="float32"), sys.argv[1]
+model = hf.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype="float32")
+tokenizer = hf.AutoTokenizer.from_pretrained(sys.argv[1])
 llmcal.Predictor(sys.argv[2], model, tokenizer=tokenizer).ask("Warm up")
 began = time.perf_counter()
 rows = llmcal.predict(sys.argv[2], sys.argv[3], model=model, tokenizer=tokenizer)

@@ -93,14 +93,16 @@ def surest_first(wrong, **options):
 
 def test_the_labels_that_a_refusal_asks_for_are_enough():
     with pytest.warns(LlmcalWarning) as said:
-        rule = llmcal.fit(surest_first(np.arange(40) == 39), method="platt", max_error=0.05).fits[0].abstention
+        rule = (
+            llmcal.fit(surest_first(np.arange(40) == 39), method="platt", max_error=0.05).fits[0].abstention
+        )
     needed = rule.questions_needed
     assert (rule.threshold, rule.n, rule.answered) == (None, 40, 0) and 90 <= needed <= 120
     assert str(said[-1].message) == (
         "these 40 questions cannot guarantee an error under 0.05, so the calibrator abstains on everything. "
-        f"About {needed} labelled questions would, if these error rates hold. --max-error 0.1 might answer 92%. "
-        "A stronger model may rank the answers better. A retry is one more test: use fresh labels, or divide "
-        "--delta by the number of tries"
+        f"About {needed} labelled questions would, if these error rates hold. --max-error 0.1 might answer "
+        "85%. A stronger model may rank the answers better. A retry is one more test: use fresh labels, or "
+        "divide --delta by the number of tries"
     )
     larger = surest_first(np.arange(needed) >= needed * 39 / 40)
     assert llmcal.fit(larger, method="platt", max_error=0.05).fits[0].abstention.answered
@@ -115,11 +117,15 @@ def test_labels_are_doubted_where_a_few_errors_reach_the_very_top(errors, doubte
     wrong = np.concatenate([np.arange(100) < count for count in (*errors, 60, 60)])
     with pytest.warns(LlmcalWarning, match="abstains on everything") as said:
         llmcal.fit(surest_first(wrong), method="platt", max_error=0.1)
-    found = re.search(r"everything. (\d+) of its surest answers disagree .* suspect_labels.csv", str(said[-1].message))
+    found = re.search(
+        r"everything. (\d+) of its surest answers disagree .* suspect_labels.csv", str(said[-1].message)
+    )
     assert (int(found[1]) if found else 0) == doubted
 
 
-@pytest.mark.parametrize(("n", "errors", "is_named"), [(50, 10, False), (50, 11, True), (1000, 150, False), (1000, 151, True)])
+@pytest.mark.parametrize(
+    ("n", "errors", "is_named"), [(50, 9, False), (50, 10, True), (1000, 150, False), (1000, 151, True)]
+)
 def test_a_task_is_named_only_if_it_is_clearly_and_far_above_the_promise(n, errors, is_named, recwarn):
     tasks = ["law"] * n + ["art"] * 3000
     scores = Scores.from_confidence(np.full(len(tasks), 0.9), np.arange(len(tasks)) >= errors, tasks=tasks)

@@ -163,7 +163,11 @@ def test_labels_are_held_out_only_where_a_promise_needs_it(method, plan, is_held
     batch = labelled(with_states(200)).pooled
     tried = trial(Fitter(batch), method_for(method), plan)
     fitting = set(batch.rows[batch.folds < FITTING_FOLDS] if is_held_out else batch.rows)
-    assert (tried.learns_ranking, tried.guarantee, set(tried.fitting.rows)) == (learns, plan.guarantee, fitting)
+    assert (tried.learns_ranking, tried.guarantee, set(tried.fitting.rows)) == (
+        learns,
+        plan.guarantee,
+        fitting,
+    )
     assert set(tried.judged.rows) == set(batch.rows) - (fitting if is_held_out else set())
     assert set(tried.pilot.rows) == fitting if is_held_out else tried.pilot is None
     assert (tried.typical is tried.judged) == learns

@@ -7,7 +7,16 @@ from scipy.stats import beta, binomtest, kstwobign
 import llmcal
 from llmcal import LlmcalError, LlmcalWarning, Scores
 from llmcal.report.checked import FORMAT_VERSION
-from tests.helpers import ROOT, allowing, planted, planted_scores, read_lines, with_states, write_csv, write_lines
+from tests.helpers import (
+    ROOT,
+    allowing,
+    planted,
+    planted_scores,
+    read_lines,
+    with_states,
+    write_csv,
+    write_lines,
+)
 
 
 def scores(n, seed, temperature=2, spread=4):
@@ -141,7 +150,9 @@ def stated(confidence, n, errors, **options):
     return Scores.from_confidence(np.full(n, confidence), np.arange(n) >= errors, **options)
 
 
-@pytest.mark.parametrize(("max_error", "given", "margin"), [(0.06, None, 0.03), (0.3, None, 0.05), (0.3, 0.2, 0.2)])
+@pytest.mark.parametrize(
+    ("max_error", "given", "margin"), [(0.06, None, 0.03), (0.3, None, 0.05), (0.3, 0.2, 0.2)]
+)
 def test_each_promise_has_its_value_and_its_margin(max_error, given, margin):
     fitted = llmcal.fit(stated(0.9, 1000, 20), method="platt", max_error=max_error)
     error, calibration = llmcal.check(fitted, stated(0.9, 500, 10), margin=given)["tests"]
@@ -192,7 +203,9 @@ def test_repeats_get_the_worse_rate_on_the_distinct_questions(repeated, rate):
 
 
 def test_each_task_is_judged_by_its_own_fit():
-    fitted = llmcal.fit(stated(0.9, 800, 8, tasks=["art", "law"] * 400), method="platt", max_error=0.1, per_task=True)
+    fitted = llmcal.fit(
+        stated(0.9, 800, 8, tasks=["art", "law"] * 400), method="platt", max_error=0.1, per_task=True
+    )
     result = llmcal.check(fitted, stated(0.9, 400, 80, tasks=["law"] * 200 + ["art"] * 200))
     errors = [(test["task"], test["value"]) for test in result["tests"] if test["name"] == "error"]
     assert errors == [("art", 0), ("law", 0.4)] and {one["task"] for one in result["drift"]} == {"art", "law"}
@@ -222,19 +235,33 @@ def test_labels_are_found_beside_the_answers(calibrator, header, tmp_path):
     rows = [[*logits, "ABCD"[label]] for logits, label in zip(new.logprobs, new.labels, strict=True)]
     table = write_csv(tmp_path / "t.csv", [[*(f"logit_{name}" for name in "ABCD"), header], *rows])
     flags = {"label_column": header} if header == "verdict_of_ours" else {}
-    found, wanted = (result["tests"][0] for result in (llmcal.check(calibrator, table, **flags), llmcal.check(calibrator, new)))
+    found, wanted = (
+        result["tests"][0]
+        for result in (llmcal.check(calibrator, table, **flags), llmcal.check(calibrator, new))
+    )
     assert found == wanted
 
 
 def test_answers_of_two_calibrators_are_told_apart(calibrator, tmp_path):
-    for name, fitted, n in (("own", calibrator, 60), ("other", llmcal.fit(scores(2000, 1), max_error=0.1, coverage=0.9), 40)):
+    for name, fitted, n in (
+        ("own", calibrator, 60),
+        ("other", llmcal.fit(scores(2000, 1), max_error=0.1, coverage=0.9), 40),
+    ):
         llmcal.predict(fitted, scores(n, n), out=tmp_path / f"{name}.jsonl")
-    both = write_lines(tmp_path / "both.jsonl", read_lines(tmp_path / "own.jsonl") + read_lines(tmp_path / "other.jsonl"))
+    both = write_lines(
+        tmp_path / "both.jsonl", read_lines(tmp_path / "own.jsonl") + read_lines(tmp_path / "other.jsonl")
+    )
     for force in (False, True):
-        with pytest.warns(LlmcalWarning, match="^40 of the 100 rows are another calibrator's, and are left out"):
+        with pytest.warns(
+            LlmcalWarning, match="^40 of the 100 rows are another calibrator's, and are left out"
+        ):
             assert llmcal.check(calibrator, both, force=force)["n"] == 60
     assert llmcal.check(calibrator, tmp_path / "other.jsonl", force=True)["n"] == 40
-    with pytest.raises(LlmcalError, match="^only the service's logs can be checked together, and each of them once$"):
+    with pytest.raises(
+        LlmcalError, match="^only the service's logs can be checked together, and each of them once$"
+    ):
         llmcal.check(calibrator, [both, tmp_path / "own.jsonl"])
-    with pytest.warns(LlmcalWarning, match="--text-column has no effect on answers that were given already$"):
-        llmcal.check(calibrator, tmp_path / "own.jsonl", text_column="text")
+    with pytest.warns(
+        LlmcalWarning, match="--question-column has no effect on answers that were given already$"
+    ):
+        llmcal.check(calibrator, tmp_path / "own.jsonl", question_column="text")

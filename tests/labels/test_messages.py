@@ -15,7 +15,9 @@ COLOURS = ("red", "green", "blue")
 
 def read(*texts, options=COLOURS, chosen=None, **flags):
     table = from_columns("key.csv", [("label", list(texts))])
-    return answer_indexes(table, [Label(row, text, options) for row, text in enumerate(texts, 2)], chosen, **flags)
+    return answer_indexes(
+        table, [Label(row, text, options) for row, text in enumerate(texts, 2)], chosen, **flags
+    )
 
 
 @pytest.mark.parametrize(
@@ -52,7 +54,10 @@ def test_ways_to_write_a_label(texts, flags, indexes):
         (["1", "3"], {"chosen": "index0"}, "there are 3 options, 0 to 2"),
         (["1", "2"], {}, "from 0 or a position counted from 1. Say which with --answer-format index0|index1"),
         (["red"], {"other_label": "Blue"}, "Blue is one of the options: it names the rows that fit none"),
-        *((["red", word], {}, f"pass --other-label {word}") for word in ("other", "None", "oos", "off_topic")),
+        *(
+            (["red", word], {}, f"pass --other-label {word}")
+            for word in ("other", "None", "oos", "off_topic")
+        ),
     ],
 )
 def test_each_refusal_names_its_cause(texts, flags, ending):
@@ -87,11 +92,15 @@ def test_each_fault_of_a_key_is_named(columns, said, tmp_path):
 
 def test_a_key_s_stray_ids_and_skipped_rows_are_counted(tmp_path):
     key = write_csv(tmp_path / "key.csv", [["id", "label"], *([name, "B"] for name in (1, 5, 6, 7, 8))])
-    with pytest.warns(LlmcalWarning, match=r"key.csv: 4 of its ids match no question to label, such as 5, 6, 7\D"):
+    with pytest.warns(
+        LlmcalWarning, match=r"key.csv: 4 of its ids match no question to label, such as 5, 6, 7\D"
+    ):
         assert llmcal.load_scores(planted_scores(2), answer_key=key).labels[1] == 1
     rows = zip(["3.0", "00", 1, 2], ["C", "", "B", ""], marks(1, 2, 3, 4), strict=True)
     sheet = write_csv(key, [["id", "label", "drawn"], *rows])
-    with pytest.warns(LlmcalWarning, match=r"key.csv: 1 row.s. are blank, though later ones are filled \(line 3\)"):
+    with pytest.warns(
+        LlmcalWarning, match=r"key.csv: 1 row.s. are blank, though later ones are filled \(line 3\)"
+    ):
         scores = llmcal.load_scores(Scores.from_logits(np.eye(4)), answer_key=sheet)
     assert scores.labels.tolist() == [-1, 1, -1, 2]
     assert scores.features["skipped"].tolist() == [True, False, False, False]
@@ -102,7 +111,11 @@ def test_a_key_s_stray_ids_and_skipped_rows_are_counted(tmp_path):
     [
         ("correct", None, "line 2: correct is 'cat': write true or false, or 1 or 0"),
         ("label", None, "no answers to mark against .*key.csv. Name their column with --prediction-column"),
-        ("label", ["1"] * 4, r"key.csv: the right answers \(cat\) and the given ones \(1\) are written in diff"),
+        (
+            "label",
+            ["1"] * 4,
+            r"key.csv: the right answers \(cat\) and the given ones \(1\) are written in diff",
+        ),
     ],
 )
 def test_labels_that_cannot_mark_a_confidence_are_refused(column, answers, said, tmp_path):

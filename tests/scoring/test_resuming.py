@@ -15,7 +15,10 @@ from llmcal.settings.validation import settled
 from tests.adapters.served.mock import prompt_of
 from tests.helpers import ROUGH_FIT, STARTER, allowing, planted_scores, write_lines
 
-pytestmark = [ROUGH_FIT, allowing("the sampling temperature", "set aside as shots", "have another id than before")]
+pytestmark = [
+    ROUGH_FIT,
+    allowing("the sampling temperature", "set aside as shots", "have another id than before"),
+]
 ROWS = [{name: row[name] for name in ("question", "choices", "answer")} for row in STARTER[:8]]
 TYPO = ROWS[3] | {"question": "Mended?"}
 # Each edit of the file, and how many questions it costs.

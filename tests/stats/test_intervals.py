@@ -13,7 +13,9 @@ from llmcal.stats.metrics import Bins
 
 def stated(confidence, correct):
     rows = np.arange(len(correct))
-    return ConfidenceBatch(p=np.array(confidence), labels=1 - np.array(correct, int), folds=rows % 5, rows=rows)
+    return ConfidenceBatch(
+        p=np.array(confidence), labels=1 - np.array(correct, int), folds=rows % 5, rows=rows
+    )
 
 
 @pytest.mark.parametrize(("right", "n"), [(0, 1), (1, 1), (0, 20), (1, 20), (7, 20), (19, 20), (20, 20)])
@@ -29,7 +31,9 @@ def test_symmetric_values_get_student_s_interval(values):
     low, high = test.confidence_interval()
     assert intervals.mean_interval(values) == pytest.approx([low, high])
     assert intervals.mean_interval(values, tail=0.1) == pytest.approx(test.confidence_interval(0.8))
-    assert intervals.mean_interval(values, low + 0.01, high - 0.01) == pytest.approx([low + 0.01, high - 0.01])
+    assert intervals.mean_interval(values, low + 0.01, high - 0.01) == pytest.approx(
+        [low + 0.01, high - 0.01]
+    )
     doubled = intervals.mean_interval(values, extra_variance=3 * stats.sem(values) ** 2)
     assert np.ptp(doubled) == pytest.approx(2 * (high - low))
 
@@ -54,7 +58,9 @@ def test_an_interval_is_stretched_to_hold_its_figure():
     assert intervals.holding(None, 1) is None
 
 
-@pytest.mark.parametrize(("right", "wrong"), [([0.6, 0.9], [0.5, 0.6]), ([0.2, 0.7, 0.8, 0.9], [0.1, 0.3, 0.8])])
+@pytest.mark.parametrize(
+    ("right", "wrong"), [([0.6, 0.9], [0.5, 0.6]), ([0.2, 0.7, 0.8, 0.9], [0.1, 0.3, 0.8])]
+)
 def test_the_auroc_s_interval_is_delong_s_from_every_pair(right, wrong):
     wins = (np.sign(np.subtract.outer(right, wrong)) + 1) / 2
     area, error = wins.mean(), np.hypot(stats.sem(wins.mean(axis=1)), stats.sem(wins.mean(axis=0)))

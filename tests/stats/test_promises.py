@@ -10,7 +10,14 @@ from llmcal.stats.metrics import Bins
 @pytest.mark.parametrize(("failures", "broken", "holds"), [(10, False, True), (40, True, False)])
 def test_a_rate_is_judged_by_its_exact_interval(failures, broken, holds):
     interval = pytest.approx(stats.binomtest(failures, 200).proportion_ci())
-    assert promises.rate_within(failures, 200, 0.1, 0.05, 0.025) == (200, failures / 200, interval, broken, holds, None)
+    assert promises.rate_within(failures, 200, 0.1, 0.05, 0.025) == (
+        200,
+        failures / 200,
+        interval,
+        broken,
+        holds,
+        None,
+    )
 
 
 def test_a_small_breach_is_broken_though_it_lies_within_the_margin():
@@ -25,7 +32,9 @@ def test_no_rows_tell_nothing():
 @pytest.mark.parametrize("failures", [0, 2, 4])
 def test_the_growth_is_about_the_least_that_tells(failures):
     growth = promises.rate_within(failures, 20, 0.1, 0.05, 0.025).growth
-    enough, fewer = (promises.rate_within(failures * g, 20 * g, 0.1, 0.05, 0.025) for g in (growth, growth / 1.11))
+    enough, fewer = (
+        promises.rate_within(failures * g, 20 * g, 0.1, 0.05, 0.025) for g in (growth, growth / 1.11)
+    )
     assert (enough.broken or enough.holds) and not (fewer.broken or fewer.holds)
 
 
@@ -58,5 +67,8 @@ def test_traffic_is_cut_just_under_each_value_and_over_the_last():
 def test_a_shift_is_what_exceeds_smirnov_s_noise():
     before, now = np.array([0.2, 0.6, 0.9]), np.array([0.3, 0.3, 0.9])
     noise = stats.kstwobign.isf(0.01) * np.sqrt(1 / 400 + 1 / 900)
-    assert promises.largest_shift(before, now, (400, 900), 0.01) == (1, pytest.approx((0.6, 0.3, 0.3 - noise)))
+    assert promises.largest_shift(before, now, (400, 900), 0.01) == (
+        1,
+        pytest.approx((0.6, 0.3, 0.3 - noise)),
+    )
     assert promises.largest_shift(before, now, (4, 9), 0.01)[1].at_least == 0

@@ -61,7 +61,9 @@ def test_a_blend_is_the_most_probable_one_and_never_reverses_a_term():
     rng = np.random.default_rng(0)
     labels = rng.choice(3, 60, p=[0.6, 0.3, 0.1])
     right = np.eye(3)[labels]
-    terms = np.array([scale * (sign * right + rng.normal(size=(60, 3))) for scale, sign in ((5, 1), (0.2, -1))])
+    terms = np.array(
+        [scale * (sign * right + rng.normal(size=(60, 3))) for scale, sign in ((5, 1), (0.2, -1))]
+    )
     weights, biases, losses = regression.blend(terms, labels, 0.5)
     logits = weights[0] * terms[0] + biases
     assert weights[1] == 0 and losses == pytest.approx(-log_softmax(logits, axis=1)[right == 1])

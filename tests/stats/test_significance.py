@@ -26,8 +26,10 @@ def test_the_p_values_of_two_bins_are_sums_over_every_outcome(right):
     outcomes = np.array(list(product(range(5), range(9))))
     chances, expected = stats.binom.pmf(outcomes, counts, confidence).prod(axis=1), counts * confidence
     bins = Bins(counts, confidence, right / counts)
-    as_far = np.abs(outcomes - expected).sum(axis=1) > np.abs(right - expected).sum() - 1e-9
-    assert significance.p_ece(bins) == pytest.approx(chances[as_far].sum(), abs=1e-9)
+    further = np.abs(outcomes - expected).sum(axis=1) - np.abs(right - expected).sum()
+    # The gaps are added on a grid, so another outcome with just the same ECE may fall on either side.
+    least = chances[(further > 1e-9) | (outcomes == right).all(axis=1)].sum()
+    assert least - 1e-9 <= significance.p_ece(bins) <= chances[further > -1e-9].sum() + 1e-9
     totals = outcomes.sum(axis=1)
     tail = min(chances[totals <= right.sum()].sum(), chances[totals >= right.sum()].sum())
     assert significance.p_gap(bins) == pytest.approx(min(1, 2 * tail))

@@ -81,7 +81,9 @@ def test_a_look_knows_t_once_both_ends_are_near_and_foresees_when():
     known = [stopping.look(*alike(800, 1000), within).known for within in (1 - low + 1e-3, high - 1 + 1e-3)]
     assert known == [False, True] and not found.hopeless
     n = 5 * round(200 * found.growth)
-    assert np.ptp(np.log(stopping.look(*alike(0.8 * n, n), 0.1).interval)) == pytest.approx(2 * np.log(1.1), 0.01)
+    assert np.ptp(np.log(stopping.look(*alike(0.8 * n, n), 0.1).interval)) == pytest.approx(
+        2 * np.log(1.1), 0.01
+    )
     assert [stopping.look(*alike(n / 2, n), 0.1).hopeless for n in (598, 600)] == [False, True]
 
 
@@ -91,7 +93,9 @@ def test_three_votes_are_trinomial(n):
     tempered = np.log(np.tile(shares[:2], (n, 1)))
     found = voting.sampled(batch_of(tempered, np.zeros(n, int)), tempered, False, 3)
     assert found[:4] == pytest.approx((0.5, 0.2, 1 - 0.625, -np.log(0.625)))
-    ballots = np.array([(right, wrong, 3 - right - wrong) for right in range(4) for wrong in range(4 - right)])
+    ballots = np.array(
+        [(right, wrong, 3 - right - wrong) for right in range(4) for wrong in range(4 - right)]
+    )
     chances, (right, wrong, _) = stats.multinomial.pmf(ballots, 3, shares), ballots.T
     wins = (right > wrong) + 0.5 * (right == wrong) * (right > 0)
     claimed = np.maximum(right, wrong) / np.maximum(right + wrong, 1)

@@ -85,6 +85,7 @@ def test_scoring_and_answering_keep_the_rows_and_their_columns(tiny_folder, tmp_
         ("31", texts[1], 8),
         ("30", texts[2], 9),
     ]
+    assert [row["text"] for row in answers] == texts[:3]
     with pytest.raises(LlmcalError, match="row 1: the id 32 is used twice"):
         llmcal.predict(calibrator, new.iloc[[0, 0]], model=tiny_folder)
 

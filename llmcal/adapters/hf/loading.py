@@ -26,6 +26,8 @@ def open_local(
 ) -> Any:
     name, revision = None, settings.get("revision")
     dtype, device = settings.get("dtype"), settings.get("device")
+    if isinstance(tokenizer, str | os.PathLike):
+        raise LlmcalError("tokenizer= takes a loaded tokenizer, and not its name")
     if isinstance(model, transformers.Pipeline):
         if not (model.model.can_generate() or _has_a_head(model.model)):
             raise LlmcalError(f"a {model.task} pipeline has neither a language model nor a text classifier")
