@@ -80,5 +80,5 @@ def test_model_flags_beside_an_adapter_get_a_notice():
 
 
 def test_a_tokenizer_s_name_is_refused(tiny_folder):
-    with pytest.raises(LlmcalError, match="a loaded tokenizer, and not its name"):
+    with pytest.raises(llmcal.LlmcalError, match="a loaded tokenizer, and not its name"):
         llmcal.score(tiny_folder, "starter", tokenizer=tiny_folder)
