@@ -43,8 +43,9 @@ def with_answers(
     """`labels` are those of a classification task, and `column` is the header of the answers."""
     if not rows or not reads_answers(options):
         return [row.question for row in rows]
-    draws = list(filter(None, map(Draw.read, table.texts(DRAWN)))) if DRAWN in table.names else []
-    if any(draw.max_error for draw in draws):
+    marks = table.texts(DRAWN) if DRAWN in table.names else []
+    draws = list(filter(None, map(Draw.read, marks)))
+    if any(mark.lower().startswith("surest") for mark in marks):  # also where the rest of a mark was changed
         raise LlmcalError(
             f"{table.path} holds rows that were chosen as the surest, which are no random sample. Give it to "
             "`llmcal fit` as the --answer-key of the scores that it was drawn from"

@@ -6,7 +6,7 @@ from scipy.stats import ttest_rel
 
 import llmcal
 from llmcal import LlmcalError, Scores
-from tests.helpers import planted
+from tests.helpers import allowing, planted
 
 LOGITS, LABELS = planted(500, spread=4)
 
@@ -45,6 +45,7 @@ def test_the_same_answers_with_worse_confidence_fail_on_nll():
     assert found["worse"] and found["nll"]["is_clear"] and not found["accuracy"]["is_clear"]
 
 
+@allowing("different numbers of questions")
 def test_questions_that_the_new_run_set_aside_count_against_it_and_copies_count_once():
     new = spoiled(0).with_features(set_aside=["filtered"] * 100 + [None] * 400)
     assert gate(spoiled(0), new)["accuracy"]["is_clear"]

@@ -14,7 +14,7 @@ import llmcal
 from llmcal import Scores
 from llmcal.report import canvas, plots
 from llmcal.report.schema import overall
-from tests.helpers import planted, planted_scores, read_csv
+from tests.helpers import allowing, planted, planted_scores, read_csv
 
 NAMES = ["<script>alert(1)</script>", "$x^2$ and $\\bad{$", "=1+1", "../a|b"]
 
@@ -93,6 +93,7 @@ def test_the_page_in_a_real_browser(written):
     assert events == []
 
 
+@allowing("different numbers of questions")
 def test_runs_stand_side_by_side_and_are_paired_on_shared_questions(tmp_path):
     logits, labels = planted(300)
     noisy = logits + np.random.default_rng(1).normal(0, 3, logits.shape)
