@@ -14,6 +14,7 @@ from llmcal.calibration.samples import labelled
 from llmcal.calibration.steps import Step
 from llmcal.calibration.trials import FITTING_FOLDS, Plan, trial
 from llmcal.record.files import digest
+from llmcal.stats.thresholds import certify, likeliest_start
 from tests.helpers import ROUGH_FIT, allowing, planted, with_states
 
 pytestmark = [ROUGH_FIT, allowing("abstains on everything", "repeat another", "holds overall")]
@@ -196,3 +197,18 @@ def test_the_fitting_part_is_dealt_into_five_folds_that_keep_repeats_together():
     fitting = trial(Fitter(labelled(scores).pooled), method_for("probe"), Plan(True)).fitting
     pairs = set(zip(fitting.rows // 2, fitting.folds, strict=True))
     assert len(pairs) == len(fitting) / 2 and set(fitting.folds) == set(range(5))
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("guarantee", ["exact", "cross-validated"])
+def test_where_the_test_of_a_learned_ranking_starts(guarantee, seed):
+    scores = with_states(300, seed, signal=0.35)
+    tried = trial(Fitter(labelled(scores).pooled), method_for("probe"), Plan(True, guarantee=guarantee))
+    for max_error in (0.05, 0.1, 0.15, 0.2):
+        starts = {0.1: 0.1, 0.25: 0.9}
+        if guarantee == "exact":
+            start = likeliest_start(tried.pilot.confidence, ~tried.pilot.correct, max_error)
+            starts = {start / 2: 0.2, start: 0.8}
+        rule = llmcal.fit(scores, method="probe", max_error=max_error, guarantee=guarantee).fits[0].abstention
+        expected = certify(tried.judged.confidence, ~tried.judged.correct, max_error, 0.05, starts)
+        assert (rule.answered, rule.errors) == expected[1:]

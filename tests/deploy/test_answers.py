@@ -15,7 +15,7 @@ from llmcal.deploy.answer_files import Log, answers_table, log_tables, read_answ
 from llmcal.record.prompts import PromptFormat
 from llmcal.scoring.scorer import questions_of
 from llmcal.tabular.writing import SUFFIXES, write_table
-from tests.helpers import ROUGH_FIT, allowing, planted, write_csv
+from tests.helpers import ROUGH_FIT, allowing, planted, write_csv, write_lines
 
 pytestmark = [ROUGH_FIT, allowing("repeat another", "holds overall")]
 NAMES = ["@billing", "-other", "'=tech", "1.50"]
@@ -204,3 +204,40 @@ def test_bare_logits_go_by_the_names_of_their_options(calibrator):
     found = calibrator.predict_proba(logits[order], options=[NAMES[slot] for slot in order])
     assert found == pytest.approx(calibrator.predict_proba(logits)[order])
     assert found != pytest.approx(calibrator.predict_proba(logits[order]))
+
+
+def test_a_key_may_name_a_logged_answer_by_its_client_s_id(calibrator, tmp_path):
+    scores, log = named(60, 8), Log(tmp_path / "log.jsonl", with_text=False)
+    answers, questions = calibrator.predict(scores), list(questions_of(scores))
+
+    def logged(row, ticket):
+        log.append([log.entry("c", calibrator, answers.take(np.array([row])), questions[row], ticket)])
+
+    def checked(names):
+        rows = [
+            {"id": name, "label": NAMES[label]} for name, label in zip(names, scores.labels, strict=False)
+        ]
+        key = write_lines(tmp_path / "key.jsonl", rows)
+        return llmcal.check(calibrator, log.path, answer_key=key)
+
+    for row in range(60):
+        logged(row, f"T{row}" if row < 40 else None)
+    mixed = [*(f"T{row}" for row in range(30)), *scores.ids[30:50]]
+    assert checked(mixed) == checked(scores.ids[:50]) and checked(mixed)["labelled"] == 50
+    logged(3, "T3")  # a retry
+    assert checked(mixed)["tests"][-1]["n"] == 50
+    logged(59, "T4")
+    with pytest.raises(
+        LlmcalError, match="log.jsonl, line 62: the client's id T4 was given to different questions"
+    ):
+        checked(mixed)
+
+
+def test_options_in_another_order_are_no_drift(calibrator):
+    scores = named(1000, 9)
+    scores = scores.take(scores.logprobs.argmax(axis=1) != 0)
+    turned = scores.with_features(
+        logprobs=scores.logprobs[:, ::-1], options=[NAMES[::-1]] * len(scores), label=3 - scores.labels
+    )
+    first, second = (llmcal.check(calibrator, one)["drift"][1] for one in (scores, turned))
+    assert first == second and (first["part"], first["drifted"]) == (NAMES[0], True)

@@ -245,3 +245,16 @@ def test_with_hidden_states_a_random_sheet_leads_to_the_report(tmp_path):
     path = sheet_of(scores, truth, tmp_path / "sheet.csv", n=100)
     said = " ".join(str(llmcal.label(scores, n=0, out=path)).split())
     assert "llmcal report SOURCE --answer-key" in said and "llmcal fit" not in said
+
+
+@pytest.mark.parametrize(
+    ("max_error", "advice"), [(0.1, ""), (None, ". --method vector may rank the answers better")]
+)
+def test_a_sheet_that_is_too_short_is_told_to_go_on(max_error, advice, tmp_path):
+    scores, truth = pile(500)
+    path = sheet_of(scores, truth, tmp_path / "sheet.csv", n=35, max_error=max_error)
+    with pytest.warns(LlmcalWarning) as said:
+        llmcal.fit(scores, answer_key=path, max_error=0.1)
+    (message,) = (str(one.message) for one in said if "abstains on everything" in str(one.message))
+    assert message.startswith("these 35 labels do not yet guarantee an error under 0.1, so the calibrator")
+    assert message.endswith(f". The same `llmcal label` adds rows to the sheet{advice}")

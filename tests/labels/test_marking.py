@@ -142,3 +142,29 @@ def test_a_key_that_is_not_read_gets_a_notice(tmp_path):
     scores = planted_scores(4)
     with pytest.warns(LlmcalWarning, match="answer.key"):
         llmcal.load_scores(scores, labelled=False, answer_key=key_of(tmp_path / "k.csv", scores))
+
+
+@pytest.mark.parametrize(
+    ("written", "form"), [(["A", "B", "A", "", "C"], "letter"), (["red", "green", "red", "", "blue"], None)]
+)
+def test_a_key_marks_a_stated_answer_by_its_options(written, form, tmp_path):
+    scores = Scores.from_confidence([0.7] * 5).with_features(
+        answer=["red", "green", "blue", "red", "red"], options=[["red", "green", "blue"]] * 5
+    )
+    marked = llmcal.load_scores(
+        scores,
+        answer_key=write_csv(tmp_path / "k.csv", [["id", "label"], *enumerate(written)]),
+        answer_format=form,
+    )
+    assert marked.features["correct"].tolist() == [1, 1, 0, -1, 0]
+    assert marked.features["accepted"].tolist() == [["red"], ["green"], ["red"], None, ["blue"]]
+
+
+def test_a_label_that_looks_like_a_number_or_a_truth_is_kept_as_written(tmp_path):
+    labels = ["7", "true", "null", "cat"]
+    scores = Scores.from_confidence([0.7] * 4).with_features(answer=["7", "true", "null", "dog"])
+    marked = llmcal.load_scores(
+        scores, answer_key=write_csv(tmp_path / "k.csv", [["id", "label"], *enumerate(labels)])
+    )
+    assert marked.features["accepted"].tolist() == [[label] for label in labels]
+    assert marked.features["correct"].tolist() == [1, 1, 1, 0]

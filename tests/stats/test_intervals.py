@@ -132,3 +132,9 @@ def test_a_judge_without_an_error_in_the_sample_is_allowed_one():
     effective = 0.25 * 18 * 20  # the variance of one label, over that of one error among twenty
     wilson = stats.binomtest(round(effective / 2), round(effective)).proportion_ci(method="wilson")
     assert (value, *interval) == pytest.approx((0.5, *wilson), abs=1e-4)
+
+
+def test_a_difference_of_eces_uses_the_bins_that_are_asked_for():
+    mixed, exact = stated([0.6, 0.7, 0.8, 0.9], [1, 1, 0, 1]), stated([0.75] * 4, [1, 1, 0, 1])
+    found = [intervals.ece_difference(exact, mixed, 2, binning)[0] for binning in ("width", "mass")]
+    assert found == pytest.approx([0, 0.35])

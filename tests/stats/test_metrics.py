@@ -129,3 +129,9 @@ def test_a_fit_of_t_frees_its_arrays_without_the_garbage_collector():
 def test_a_large_matrix_is_normalised_block_by_block():
     z = np.random.default_rng(0).normal(size=(1001, 900))
     np.testing.assert_allclose(batch.log_softmax(z), scipy.special.log_softmax(z, axis=1))
+
+
+def test_the_risk_curve_has_a_point_at_every_fiftieth():
+    shares, errors = metrics.risk_coverage(np.arange(64.0 * 25), np.arange(64 * 25) < 800)
+    assert shares == pytest.approx(np.arange(1, 51) / 50, abs=1e-3)
+    assert errors == pytest.approx(np.maximum(shares - 0.5, 0) / shares)

@@ -72,3 +72,11 @@ def test_the_next_rows_are_the_first_of_a_stratum_and_it_narrows_when_the_start_
     known = np.where(waiting, (ranks < 0.9).astype(float), np.nan)
     assert {width for _, width in strata(ranks, known).next_rows(20, waiting, 0.1, 0.05)} == {0.1}
     assert max(width for _, width in strata(ranks, unknown).next_rows(300, waiting & False, 0.1, 0.05)) > 0.5
+
+
+def test_rows_that_wait_for_a_label_are_hoped_to_pass():
+    ranks, unknown = np.random.default_rng(0).permutation(2000) / 2000, np.full(2000, np.nan)
+    chosen = strata(ranks, unknown).next_rows(1, ranks >= 0.5, 0.1, 0.05)
+    assert chosen == [(np.flatnonzero((ranks >= 0.45) & (ranks < 0.5))[0], 0.55)]
+    waiting = np.isin(np.arange(2000), np.flatnonzero(ranks >= 0.75)[:300])
+    assert strata(ranks, unknown).next_rows(1, waiting, 0.1, 0.05)[0][1] > 0.25
