@@ -159,7 +159,10 @@ def test_tables_of_answers_and_a_dear_answer_that_is_missing(tmp_path):
         rows = zip(scores.ids, np.array(list("ABCD"))[answers.answers], answers.confidence, strict=True)
         rows = [[*row[:2], "" if name == "dear" and place < 40 else row[2]] for place, row in enumerate(rows)]
         paths.append(write_csv(tmp_path / f"{name}.csv", [["id", "prediction", "confidence"], *rows]))
-    with pytest.warns(LlmcalWarning, match="40 row.s. have no confidence|gave no answer to 40"):
+    with (
+        pytest.warns(LlmcalWarning, match="40 row.s. have no confidence"),
+        pytest.warns(LlmcalWarning, match="gave no answer to 40"),
+    ):
         calibrator = llmcal.fit(paths[0], fallback=paths[1], agreement=0.85)
         rows = llmcal.predict(calibrator, paths[0], fallback=paths[1])
     abstain, by = columns(rows, "abstain", "answered_by")

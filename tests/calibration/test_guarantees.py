@@ -87,8 +87,8 @@ def test_answer_sets_cover_whichever_question_is_the_new_one(n):
     assert 0.9 <= covered < 0.9 + 1 / (n + 1) + 1e-9
 
 
-def surest_first(wrong, **options):
-    return Scores.from_confidence(np.linspace(0.99, 0.6, len(wrong)), ~wrong, **options)
+def surest_first(wrong):
+    return Scores.from_confidence(np.linspace(0.99, 0.6, len(wrong)), ~wrong)
 
 
 def test_the_labels_that_a_refusal_asks_for_are_enough():

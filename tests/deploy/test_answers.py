@@ -159,10 +159,9 @@ def test_a_column_of_the_model_s_own_answers_is_never_taken_for_labels(tmp_path)
     assert llmcal.check(calibrator, source)["labelled"] == 0
 
 
-@allowing("flatters it")
 def test_the_first_line_says_when_a_promise_holds_on_far_fewer_answers(calibrator):
     logits, labels = planted(6000, 2, 6, spread=1.5)
-    vague = named(6000).with_features(logprobs=logits, label=labels)
+    vague = named(6000, 6).with_features(logprobs=logits, label=labels)
     found = llmcal.check(calibrator, vague, margin=0.1)
     before, now = calibrator.fits[0].seen.abstained, calibrator.predict(vague).abstain.mean()
     assert f"abstention went from {before:.0%} to {now:.0%}" in str(found).partition("\n")[0]

@@ -29,8 +29,8 @@ def worse(n, seed, share=0.3):
     return Scores.from_logits(logits, (labels + (np.arange(n) < share * n)) % 4)
 
 
-def as_table(path, record, with_labels=True):
-    header = ["id", "logit_A", "logit_B", "logit_C", "logit_D", "label"]
+def as_table(path, record, with_labels=True, label_header="label"):
+    header = ["id", "logit_A", "logit_B", "logit_C", "logit_D", label_header]
     rows = [[f"q{i}", *record.logprobs[i], "ABCD"[record.labels[i]]] for i in range(len(record))]
     return write_csv(path, [row[: 5 + with_labels] for row in [header, *rows]])
 
@@ -232,8 +232,7 @@ def test_each_shift_is_a_difference_of_shares_less_its_noise(calibrator):
 @pytest.mark.parametrize("header", ["label", "gold", "verdict_of_ours"])
 def test_labels_are_found_beside_the_answers(calibrator, header, tmp_path):
     new = scores(100, 12)
-    rows = [[*logits, "ABCD"[label]] for logits, label in zip(new.logprobs, new.labels, strict=True)]
-    table = write_csv(tmp_path / "t.csv", [[*(f"logit_{name}" for name in "ABCD"), header], *rows])
+    table = as_table(tmp_path / "t.csv", new, label_header=header)
     flags = {"label_column": header} if header == "verdict_of_ours" else {}
     found, wanted = (
         result["tests"][0]

@@ -99,8 +99,8 @@ def test_a_difference_of_eces_has_the_normal_interval_of_paired_gaps(binning):
     assert np.array(interval) - found == pytest.approx(1.96 * stats.sem(gaps) * np.array([-1, 1]), rel=0.15)
 
 
-def judged(n, others, agreement, seed=0):
-    rng = np.random.default_rng(seed)
+def judged(n, others, agreement):
+    rng = np.random.default_rng(0)
     truth = rng.random(n + others) < 0.3
     predicted = np.where(rng.random(n + others) < agreement, truth, ~truth).astype(float)
     return truth[:n].astype(float), predicted[:n], predicted[n:]

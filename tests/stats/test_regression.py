@@ -11,8 +11,8 @@ from sklearn.preprocessing import StandardScaler
 from llmcal.stats import regression
 
 
-def data(n, width, seed=0):
-    rng = np.random.default_rng(seed)
+def data(n, width):
+    rng = np.random.default_rng(0)
     labels = rng.integers(3, size=n)
     x = (rng.normal(size=(3, width))[labels] + rng.normal(size=(n, width))) * rng.uniform(0.2, 5, width) + 3
     return x, labels
