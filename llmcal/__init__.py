@@ -3,24 +3,28 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from llmcal.errors import LlmcalError, LlmcalWarning
+from llmcal.errors import LlmcalError as LlmcalError
+from llmcal.errors import LlmcalWarning as LlmcalWarning
 
 if TYPE_CHECKING:
-    from llmcal.api.check import check
-    from llmcal.api.fit import fit
-    from llmcal.api.label import label
-    from llmcal.api.reports import compare, evaluate, sweep
-    from llmcal.data.sources import load_scores
-    from llmcal.record.scores import Scores
-    from llmcal.report.report import Report, load_report
-    from llmcal.risk.calibrator import Calibrator
-    from llmcal.risk.guarantees import Guarantee
-    from llmcal.risk.stored import load_calibrator
-    from llmcal.scoring.preview import preview
-    from llmcal.scoring.run import score
-    from llmcal.serving.predict import predict
-    from llmcal.serving.predictor import Predictor
-    from llmcal.serving.serve import serve
+    from llmcal.api.check import check as check
+    from llmcal.api.fit import fit as fit
+    from llmcal.api.label import label as label
+    from llmcal.api.reports import compare as compare
+    from llmcal.api.reports import evaluate as evaluate
+    from llmcal.api.reports import sweep as sweep
+    from llmcal.data.sources import load_scores as load_scores
+    from llmcal.record.scores import Scores as Scores
+    from llmcal.report.report import Report as Report
+    from llmcal.report.report import load_report as load_report
+    from llmcal.risk.calibrator import Calibrator as Calibrator
+    from llmcal.risk.guarantees import Guarantee as Guarantee
+    from llmcal.risk.stored import load_calibrator as load_calibrator
+    from llmcal.scoring.preview import preview as preview
+    from llmcal.scoring.run import score as score
+    from llmcal.serving.predict import predict as predict
+    from llmcal.serving.predictor import Predictor as Predictor
+    from llmcal.serving.serve import serve as serve
 
 # Each name is imported from its home on first use, which keeps `llmcal --help` instant.
 _HOMES = {
@@ -43,28 +47,7 @@ _HOMES = {
     "serve": "serving.serve",
     "sweep": "api.reports",
 }
-__all__ = [
-    "Calibrator",
-    "Guarantee",
-    "LlmcalError",
-    "LlmcalWarning",
-    "Predictor",
-    "Report",
-    "Scores",
-    "check",
-    "compare",
-    "evaluate",
-    "fit",
-    "label",
-    "load_calibrator",
-    "load_report",
-    "load_scores",
-    "predict",
-    "preview",
-    "score",
-    "serve",
-    "sweep",
-]
+__all__ = sorted([*_HOMES, "LlmcalError", "LlmcalWarning"])
 
 
 def __getattr__(name: str) -> Any:

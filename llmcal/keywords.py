@@ -10,7 +10,7 @@ import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import copy
 from functools import cache, partial, wraps
-from typing import Annotated, Any, Literal, TypeVar, cast, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, ParamSpec, TypeVar, cast, get_args, get_origin, get_type_hints
 
 from annotated_types import Interval
 from pydantic import TypeAdapter, ValidationError
@@ -19,7 +19,8 @@ from llmcal.errors import LlmcalError, flag, require_choice, suggestion, wording
 from llmcal.settings import GROUPS, NAMES, Flag, Setting, changed, declared, without_effect
 
 Settings = TypeVar("Settings")
-Function = TypeVar("Function", bound=Callable[..., Any])
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 # Functions take these beside their settings.
 ARGUMENTS = ("model", "tokenizer", "out", "config", "calibrator", "fallback", "figures", "n")
 KEYWORDS = dict.fromkeys(ARGUMENTS, Setting(Annotated[str, Flag("")]))
@@ -31,7 +32,7 @@ FLAG = r"(?<![^\s(])--(?P<name>[a-z][a-z-]*)(?![\w/=-]|\.\w)"  # a whole word, a
 WORD = r"""".*?"|[^\s'`(-]\S*?(?=[.,;:)]*(?:\s|$))"""  # up to the punctuation that follows it
 
 
-def public(function: Function) -> Function:
+def public(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Make a function or method part of the Python API. Its errors and warnings then name keywords.
 
     If it takes `**settings: Unpack[Group]`, each setting joins its signature and the Parameters section of
@@ -43,11 +44,13 @@ def public(function: Function) -> Function:
     group = get_args(last.annotation)[0] if last.kind is last.VAR_KEYWORD else None
 
     @wraps(function)
-    def call(*arguments: Any, **keywords: Any) -> Any:
+    def call(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
         with wording(partial(as_keywords, given=[*arguments, *keywords.values()])):
             if group and "config" not in signature.parameters:
-                own = {one.name: keywords.pop(one.name) for one in named if one.name in keywords}
-                keywords = own | settled(group, keywords)
+                own = {one.name for one in named}
+                keywords.update(
+                    settled(group, {name: keywords[name] for name in keywords if name not in own})
+                )
             return function(*arguments, **keywords)
 
     if group:
@@ -58,7 +61,7 @@ def public(function: Function) -> Function:
         ]
         call.__dict__["__signature__"] = signature.replace(parameters=named + added)
         call.__doc__ = _with_parameters(inspect.getdoc(function) or "", added, declared(group))
-    return cast(Function, call)
+    return call
 
 
 def _with_parameters(docstring: str, added: list[inspect.Parameter], settings: dict[str, Setting]) -> str:

@@ -192,8 +192,7 @@ class Vector(Step):
         present, rows = options.present, np.arange(len(options))
         scores, padding = np.where(present, options.logp, 0), np.where(present, 0, -np.inf)
         # A strong liking for some labels makes the best T flatten everything, and the prior would keep it so.
-        # The prior is therefore centred on the better of two fits: T alone, or T after taking that liking
-        # off.
+        # So the prior is centred on the better of two fits: T alone, or T after taking that liking off.
         liking = scores.sum(axis=0) / np.maximum(present.sum(axis=0), 1)  # (K,)
         starts = [
             (offset, *fit_inverse_temperature(scores - offset + padding, options.labels))
@@ -285,10 +284,8 @@ class Isotonic(Step):
     def __post_init__(self) -> None:
         if len(self.confidences) != len(self.accuracies):
             raise ValueError("there must be as many confidences as accuracies")
-        if (
-            sorted(self.confidences) != self.confidences
-            or not 0 <= self.confidences[0] <= self.confidences[-1] <= 1
-        ):
+        is_rising = sorted(self.confidences) == self.confidences
+        if not is_rising or not 0 <= self.confidences[0] <= self.confidences[-1] <= 1:
             raise ValueError("the confidences must rise, from 0 to 1")
 
     @classmethod

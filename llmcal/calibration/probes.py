@@ -87,9 +87,8 @@ class LabelProbe(Step):
         if options.logp.shape[1] != count or not options.present.all():
             raise LlmcalError(f"this probe belongs to {count} labels, which each question must have")
         read = states_of(options, self._matrix.shape[1]) @ self._matrix.T
-        return options.with_values(
-            log_softmax(read + self.biases + self.sharpness * self._scores(options))[:, :count]
-        )
+        logits = read + self.biases + self.sharpness * self._scores(options)
+        return options.with_values(log_softmax(logits)[:, :count])
 
     @classmethod
     def _scores(cls, options: OptionBatch) -> np.ndarray:
@@ -103,10 +102,7 @@ class LabelProbe(Step):
 
 @dataclass(frozen=True)
 class LabelProbeWithOther(LabelProbe):
-    """With a last logit for the questions that fit no label.
-
-    What it takes, the options' probabilities lack.
-    """
+    """The last class is "none of these", so the options' probabilities sum to less than 1."""
 
     name, about, extra_classes = "label_probe_with_other", "", 1
 
@@ -182,7 +178,10 @@ def states_of(batch: Batch, width: int | None = None) -> np.ndarray:
 
 
 def _rounded(weights: np.ndarray, centre: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Fewer digits make the file several times smaller. Also gives what that adds at the mean state."""
+    """Returns the weights with fewer digits, and what that rounding adds to each logit at the mean state.
+
+    The stored file is then several times smaller.
+    """
     digits = 5 - int(np.log10(np.abs(weights).mean() + 1e-12))
     rounded = weights.round(digits)
     return rounded, (rounded - weights) @ centre

@@ -1,6 +1,6 @@
 """Which steps a method stands for, fitting them on some of the folds, and choosing among methods."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import ndtri
@@ -65,11 +65,7 @@ class Recipe:
 
     def could_learn_layout(self, batch: Batch) -> bool:
         """It has a bias for each place among the options, and the model does not see their order."""
-        return (
-            self.main_step(batch).by_position
-            and isinstance(batch, OptionBatch)
-            and batch.positions is Positions.NOTHING
-        )
+        return self.main_step(batch).by_position and not _sees_positions(batch)
 
     def fit(self, batch: Batch) -> list[Step]:
         steps = list(NORMALIZATIONS[self.normalize])
@@ -93,11 +89,10 @@ class Auto:
         normalizations = list(NORMALIZATIONS) if self.normalize == "none" else [self.normalize]
         if self.normalize == "none" and batch.features.get("lengths", np.ones(1)).max() <= 1:
             normalizations.remove("chars")  # letters: it would change nothing
-        sees_positions = not isinstance(batch, OptionBatch) or batch.positions is not Positions.NOTHING
         recipes = []
         for method in method_names():
             # A probe is slow to fit, and learns for itself what a normalisation would mend.
-            only_one = Recipe(method).main_step(batch).reads_states and sees_positions
+            only_one = Recipe(method).main_step(batch).reads_states and _sees_positions(batch)
             recipes += [Recipe(method, one, self.guard) for one in normalizations[: 1 if only_one else None]]
         return [one for one in recipes if not one.could_learn_layout(batch) and not one.obstacle(batch)]
 
@@ -105,7 +100,7 @@ class Auto:
         return Recipe("platt", self.normalize).obstacle(batch)
 
     def learns_ranking(self, batch: Batch) -> bool:
-        """Choosing among normalisations does too."""
+        """It does if any candidate does, or if it chooses among normalisations."""
         candidates = self.candidates(batch)
         several = len({recipe.normalize for recipe in candidates}) > 1
         return several or any(recipe.learns_ranking(batch) for recipe in candidates)
@@ -129,6 +124,10 @@ def default_method(batch: Batch) -> str:
     """Temperature scaling, unless there is more to go by than the options' scores, or less."""
     has_more = has_states(batch) or not Combined.obstacle(batch)
     return AUTO if has_more or not isinstance(batch, OptionBatch) else Temperature.method
+
+
+def _sees_positions(batch: Batch) -> bool:
+    return not isinstance(batch, OptionBatch) or batch.positions is not Positions.NOTHING
 
 
 def can_cross_fit(batch: Batch) -> bool:
@@ -180,9 +179,7 @@ class Fitter:
         """Hidden states are large, so they are copied only for a recipe that reads them."""
         batch = self.batch
         if not (reader and reader.main_step(batch).reads_states):
-            batch = replace(
-                batch, features={name: v for name, v in batch.features.items() if name != "hidden_state"}
-            )
+            batch = batch.without("hidden_state")
         return batch if folds == ALL_FOLDS else batch.take(np.isin(batch.folds, list(folds)))
 
     def _choose(self, auto: Auto, folds: frozenset[int]) -> Recipe:
@@ -193,16 +190,16 @@ class Fitter:
             return simplest
         losses = {recipe: self._out_of_fold(recipe, folds).log_losses()[batch.once] for recipe in candidates}
         clear = ndtri(1 - FALSE_GAIN / len(others))
-        better = [recipe for recipe in others if _lead(losses[recipe], losses[simplest]) > clear]
+        better = [recipe for recipe in others if _z_score(losses[recipe], losses[simplest]) > clear]
         if not better:
             return simplest
         best = min(better, key=lambda recipe: losses[recipe].mean())
         if best.main_step(batch).reads_states:  # it gains most from the labels that each fold lacked
             return best
-        return next(recipe for recipe in better if _lead(losses[best], losses[recipe]) < 1)
+        return next(recipe for recipe in better if _z_score(losses[best], losses[recipe]) < 1)
 
 
-def _lead(losses: np.ndarray, rival: np.ndarray) -> float:
+def _z_score(losses: np.ndarray, rival: np.ndarray) -> float:
     """By how many standard errors the mean loss is below the rival's."""
     gains = rival - losses
     # Pairing alone misses the noise of the fits, which moves a mean loss by about 1 / n.

@@ -1,18 +1,17 @@
 """A fitted calibrator, and applying it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field
 
 from llmcal.calibration.grouping import Grouping, category_of, cells_of
-from llmcal.calibration.methods import Normalization, Temperature, apply_all, normalised
-from llmcal.calibration.samples import DOUBTFUL, checked_temperature, doubts, to_batch
-from llmcal.calibration.shrunk import ShrunkTemperatures
+from llmcal.calibration.methods import Normalization, apply_all
+from llmcal.calibration.samples import checked_temperature, doubts, to_batch
 from llmcal.data.table import cell_text
 from llmcal.errors import LlmcalError, Shown, first_few, printable_lines, warn
 from llmcal.keywords import public
@@ -20,117 +19,16 @@ from llmcal.record import provenance, top_lists
 from llmcal.record.answers import FALLBACK, MODEL, NO_ANSWER, Answers
 from llmcal.record.features import as_numbers, checked_logits
 from llmcal.record.files import PathLike, check_replaceable, digest, json_output, write_json
-from llmcal.record.labels import Design
 from llmcal.record.prompts import MAX_OPTIONS, PromptFormat, are_positions, option_name, text_keys
 from llmcal.record.provenance import Prompts, Provenance
 from llmcal.record.scores import Kind, Scores, rows_by
-from llmcal.risk.guarantees import Coverage, Guarantee, Share
-from llmcal.risk.rules import UNFAMILIAR, Abstention, Conformal, Costs, Familiarity
-from llmcal.settings import Validation
+from llmcal.risk.guarantees import Share
+from llmcal.risk.rules import Fit
 from llmcal.stats.batch import OTHER_SLICE, SLICE, TASK, Batch, ConfidenceBatch, OptionBatch, log_softmax
-from llmcal.stats.monitoring import Reference
 
 CALIBRATOR = json_output("a calibrator", "method", "pooled")
 FORMAT_VERSION = 4
 NO_FIT = "its group had too few labelled questions for a fit of its own"
-# A digest covers these fields of each rule. The lists never change, so that a stored log stays its
-# calibrator's.
-DIGESTED: dict[type, tuple[str, ...]] = {
-    Abstention: ("delta", "threshold", "n", "answered", "errors", "questions_needed", "ranking"),
-    Costs: ("wrong", "abstain"),
-    Conformal: ("coverage", "threshold", "n"),
-}
-
-
-@dataclass(frozen=True)
-class Fit:
-    """The calibration of one task, or of all of them pooled."""
-
-    steps: list[Any]  # each a Step
-    n: PositiveInt
-    n_fitted: NonNegativeInt  # fewer than n where the rest set a guarantee
-    out_of_sample: dict[str, dict[str, float]] | None
-    notes: list[str] = field(default_factory=list)
-    costs: Costs | None = None
-    abstention: Abstention | None = None
-    conformal: Conformal | None = None
-    option_names: list[str] | None = None  # where all of its questions had the same
-    seen: Reference | None = field(default=None, repr=False)  # what `check` holds new traffic against
-    guarantee: Validation = "exact"
-    by_labels: bool = True  # False in a cascade whose confidence no labels calibrated
-    familiarity: Familiarity | None = None
-    sheet: Design | None = None  # whose rows tested the threshold, validly at every look
-    sample_keys: list[str] = field(default_factory=list, repr=False)  # so that `check` knows these questions
-    plain_temperature: Annotated[float, Field(gt=0)] | None = None  # the options' T, where auto chose more
-
-    @property
-    def calibration_temperature(self) -> float | None:
-        last = self.steps[-1]
-        return self.plain_temperature or (
-            last.calibration_temperature if isinstance(last, Temperature) else None
-        )
-
-    @property
-    def own_temperatures(self) -> dict[str, float]:
-        """The T of each task or group that has its own."""
-        last = self.steps[-1]
-        return last.groups or last.tasks if isinstance(last, ShrunkTemperatures) else {}
-
-    @property
-    def steps_for_logits(self) -> list[Any]:
-        """Bare logits come without states, lengths or signals. Where the steps need those, T stands in."""
-        needs_more = any(step.has_more_to_go_by or isinstance(step, Normalization) for step in self.steps)
-        return [Temperature(self.plain_temperature)] if needs_more and self.plain_temperature else self.steps
-
-    @property
-    def guarantees(self) -> list[Guarantee]:
-        """Those that were certified."""
-        found = self.abstention.guarantees if self.abstention and self.abstention.is_certified else []
-        return [*found, Coverage(1 - self.conformal.coverage, self.conformal.n)] if self.conformal else found
-
-    @property
-    def class_names(self) -> list[str] | None:
-        """Options without a name go by their index."""
-        count = len(self.seen.answers or ()) if self.seen else 0
-        return self.option_names or [str(index) for index in range(count)] or None
-
-    @property
-    def tells_labels_apart(self) -> bool:
-        """It treats each label in its own way, so new options must be matched to its own by name."""
-        return any(step.by_position for step in self.steps) or bool(
-            self.abstention and self.abstention.about_labels
-        )
-
-    def answer_sets(self, raw: Batch, calibrated: Batch) -> np.ndarray:
-        """A row that is held back for a label's recall also has that label in its set."""
-        assert self.conformal
-        sets, names = self.conformal.sets(calibrated), self.class_names
-        if self.abstention and names:
-            for guarantee, is_cut in self.abstention.cut_rows(normalised(self.steps, raw), calibrated, names):
-                sets[:, names.index(guarantee.label)] |= is_cut
-        return sets
-
-    @property
-    def rule(self) -> Abstention | Costs | None:
-        return self.abstention or self.costs
-
-    @property
-    def can_abstain(self) -> bool:
-        return bool(self.rule or self.familiarity)
-
-    @property
-    def reads_states(self) -> bool:
-        return any(step.reads_states for step in self.steps) or bool(
-            self.familiarity and self.familiarity.centre
-        )
-
-    def abstains(self, raw: Batch, calibrated: Batch) -> np.ndarray | None:
-        if not self.can_abstain:
-            return None
-        abstain = raw.features.get(DOUBTFUL, np.zeros(len(raw), bool))
-        if self.rule:
-            abstain = abstain | self.rule.abstains(normalised(self.steps, raw), calibrated, self.class_names)
-        return abstain | self.familiarity.rejects(calibrated) if self.familiarity else abstain
 
 
 @dataclass(frozen=True)
@@ -177,9 +75,8 @@ class Calibrator(Shown):
         elif fit.abstention:
             name = self.fallback and (self.fallback.calibrator.run.model or "a fallback model")
             wanted = " and ".join(one.sentence() for one in fit.abstention.guarantees)
-            lines.append(
-                f"  {f'defers to {name}' if name else 'abstains'} so that {wanted} ({fit.guarantee})"
-            )
+            action = f"defers to {name}" if name else "abstains"
+            lines.append(f"  {action} so that {wanted} ({fit.guarantee})")
         return printable_lines("\n".join(lines))
 
     @property
@@ -195,10 +92,8 @@ class Calibrator(Shown):
     @cached_property
     def digest(self) -> str:
         """Marks its predictions, so that they are never calibrated twice or judged as another's."""
-        parts = [
-            ([*map(_fields, fit.steps)], _rule_text(fit.rule), _rule_text(fit.conformal)) for fit in self.fits
-        ]
-        tests = [_familiarity_fields(fit.familiarity) for fit in self.fits if fit.familiarity]
+        parts = [fit.digested() for fit in self.fits]
+        tests = [fit.familiarity.digested() for fit in self.fits if fit.familiarity]
         deferral = [self.fallback.calibrator.digest, self.fallback.agreement] if self.fallback else []
         grouping = [asdict(self.by), list(self.tasks)] if self.by else []
         return "c" + digest([*parts, *tests, *deferral, *grouping])[:11]
@@ -364,7 +259,7 @@ class Calibrator(Shown):
                 part = scores if len(alike) == n else scores.take(alike)
                 columns = np.arange(part.logprobs.shape[1]) if columns is None else columns
                 batch = to_batch(part.with_options_at(columns), sampling_temperature)
-                _fill(result, alike, columns, fit, batch)
+                fit.fill(result, alike, columns, batch)
         if self.fallback and result.abstain is not None:
             answered_by = np.where(result.abstain, FALLBACK, MODEL).astype(object)
             return replace(result, answered_by=answered_by, calibrated=np.full(n, self.fits[0].by_labels))
@@ -424,15 +319,9 @@ class Calibrator(Shown):
         write_json(path, self.to_json())
 
     def to_json(self) -> dict[str, Any]:
-        def stored(fit: Fit) -> dict[str, Any]:
-            steps = [{"step": step.name, **_fields(step)} for step in fit.steps]
-            content: dict[str, Any] = asdict(replace(fit, steps=[])) | {"steps": steps}
-            if fit.abstention:
-                content["abstention"]["guarantees"] = [
-                    {"kind": one.name, **asdict(one)} for one in fit.abstention.guarantees
-                ]
-            return content
-
+        fallback = None
+        if self.fallback:
+            fallback = vars(self.fallback) | {"calibrator": self.fallback.calibrator.to_json()}
         return {
             "format_version": FORMAT_VERSION,
             "calibration_temperature": self.calibration_temperature,
@@ -441,11 +330,10 @@ class Calibrator(Shown):
             "kind": self.kind,
             "run": asdict(self.run),
             "prompts": provenance.prompts_to_json(self.prompts),
-            "pooled": stored(self.pooled) if self.pooled else None,
-            "tasks": {task: stored(fit) for task, fit in self.tasks.items()},
+            "pooled": self.pooled.to_json() if self.pooled else None,
+            "tasks": {task: fit.to_json() for task, fit in self.tasks.items()},
             "by": self.by and asdict(self.by),
-            "fallback": self.fallback
-            and vars(self.fallback) | {"calibrator": self.fallback.calibrator.to_json()},
+            "fallback": fallback,
         }
 
     def _by_columns(
@@ -457,13 +345,15 @@ class Calibrator(Shown):
         groups: dict[tuple[str, ...], list[int]] = {}
         for row in rows.tolist():
             groups.setdefault(tuple(scores.options[row] or ()), []).append(row)
-        matched = [
-            (alike, self.columns_for(fit, list(names), force) if names else None)
-            for names, alike in groups.items()
-        ]
-        as_given = [row for alike, columns in matched if columns is None for row in alike]
-        found = [(np.array(alike), columns) for alike, columns in matched if columns is not None]
-        return [*found, (np.array(as_given), None)] if as_given else [*found]
+        found: list[tuple[np.ndarray, np.ndarray | None]] = []
+        as_given = []
+        for names, alike in groups.items():
+            columns = self.columns_for(fit, list(names), force) if names else None
+            if columns is None:
+                as_given += alike
+            else:
+                found.append((np.array(alike), columns))
+        return [*found, (np.array(as_given), None)] if as_given else found
 
     def _prompt_problems(self, task: str, prompt: PromptFormat) -> list[str]:
         """The scores must be asked like one of the calibrator's tasks."""
@@ -518,9 +408,8 @@ class Calibrator(Shown):
 
     def _in_own_order(self, options: Sequence[str] | None, width: int, task: str | None) -> np.ndarray:
         """For each of its classes, which of these options it is. Other names go by their positions."""
-        own, given = (
-            [name.strip().casefold() for name in one] for one in (self._tokens(task), options or ())
-        )
+        own = [name.strip().casefold() for name in self._tokens(task)]
+        given = [name.strip().casefold() for name in options or ()]
         if sorted(own) == sorted(given) and len(set(own)) == len(own) == width:
             return np.array([given.index(name) for name in own])
         return np.arange(width)
@@ -546,43 +435,3 @@ def fingerprints(ids: np.ndarray, questions: np.ndarray | None, confidence: np.n
     if questions is not None:
         return text_keys(questions)
     return {digest([str(name), value]) for name, value in zip(ids, confidence.round(6).tolist(), strict=True)}
-
-
-def _fill(result: Answers, rows: np.ndarray, columns: np.ndarray, fit: Fit, batch: Batch) -> None:
-    """The batch has these rows of the result, and its classes are these columns."""
-    calibrated = apply_all(fit.steps, batch)
-    probabilities, answers = calibrated.probabilities(), calibrated.answers
-    result.probabilities[np.ix_(rows, columns)] = probabilities
-    result.answers[rows] = columns[answers]
-    result.confidence[rows] = probabilities[np.arange(len(rows)), answers]
-    if result.abstain is not None:
-        result.abstain[rows] = fit.abstains(batch, calibrated)
-    if fit.familiarity:
-        result.problems[rows[fit.familiarity.rejects(calibrated) & ~result.problems[rows].astype(bool)]] = (
-            UNFAMILIAR
-        )
-    if result.answer_sets is not None and fit.conformal:
-        result.answer_sets[np.ix_(rows, columns)] = fit.answer_sets(batch, calibrated)
-
-
-def _fields(step: Any) -> dict[str, Any]:
-    """`asdict` would copy each of a probe's many weights."""
-    return {one.name: getattr(step, one.name) for one in fields(step)} if step.reads_states else asdict(step)
-
-
-def _familiarity_fields(rule: Familiarity) -> dict[str, Any]:
-    """A rule without class means keeps the digest that it had before rules could have any."""
-    values = {one.name: getattr(rule, one.name) for one in fields(rule)}
-    return {name: value for name, value in values.items() if value or name != "class_means"}
-
-
-def _rule_text(rule: Abstention | Costs | Conformal | None) -> str:
-    if rule is None:
-        return "None"
-    values = [f"{name}={getattr(rule, name)!r}" for name in DIGESTED[type(rule)]]
-    if isinstance(rule, Abstention):
-        values[:0] = [f"max_error={one.bound!r}" for one in rule.guarantees]
-        values += [
-            f"{one.name} {one.label} {cut!r}" for one, cut in zip(rule.about_labels, rule.cuts, strict=False)
-        ]
-    return f"{type(rule).__name__}({', '.join(values)})"

@@ -17,11 +17,12 @@ from llmcal.record.features import Truth
 from llmcal.record.joining import are_misaligned, same_questions
 from llmcal.record.labels import Labels
 from llmcal.record.scores import Kind, Scores
-from llmcal.risk.calibrator import Calibrator, Fallback, Fit
+from llmcal.risk.calibrator import Calibrator, Fallback
 from llmcal.risk.evidence import Evidence
 from llmcal.risk.fitting import fit_pool, warn_of_health, with_method
 from llmcal.risk.guarantees import Agreement, Guarantee
 from llmcal.risk.pool import Pool, refuse_first_part
+from llmcal.risk.rules import Fit
 from llmcal.settings import FitSettings
 from llmcal.stats.batch import MIN_QUESTIONS
 
@@ -30,30 +31,12 @@ def fit_cascade(
     primary: Scores, fallback: Scores, settings: FitSettings, guarantees: Sequence[Guarantee]
 ) -> Calibrator:
     """An ordinary fit of the primary model, in which the rows that it defers get the fallback's answer."""
-    by_agreement = any(isinstance(one, Agreement) for one in guarantees)
-    if not guarantees or (by_agreement and len(guarantees) > 1):
-        raise LlmcalError("--fallback takes one guarantee: --agreement A, or with labels --max-error E")
-    if others := [
-        name
-        for name in ("per_task", "by", "coverage", "cost_wrong", "min_recall", "min_precision")
-        if settings.get(name)
-    ]:
-        raise LlmcalError(
-            f"a cascade has one rule for all tasks, and answers everything: leave out {flag(others[0])}"
-        )
-    for scores in (primary, fallback):
-        refuse_first_part(scores)
-    if len(primary) != len(fallback):
-        raise LlmcalError(
-            f"the two models must answer the same questions, and there are {len(primary):,} against "
-            f"{len(fallback):,}"
-        )
+    _check_cascade(primary, fallback, settings, guarantees)
+    by_agreement = isinstance(guarantees[0], Agreement)
     fallback = partners(primary, fallback)
     reading = settings["normalize"], settings["sampling_temperature"]
-    own, other = (
-        Pool.join(_with_labels_of(primary, fallback), *reading),
-        Pool.join(_with_labels_of(fallback, primary)),
-    )
+    own = Pool.join(_with_labels_of(primary, fallback), *reading)
+    other = Pool.join(_with_labels_of(fallback, primary))
     if any(pool.bias or pool.labels.skipped.any() or pool.surest_for for pool in (own, other)):
         raise LlmcalError(
             "a cascade takes labels only of random rows, with none skipped: give others, or none"
@@ -62,10 +45,9 @@ def fit_cascade(
         raise LlmcalError(
             "--max-error needs labels for both models' answers. Without labels, use --agreement"
         )
-    settings = with_method(settings, own)
-    method = (
-        simplest_method(own.batch) if settings["method"] == Temperature.method else settings["method"] or AUTO
-    )
+    method = with_method(settings, own)["method"] or AUTO
+    if method == Temperature.method:  # a bare confidence has no T
+        method = simplest_method(own.batch)
     settings = {**settings, "method": method}
     warn_of_health(primary)
     warn_of_health(fallback, "the fallback model, on ")
@@ -95,6 +77,26 @@ def fit_cascade(
     return Calibrator(method, normalize, primary.kind, fit, {}, primary.run, primary.prompts, deferred_to)
 
 
+def _check_cascade(
+    primary: Scores, fallback: Scores, settings: FitSettings, guarantees: Sequence[Guarantee]
+) -> None:
+    by_agreement = any(isinstance(one, Agreement) for one in guarantees)
+    if not guarantees or (by_agreement and len(guarantees) > 1):
+        raise LlmcalError("--fallback takes one guarantee: --agreement A, or with labels --max-error E")
+    for name in ("per_task", "by", "coverage", "cost_wrong", "min_recall", "min_precision"):
+        if settings.get(name):
+            raise LlmcalError(
+                f"a cascade has one rule for all tasks, and answers everything: leave out {flag(name)}"
+            )
+    refuse_first_part(primary)
+    refuse_first_part(fallback)
+    if len(primary) != len(fallback):
+        raise LlmcalError(
+            f"the two models must answer the same questions, and there are {len(primary):,} against "
+            f"{len(fallback):,}"
+        )
+
+
 def _calibration(pool: Pool, method: Method) -> Fit:
     """Calibrates one model's confidence if there are labels enough, and else leaves it as it is."""
     scores = pool.scores
@@ -107,17 +109,13 @@ def _calibration(pool: Pool, method: Method) -> Fit:
 
 def _accuracy(fit: Fit, evidence: Evidence, own: Pool, other: Pool) -> dict[str, float] | None:
     """The accuracy of each model and of the cascade, on those of the tested questions that have labels."""
-    rows, answers, ranks = evidence.counts[0]
+    rows = evidence.once.rows
     if not (known := (own.labels.known & other.labels.known)[rows]).any():
         return None
-    assert fit.abstention
-    ours = own.labels.take(rows).is_wrong(answers) | ~own.scores.answered[rows]
+    ours = own.labels.take(rows).is_wrong(evidence.once.answers) | ~own.scores.answered[rows]
     theirs = other.wrong[rows]
-    wrong = {
-        "model": ours,
-        "fallback": theirs,
-        "cascade": np.where(fit.abstention.keeps(ranks), ours, theirs),
-    }
+    both = np.where(evidence.kept(fit.abstention), ours, theirs)
+    wrong = {"model": ours, "fallback": theirs, "cascade": both}
     return {name: float(np.mean(~one[known])) for name, one in wrong.items()}
 
 
@@ -156,9 +154,7 @@ def answer_texts(scores: Scores) -> list[str]:
         raise LlmcalError(
             "agreement is about answers, and a table has none: name their column with --prediction-column"
         )
-    return [
-        text if text and is_answered else "" for text, is_answered in zip(texts, scores.answered, strict=True)
-    ]
+    return [text if text and answered else "" for text, answered in zip(texts, scores.answered, strict=True)]
 
 
 def with_deferred(
@@ -167,38 +163,47 @@ def with_deferred(
     """Puts the fallback model's answers in these rows. Where it has none, the row abstains."""
     merged = answers.take(np.arange(len(answers)))  # a copy
     assert merged.abstain is not None and merged.calibrated is not None
-    given = [theirs.row(row) for row in range(len(theirs))]
     merged.confidence[rows] = theirs.confidence
     merged.problems[rows] = theirs.problems
     merged.calibrated[rows] = their_calibrator.fits[0].by_labels
     merged.probabilities[rows] = 0
     if merged.kind is Kind.OPTIONS:
-        all_options = option_texts(merged.options, merged.probabilities.shape)
-        options = [all_options[row] for row in rows]
-        column = LabelColumn.of_answers([one.text for one in given])
-        chosen = Labels.plain(Grader(AS_TEXT, takes_unknown=True).right_options(column, options))
-        merged.answers[rows] = np.where(chosen.is_option, chosen.truth, NO_ANSWER)
-        merged.confidence[rows[~chosen.is_option]] = np.nan
-        merged.problems[rows[chosen.fits_no_option]] = "the fallback model's answer is none of the options"
-        for place, (row, names) in enumerate(zip(rows, options, strict=True)):
-            values = given[place].probabilities
-            by_name = dict(zip(theirs.options_of(place), values, strict=False))
-            if by_name.keys() == set(names):  # the fallback model may list them in another order
-                values = [by_name[name] for name in names]
-            merged.probabilities[row, : len(values)] = values
+        _put_options(merged, rows, theirs)
     else:
-        if merged.texts is not None:
-            merged.texts[rows] = [one.text for one in given]
-        if merged.labels is not None:
-            marks = theirs.labelled_as
-            if np.any(merged.labelled_as.known[rows] & ~marks.known & theirs.has_answer):
-                merged.labels[:] = (
-                    Truth.UNLABELLED
-                )  # marks of the kept answers alone would flatter the cascade
-            else:
-                merged.labels[rows] = np.where(marks.known, marks.is_wrong(theirs.answers), Truth.UNLABELLED)
+        _put_texts(merged, rows, theirs)
     merged.abstain[rows] = np.isnan(merged.confidence[rows])
     return merged
+
+
+def _put_options(merged: Answers, rows: np.ndarray, theirs: Answers) -> None:
+    """The fallback model may list the options in another order, or have written its answer as text."""
+    given = [theirs.row(row) for row in range(len(theirs))]
+    all_options = option_texts(merged.options, merged.probabilities.shape)
+    options = [all_options[row] for row in rows]
+    column = LabelColumn.of_answers([one.text for one in given])
+    chosen = Labels.plain(Grader(AS_TEXT, takes_unknown=True).right_options(column, options))
+    merged.answers[rows] = np.where(chosen.is_option, chosen.truth, NO_ANSWER)
+    merged.confidence[rows[~chosen.is_option]] = np.nan
+    merged.problems[rows[chosen.fits_no_option]] = "the fallback model's answer is none of the options"
+    for place, (row, names) in enumerate(zip(rows, options, strict=True)):
+        values = given[place].probabilities
+        by_name = dict(zip(theirs.options_of(place), values, strict=False))
+        if by_name.keys() == set(names):
+            values = [by_name[name] for name in names]
+        merged.probabilities[row, : len(values)] = values
+
+
+def _put_texts(merged: Answers, rows: np.ndarray, theirs: Answers) -> None:
+    """Beside a bare confidence, a label only says whether that model's own answer is right."""
+    if merged.texts is not None:
+        merged.texts[rows] = [theirs.row(row).text for row in range(len(theirs))]
+    if merged.labels is None:
+        return
+    marks = theirs.labelled_as
+    if np.any(merged.labelled_as.known[rows] & ~marks.known & theirs.has_answer):
+        merged.labels[:] = Truth.UNLABELLED  # labels of the kept answers alone would flatter the cascade
+    else:
+        merged.labels[rows] = np.where(marks.known, marks.is_wrong(theirs.answers), Truth.UNLABELLED)
 
 
 def _graded_by(primary: Scores, fallback: Scores) -> Scores:

@@ -1,37 +1,43 @@
 """Certify guarantees on the rows that a split leaves for testing, and say what falls short of them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import ceil
-from typing import NamedTuple
 
 import numpy as np
-from scipy.special import bdtrc
 
 from llmcal.calibration.methods import apply_all, normalised
 from llmcal.calibration.recipes import Auto, Method, Recipe
 from llmcal.calibration.samples import DOUBTFUL
-from llmcal.errors import LlmcalError, first_few
+from llmcal.errors import LlmcalError
+from llmcal.record.labels import Draw, Labels
 from llmcal.risk.guarantees import Guarantee, LabelGuarantee, MaxError, MinRecall, Outcomes, rows_for_recall
 from llmcal.risk.pool import Pool
 from llmcal.risk.rules import Abstention, Conformal, Ranking
 from llmcal.risk.splits import Split
-from llmcal.stats import thresholds
-from llmcal.stats.batch import FOLDS, SLICE, Batch, OptionBatch
-from llmcal.stats.thresholds import Tally
+from llmcal.stats.batch import FOLDS, Batch, OptionBatch
+from llmcal.stats.thresholds import BELOW_ALL, Tally, conformal_threshold, growth_needed, learn_then_test
 
 OTHER_TARGETS = (0.02, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5)
 LABEL_TARGETS = (0.99, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.6, 0.5)
 MOST_WRONG_LABELS = 0.25
 SUSPECTS_FILE = "suspect_labels.csv"
 FOR_REFITS = 0.3  # the share of delta that pays for fitting again; docs/statistics.md has the simulation
-FAR_ABOVE = 1.5  # times a guarantee's bound
 
 
-class Ranked(NamedTuple):
+@dataclass(frozen=True)
+class Count:
+    """The tested rows, under one way of counting repeats. Rows that the model set aside come first."""
+
+    batches: list[Batch]  # the other rows
     rows: np.ndarray  # of the pool
+    labels: Labels
     answers: np.ndarray
     ranks: np.ndarray  # -inf for a row that no threshold keeps
+
+    @property
+    def wrong(self) -> np.ndarray:
+        return self.labels.is_wrong(self.answers)
 
 
 class Evidence:
@@ -43,45 +49,54 @@ class Evidence:
     def __init__(self, split: Split, pool: Pool, fallback_wrong: np.ndarray | None = None) -> None:
         self.split, self.pool, self.fallback_wrong = split, pool, fallback_wrong
         if split.learns_ranking:
-            batches = split.counts()
+            batches, calibrate = split.counts(), apply_all
         else:
             raw = normalised(split.steps, split.batch)
-            batches = [raw] if raw.once.all() else [raw.distinct(), raw]
-        skipped, self._aside = self._without_both_label_and_answer()
-        self._batches = [[batch, *skipped] for batch in batches]
-        # There is one of these for each way of counting repeats. The first counts each question once.
-        self.counts = [self._ranked(parts) for parts in self._batches]
+            batches, calibrate = [raw] if raw.once.all() else [raw.distinct(), raw], normalised
+        labels, answered = pool.labels, pool.scores.answered
+        self._aside = self._tested_share((labels.known | labels.skipped) & ~answered)
+        skipped = self._tested_share(labels.skipped & answered)
+        more = [calibrate(split.steps, pool.batch.at_rows(skipped))] if len(skipped) else []
+        self._counts = [self._count([batch, *more]) for batch in batches]
+        self.once = self._counts[0]  # each question counted once
 
     def abstention(self, guarantees: Sequence[Guarantee], delta: float) -> Abstention:
         """The rule that keeps the most rows under these guarantees."""
         cuts: list[float] = []
-        if self.is_anytime_valid(guarantees):
-            assert self.pool.labels.sheet
-            strata, _ = self.pool.strata(self.pool.labels.sheet)
+        if sheet := self.anytime_valid_sheet(guarantees):
+            strata, _ = self.pool.strata(sheet)
             cut = strata.threshold(guarantees[0].bound, delta)
-            places = strata.labelled(np.inf if cut is None else cut)
-            answered, errors = len(places), int(strata.wrong[places].sum())
+            kept_wrong = strata.wrong[strata.labelled(np.inf if cut is None else cut)]
         else:
             cut, cuts = self._learn_then_test(guarantees, delta)
-            rows = self._outcomes(self.counts[0], self._kept(cut, guarantees, cuts), with_fallback=False)
-            answered, errors = int(rows.answered.sum()), int(np.sum(rows.answered & rows.wrong))
-        threshold = cut if answered else None
+            kept_wrong = self.once.wrong[self._kept(cut, guarantees, cuts)]
+        threshold = cut if len(kept_wrong) else None
         if threshold is not None and self.split.learns_ranking:
             threshold = max(threshold, 0.0)
         # To abstain on everything keeps any guarantee, unless a fallback model answers those rows.
         is_certified = threshold is not None or (cut is not None and self.fallback_wrong is not None)
-        needed = None if is_certified else self._labels_needed(guarantees, delta)
         ranking: Ranking = "confidence" if self.split.learns_ranking else "raw_log_odds"
-        n = len(self.counts[0].rows)
         return Abstention(
-            list(guarantees), delta, is_certified, threshold, n, answered, errors, needed, ranking, cuts
+            list(guarantees),
+            delta,
+            is_certified,
+            threshold,
+            n=len(self.once.rows),
+            answered=len(kept_wrong),
+            errors=int(kept_wrong.sum()),
+            questions_needed=None if is_certified else self.labels_needed(guarantees, delta),
+            ranking=ranking,
+            cuts=cuts,
         )
 
-    def outcomes(self, rule: Abstention | None) -> Outcomes:
-        """What a rule, or the lack of one, makes of the tested questions, each counted once."""
+    def kept(self, rule: Abstention | None) -> np.ndarray:
+        """Which of the tested questions, each counted once, a rule keeps. No rule keeps all the answered."""
         if rule is None:
-            return self._outcomes(self.counts[0], self.pool.scores.answered[self.counts[0].rows])
-        return self._outcomes(self.counts[0], self._kept(rule.threshold, rule.guarantees, rule.cuts))
+            return self.pool.scores.answered[self.once.rows]
+        return self._kept(rule.threshold, rule.guarantees, rule.cuts)
+
+    def outcomes(self, rule: Abstention | None) -> Outcomes:
+        return self._outcomes(self.once, self.kept(rule))
 
     def level(self, delta: float, guarantees: Sequence[Guarantee] = ()) -> float:
         """The part of delta that one fit spends on each of the cuts that these guarantees need.
@@ -89,89 +104,55 @@ class Evidence:
         People add labels and fit again until a guarantee passes, and each fit is another chance to pass
         wrongly. That matters where labels come in rounds, and where each fit learns a new ranking.
         """
-        own = [isinstance(one, LabelGuarantee) for one in guarantees]
-        delta /= max(sum(own) + (not all(own)), 1)
+        own_cuts = sum(isinstance(one, LabelGuarantee) for one in guarantees)
+        has_shared_cut = own_cuts < len(guarantees)
+        delta /= max(own_cuts + has_shared_cut, 1)
         is_refitted = self.split.learns_ranking or self.pool.labels.on_sheet.any()
         return delta * (1 - FOR_REFITS) if self.split.allows_refits and is_refitted else delta
 
     def share_answered(self, rule: Abstention) -> float:
         """The share of new questions that the rule is expected to answer."""
-        if self.pool.labels.sheet and self.is_anytime_valid(rule.guarantees):
-            return float(rule.keeps(self.pool.strata(self.pool.labels.sheet)[0].pool).mean())
+        if sheet := self.anytime_valid_sheet(rule.guarantees):
+            strata, _ = self.pool.strata(sheet)
+            return float(rule.keeps(strata.pool).mean())
         return rule.answered / rule.n
 
-    def is_anytime_valid(self, guarantees: Sequence[Guarantee]) -> bool:
+    def anytime_valid_sheet(self, guarantees: Sequence[Guarantee]) -> Draw | None:
         """A sheet is labelled in rounds. A bound on the error of a fixed ranking holds at every look."""
         is_plain = [type(one) for one in guarantees] == [MaxError] and self.fallback_wrong is None
-        return is_plain and bool(self.pool.labels.sheet) and not self.split.learns_ranking
+        return self.pool.labels.sheet if is_plain and not self.split.learns_ranking else None
 
     def sure_errors(self, max_error: float) -> int:
         """How many errors among the surest half block a guarantee, where they look like wrong labels.
 
         A model's own errors thin out as it gets surer. Those of its labels are as common at the very top.
         """
-        rows, answers, ranks = self.counts[0]
+        ranks = self.once.ranks
         surest_first = np.argsort(-ranks, kind="stable")[: np.sum(ranks > -np.inf)]
-        wrong = self.pool.labels.take(rows).is_wrong(answers)[surest_first]
-        first, second, *_ = np.array_split(wrong, 4)
+        first, second, *_ = np.array_split(self.once.wrong[surest_first], 4)
         errors = int(first.sum() + second.sum())
         is_flat = errors >= 5 and max(0.7 * max_error, second.mean() / 2) <= first.mean() <= MOST_WRONG_LABELS
         return errors if is_flat else 0
 
-    def shortfall(self, rule: Abstention, method: Method) -> str:
-        """Says that a rule is not certified, and what would help."""
-        batch, target = self.split.batch, rule.guarantees[0]
-        wanted = " and ".join(one.sentence() for one in rule.guarantees)
-        opening = f"these {len(batch):,} questions cannot guarantee that {wanted}"
-        opening += ", so the calibrator abstains on everything"
-        if advice := list(filter(None, (self._label_advice(one, rule) for one in rule.about_labels))):
-            return ". ".join([opening, *advice])
-        if self.fallback_wrong is None and (errors := self.sure_errors(target.bound)):
-            advice.append(
-                f"{errors} of its surest answers disagree with their labels, which may be the wrong ones: "
-                f"`llmcal report` writes {SUSPECTS_FILE}, to have them labelled again"
-            )
-        if rule.questions_needed:
-            advice.append(f"About {rule.questions_needed:,} labelled questions would, if these rates hold")
-        elif self.fallback_wrong is not None:
-            wrong = self.fallback_wrong[self.pool.labels.known].mean()
-            advice.append(f"Even the fallback model alone gets {wrong:.1%} of them wrong")
-        else:
-            advice.append("Even its surest answers here miss that, so more labels are unlikely to help")
-        if self.fallback_wrong is None and not self.pool.surest_for:
-            advice.append(f"{_other_method(batch, method)} may rank the answers better")
-        if not self.is_anytime_valid(rule.guarantees):
-            advice += self._looser_target(rule)
-        if self.pool.labels.sheet:
-            advice.append("The same `llmcal label` adds rows to the sheet")
-        return ". ".join([opening, *advice])
+    def labels_needed(self, guarantees: Sequence[Guarantee], delta: float) -> int | None:
+        """About how many labelled questions in all would certify these, if the rates seen so far hold."""
+        growths = [growth_needed(tally, delta) for tally in self.tallies(guarantees)]
+        if None in growths:
+            return None
+        return int(float(f"{len(self.split.batch) * max(filter(None, growths)):.2g}"))
 
-    def uneven(self, rule: Abstention) -> list[str]:
-        """The error is bounded over all answers together. This names labels and tasks that fare worse."""
-        bounds = [one.bound for one in rule.guarantees if type(one) is MaxError]
-        if not bounds or rule.threshold is None:
-            return []
-        rows, answers, ranks = self.counts[0]
-        kept = self._kept(rule.threshold, rule.guarantees, rule.cuts)
-        outcomes, scores = self.outcomes(rule), self.pool.scores
-        counted = outcomes.answered & outcomes.labels.known
-        slices = {}
-        if (names := scores.option_names) and isinstance(self.split.batch, OptionBatch):
-            on_topic = counted & outcomes.labels.is_option
-            slices["label", "questions whose label is"] = outcomes.labels.names(names, ""), on_topic
-            slices["label", "answers of"] = np.array(names)[answers], on_topic & kept
-        if len(scores.prompts) > 1:
-            slices["task", "in"] = scores.tasks[rows], counted
-        if SLICE in scores.features:
-            slices["group", "in"] = scores.features[SLICE][rows], counted
-        found: dict[str, list[str]] = {}
-        for (kind, words), (values, among) in slices.items():
-            for name, errors, count in _far_above(values[among], outcomes.wrong[among], bounds[0]):
-                found.setdefault(kind, []).append(f"{errors} of {count} {words} {name}")
-        return [
-            f"the guarantee holds overall, but not for each {kind}. Wrong were {first_few(worst)}"
-            for kind, worst in found.items()
-        ]
+    def tallies(self, guarantees: Sequence[Guarantee], left: Sequence[np.ndarray] = ()) -> list[Tally]:
+        """Each way of counting gets a tally of all its rows, and one of those that other cuts have `left`."""
+        tallies = []
+        for place, count in enumerate(self._counts):
+            both = [self._outcomes(count, np.full(len(count.rows), is_kept)) for is_kept in (False, True)]
+            for guarantee in guarantees:
+                counted, lost = np.stack([guarantee.tally(outcomes) for outcomes in both], axis=1)
+                whole = Tally(self._ranks_for(guarantee, count), counted, lost, guarantee.bound)
+                if left and not left[place].all():
+                    tallies.append(replace(whole, ranks=np.where(left[place], whole.ranks, -np.inf)))
+                tallies.append(whole)
+        return tallies
 
     def _learn_then_test(
         self, guarantees: Sequence[Guarantee], delta: float
@@ -181,138 +162,65 @@ class Evidence:
         The cuts share delta, and are found in turn. Each must pass on all the rows, which is exact, and also
         on the rows that the earlier cuts leave, which are the ones that it will meet.
         """
-        level, cuts = self.level(delta, guarantees), []
-        left = [np.ones(len(count.rows), bool) for count in self.counts]
+        level = self.level(delta, guarantees)
+        left = [np.ones(len(count.rows), bool) for count in self._counts]
+        shared, cuts = [], []
         for guarantee in guarantees:
-            if isinstance(guarantee, LabelGuarantee):
-                if (cut := thresholds.learn_then_test(self._tallies([guarantee], left), level)) is None:
-                    return None, []
-                cuts.append(cut)
-                left = [mask & (self._ranks_for(guarantee, count) >= cut) for count, mask in enumerate(left)]
-        shared = [one for one in guarantees if not isinstance(one, LabelGuarantee)]
-        return thresholds.learn_then_test(
-            self._tallies(shared, left), level
-        ) if shared else thresholds.BELOW_ALL, cuts
+            if not isinstance(guarantee, LabelGuarantee):
+                shared.append(guarantee)
+                continue
+            cut = learn_then_test(self.tallies([guarantee], left), level)
+            if cut is None:
+                return None, []
+            cuts.append(cut)
+            for mask, count in zip(left, self._counts, strict=True):
+                mask &= self._ranks_for(guarantee, count) >= cut
+        threshold = learn_then_test(self.tallies(shared, left), level) if shared else BELOW_ALL
+        return threshold, cuts
 
-    def _kept(
-        self, threshold: float | None, guarantees: Sequence[Guarantee], cuts: list[float]
-    ) -> np.ndarray:
-        kept = self.counts[0].ranks >= (np.inf if threshold is None else threshold)
-        for guarantee, cut in zip(
-            (one for one in guarantees if isinstance(one, LabelGuarantee)), cuts, strict=False
-        ):
-            kept &= self._ranks_for(guarantee, 0) >= cut
+    def _kept(self, shared: float | None, guarantees: Sequence[Guarantee], cuts: list[float]) -> np.ndarray:
+        kept = self.once.ranks >= (np.inf if shared is None else shared)
+        about_labels = [one for one in guarantees if isinstance(one, LabelGuarantee)]
+        for guarantee, cut in zip(about_labels, cuts, strict=False):
+            kept &= self._ranks_for(guarantee, self.once) >= cut
         return kept
 
     def _sureness(self, batch: Batch) -> np.ndarray:
         return batch.confidence if self.split.learns_ranking else batch.log_odds()
 
-    def _ranked(self, batches: list[Batch]) -> Ranked:
-        parts = [Ranked(self._aside, np.zeros(len(self._aside), int), np.full(len(self._aside), -np.inf))]
+    def _count(self, batches: list[Batch]) -> Count:
+        rows = np.concatenate([self._aside, *(batch.rows for batch in batches)])
+        answers, ranks = [np.zeros(len(self._aside), int)], [np.full(len(self._aside), -np.inf)]
         for batch in batches:
-            is_never_kept = np.isin(batch.rows, self.split.rejected_rows) | batch.features.get(
-                DOUBTFUL, False
-            )
-            parts.append(
-                Ranked(batch.rows, batch.answers, np.where(is_never_kept, -np.inf, self._sureness(batch)))
-            )
-        return Ranked(*map(np.concatenate, zip(*parts, strict=True)))
+            is_rejected = np.isin(batch.rows, self.split.rejected_rows)
+            is_doubtful = batch.features.get(DOUBTFUL, False)
+            answers.append(batch.answers)
+            ranks.append(np.where(is_rejected | is_doubtful, -np.inf, self._sureness(batch)))
+        labels = self.pool.labels.take(rows)
+        return Count(batches, rows, labels, np.concatenate(answers), np.concatenate(ranks))
 
-    def _ranks_for(self, guarantee: Guarantee, count: int) -> np.ndarray:
-        shared = self.counts[count].ranks
+    def _ranks_for(self, guarantee: Guarantee, count: Count) -> np.ndarray:
         if not isinstance(guarantee, LabelGuarantee):
-            return shared
-        own = [
-            guarantee.ranks(one, self._sureness(one), self.pool.class_names) for one in self._batches[count]
-        ]
-        return np.where(shared == -np.inf, shared, np.concatenate([np.zeros(len(self._aside)), *own]))
+            return count.ranks
+        own = [guarantee.ranks(one, self._sureness(one), self.pool.class_names) for one in count.batches]
+        return np.where(count.ranks == -np.inf, -np.inf, np.concatenate([np.zeros(len(self._aside)), *own]))
 
-    def _without_both_label_and_answer(self) -> tuple[list[Batch], np.ndarray]:
-        """Returns the rows that a labeller skipped, and the labelled rows that the model set aside.
+    def _tested_share(self, mask: np.ndarray) -> np.ndarray:
+        """A row that was skipped, or set aside, is in no fold. As many of those are tested as of the rest."""
+        folds = self.split.tested_folds if self.split.learns_ranking else FOLDS
+        rows = np.flatnonzero(mask)
+        return rows[np.arange(len(rows)) % FOLDS < folds]
 
-        Neither is in any fold, so the test takes the same share of them as of the other rows.
-        """
-        labels, scores, split = self.pool.labels, self.pool.scores, self.split
-        folds = split.tested_folds if split.learns_ranking else FOLDS
-
-        def tested_share(mask: np.ndarray) -> np.ndarray:
-            rows = np.flatnonzero(mask)
-            return rows[np.arange(len(rows)) % FOLDS < folds]
-
-        aside = tested_share((labels.known | labels.skipped) & ~scores.answered)
-        if not len(skipped := tested_share(labels.skipped & scores.answered)):
-            return [], aside
-        calibrate = apply_all if split.learns_ranking else normalised
-        return [calibrate(split.steps, self.pool.batch.at_rows(skipped))], aside
-
-    def _outcomes(self, ranked: Ranked, kept: np.ndarray, with_fallback: bool = True) -> Outcomes:
-        pool, labels = self.pool, self.pool.labels.take(ranked.rows)
-        wrong = labels.is_wrong(ranked.answers)
-        if with_fallback and self.fallback_wrong is not None:
-            return Outcomes(
-                labels, np.ones(len(kept), bool), np.where(kept, wrong, self.fallback_wrong[ranked.rows])
-            )
-        given, right = (
-            names if names is None else names[ranked.rows] for names in (pool.answer_names, pool.label_names)
-        )
+    def _outcomes(self, count: Count, kept: np.ndarray) -> Outcomes:
+        pool, rows = self.pool, count.rows
+        if self.fallback_wrong is not None:
+            wrong = np.where(kept, count.wrong, self.fallback_wrong[rows])
+            return Outcomes(count.labels, np.ones(len(rows), bool), wrong)
+        given = None if pool.answer_names is None else pool.answer_names[rows]
+        right = None if pool.label_names is None else pool.label_names[rows]
         if pool.class_names:  # calibration may have changed the answer
-            given = np.array(pool.class_names, object)[ranked.answers]
-        return Outcomes(labels, kept, wrong, given, right)
-
-    def _tallies(self, guarantees: Sequence[Guarantee], left: Sequence[np.ndarray] = ()) -> list[Tally]:
-        """Each way of counting gets a tally of all its rows, and one of those that other cuts have `left`."""
-        tallies = []
-        for count, ranked in enumerate(self.counts):
-            both = [self._outcomes(ranked, np.full(len(ranked.rows), kept)) for kept in (False, True)]
-            for guarantee in guarantees:
-                counted, lost = np.stack([guarantee.tally(outcomes) for outcomes in both], axis=1)
-                ranks = self._ranks_for(guarantee, count)
-                if left and not left[count].all():
-                    tallies.append(
-                        Tally(np.where(left[count], ranks, -np.inf), counted, lost, guarantee.bound)
-                    )
-                tallies.append(Tally(ranks, counted, lost, guarantee.bound))
-        return tallies
-
-    def _labels_needed(self, guarantees: Sequence[Guarantee], delta: float) -> int | None:
-        growths = [thresholds.growth_needed(tally, delta) for tally in self._tallies(guarantees)]
-        if None in growths:
-            return None
-        return int(float(f"{len(self.split.batch) * max(filter(None, growths)):.2g}"))
-
-    def _label_advice(self, guarantee: LabelGuarantee, rule: Abstention) -> str | None:
-        """Says what can be had, and how many labels it would take, if this one is out of reach even alone."""
-        level, name = self.level(rule.delta, rule.guarantees), guarantee.name
-
-        def passes(target: float) -> bool:
-            return (
-                thresholds.learn_then_test(self._tallies([replace(guarantee, bound=1 - target)]), level)
-                is not None
-            )
-
-        if passes(target := 1 - guarantee.bound):
-            return None
-        rows = int(self._tallies([guarantee])[0].counted[1].sum())
-        needed = self._labels_needed([guarantee], rule.delta)
-        said = f"The {name} of {guarantee.label} rests on {rows:,} row(s)"
-        if rows < (fewest := rows_for_recall(target, level)):
-            said += f", and {target:.0%} needs {fewest:,} at the very least"
-            if isinstance(guarantee, MinRecall):
-                needed = ceil(len(self.split.batch) * fewest / max(rows, 1))
-        said += (
-            f": about {needed:,} labelled questions in all would do"
-            if needed
-            else ", and more labels are unlikely to help"
-        )
-        best = next((one for one in LABEL_TARGETS if one < target and passes(one)), None)
-        return said + (f". A {name} of {best:g} can be had now" if best else "")
-
-    def _looser_target(self, rule: Abstention) -> list[str]:
-        if [type(one) for one in rule.guarantees] == [MaxError]:
-            for target in (one for one in OTHER_TARGETS if one > rule.guarantees[0].bound):
-                if (looser := self.abstention([MaxError(target)], rule.delta)).answered:
-                    return [f"--max-error {target:g} might answer {looser.answered / looser.n:.0%}"]
-        return []
+            given = np.array(pool.class_names, object)[count.answers]
+        return Outcomes(count.labels, kept, count.wrong, given, right)
 
 
 def answer_sets(split: Split, pool: Pool, coverage: float) -> Conformal:
@@ -321,17 +229,73 @@ def answer_sets(split: Split, pool: Pool, coverage: float) -> Conformal:
             "no answer set holds the answer to a row that fits no label, or was skipped: leave out --coverage"
         )
     counts = split.counts()
-    threshold = min(thresholds.conformal_threshold(np.exp(-one.log_losses()), coverage) for one in counts)
+    threshold = min(conformal_threshold(np.exp(-one.log_losses()), coverage) for one in counts)
     return Conformal(coverage, threshold, len(counts[0]))
 
 
-def _far_above(values: np.ndarray, wrong: np.ndarray, bound: float) -> list[tuple[str, int, int]]:
-    """The values whose error is clearly and far above the bound, each with its errors and its rows."""
-    names, index, counts = np.unique(values.astype(str), return_inverse=True, return_counts=True)
-    errors = np.bincount(index[wrong], minlength=len(names))
-    is_clear = bdtrc(errors - 1, counts, bound) * len(names) < 0.05
-    worst = np.flatnonzero(is_clear & (errors > FAR_ABOVE * bound * counts))
-    return [(names[place], errors[place], counts[place]) for place in worst]
+def shortfall(evidence: Evidence, rule: Abstention, method: Method) -> str:
+    """Says that a rule is not certified, and what would help."""
+    wanted = " and ".join(one.sentence() for one in rule.guarantees)
+    opening = (
+        f"these {len(evidence.split.batch):,} questions cannot guarantee that {wanted}, so the calibrator "
+        "abstains on everything"
+    )
+    advice = list(filter(None, (_label_advice(evidence, one, rule) for one in rule.about_labels)))
+    return ". ".join([opening, *(advice or _error_advice(evidence, rule, method))])
+
+
+def _error_advice(evidence: Evidence, rule: Abstention, method: Method) -> list[str]:
+    pool, fallback_wrong, bound = evidence.pool, evidence.fallback_wrong, rule.guarantees[0].bound
+    advice = []
+    if fallback_wrong is None and (errors := evidence.sure_errors(bound)):
+        advice.append(
+            f"{errors} of its surest answers disagree with their labels, which may be the wrong ones: "
+            f"`llmcal report` writes {SUSPECTS_FILE}, to have them labelled again"
+        )
+    if rule.questions_needed:
+        advice.append(f"About {rule.questions_needed:,} labelled questions would, if these rates hold")
+    elif fallback_wrong is not None:
+        wrong = fallback_wrong[pool.labels.known].mean()
+        advice.append(f"Even the fallback model alone gets {wrong:.1%} of them wrong")
+    else:
+        advice.append("Even its surest answers here miss that, so more labels are unlikely to help")
+    if fallback_wrong is None and not pool.surest_for:
+        advice.append(f"{_other_method(evidence.split.batch, method)} may rank the answers better")
+    is_error_alone = [type(one) for one in rule.guarantees] == [MaxError]
+    if is_error_alone and not evidence.anytime_valid_sheet(rule.guarantees):
+        for target in (one for one in OTHER_TARGETS if one > bound):
+            looser = evidence.abstention([MaxError(target)], rule.delta)
+            if looser.answered:
+                advice.append(f"--max-error {target:g} might answer {looser.answered / looser.n:.0%}")
+                break
+    if pool.labels.sheet:
+        advice.append("The same `llmcal label` adds rows to the sheet")
+    return advice
+
+
+def _label_advice(evidence: Evidence, guarantee: LabelGuarantee, rule: Abstention) -> str | None:
+    """Says what can be had, and how many labels it would take, if this one is out of reach even alone."""
+    level, tallies = evidence.level(rule.delta, rule.guarantees), evidence.tallies([guarantee])
+
+    def passes(target: float) -> bool:
+        return learn_then_test([replace(tally, bound=1 - target) for tally in tallies], level) is not None
+
+    target = 1 - guarantee.bound
+    if passes(target):
+        return None
+    rows, fewest = int(tallies[0].counted[1].sum()), rows_for_recall(target, level)
+    needed = evidence.labels_needed([guarantee], rule.delta)
+    said = f"The {guarantee.name} of {guarantee.label} rests on {rows:,} row(s)"
+    if rows < fewest:
+        said += f", and {target:.0%} needs {fewest:,} at the very least"
+        if isinstance(guarantee, MinRecall):
+            needed = ceil(len(evidence.split.batch) * fewest / max(rows, 1))
+    if needed:
+        said += f": about {needed:,} labelled questions in all would do"
+    else:
+        said += ", and more labels are unlikely to help"
+    best = next((one for one in LABEL_TARGETS if one < target and passes(one)), None)
+    return f"{said}. A {guarantee.name} of {best:g} can be had now" if best else said
 
 
 def _other_method(batch: Batch, used: Method) -> str:

@@ -20,12 +20,12 @@ from llmcal.errors import LlmcalError, warn
 from llmcal.record.health import inspect
 from llmcal.record.joining import refuse_other_label_lists
 from llmcal.record.scores import Kind, Scores, rows_by
-from llmcal.risk.calibrator import Calibrator, Fit, fingerprints
-from llmcal.risk.evidence import Evidence, answer_sets
+from llmcal.risk.calibrator import Calibrator, fingerprints
+from llmcal.risk.evidence import Evidence, answer_sets, shortfall
 from llmcal.risk.guarantees import Guarantee, MaxError
 from llmcal.risk.pool import Pool, refuse_first_part
-from llmcal.risk.rare_labels import label_guarantees, refuse_neglect
-from llmcal.risk.rules import Costs
+from llmcal.risk.rare_labels import label_guarantees, refuse_neglect, uneven
+from llmcal.risk.rules import Costs, Fit
 from llmcal.risk.splits import Plan, Split, split_labels
 from llmcal.settings import DecisionFlags, FitSettings, IncludedTemperature, NormalizeFlag, changed
 from llmcal.stats import monitoring
@@ -40,31 +40,21 @@ RARE = 0.02  # the share of the rows that may have one confidence
 
 def fit_calibrator(pool: Pool, settings: FitSettings, guarantees: Sequence[Guarantee]) -> Calibrator:
     """Fits one model's scores: pooled, or each task or group apart."""
-    settings, batch = with_method(settings, pool), labelled(pool.scores, pool.sampling_temperature).pooled
+    settings = with_method(settings, pool)
+    batch = labelled(pool.scores, pool.sampling_temperature).pooled
     if by := _grouping(pool, batch, settings):
         pool = replace(pool, scores=by.attach(pool.scores))
         batch = replace(batch, features=batch.features | {SLICE: pool.scores.features[SLICE][batch.rows]})
-    scores, whole = pool.scores, Fitter(batch)
+    scores, fitter = pool.scores, Fitter(batch)
     warn_of_health(scores)
-    pooled, fits, prompts = None, {}, scores.prompts
     if by or not settings["per_task"]:
         refuse_other_label_lists(scores)
+    pooled, fits, prompts = None, {}, scores.prompts
     if settings["per_task"]:
-        rows = rows_by(scores.features[SLICE]) if by else scores.task_rows()
-        names = by.groups if by else numbered(batch.features[TASK])[0]
-        for name in names:
-            try:
-                part = pool.take(rows[name])
-                fitter = _fitter_of_part(whole, part, rows[name]) if len(names) > 1 else None
-                fits[name], _ = fit_pool(part, settings, guarantees, f"{name}: ", fitter=fitter)
-            except LlmcalError as error:
-                error.args = (f"{name}: {error}",)
-                raise
+        fits = _fit_each(pool, fitter, by, settings, guarantees)
         prompts = prompts if by else {task: prompts[task] for task in fits}
-        if by and len({str(fit.option_names) for fit in fits.values()}) > 1:
-            raise LlmcalError(f"the groups of {by.column} differ in their options: leave out --by")
     else:
-        pooled, _ = fit_pool(pool, settings, guarantees, fitter=whole)
+        pooled, _ = fit_pool(pool, settings, guarantees, fitter=fitter)
         if by and not pooled.own_temperatures.keys() & by.groups:
             alike = isinstance(pooled.steps[-1], Temperature)
             cause = "they do not clearly differ" if alike else "another method does better"
@@ -87,10 +77,28 @@ def _grouping(pool: Pool, batch: Batch, settings: FitSettings) -> Grouping | Non
     return by
 
 
-def _fitter_of_part(whole: Fitter, part: Pool, rows: np.ndarray) -> Fitter:
-    """A part keeps the folds of the whole, so that the labels which it holds out never shape its T."""
-    batch = labelled(part.scores, part.sampling_temperature).pooled
-    return Fitter(replace(batch, folds=whole.batch.at_rows(rows[batch.rows]).folds), whole)
+def _fit_each(
+    pool: Pool, whole: Fitter, by: Grouping | None, settings: FitSettings, guarantees: Sequence[Guarantee]
+) -> dict[str, Fit]:
+    """A fit for each group, or else for each task that has labels."""
+    rows = rows_by(pool.scores.features[SLICE]) if by else pool.scores.task_rows()
+    names = by.groups if by else numbered(whole.batch.features[TASK])[0]
+    fits = {}
+    for name in names:
+        part, fitter = pool.take(rows[name]), None
+        try:
+            if len(names) > 1:
+                # A part keeps the folds of the whole, so that the labels that it holds out never shape its T.
+                batch = labelled(part.scores, part.sampling_temperature).pooled
+                folds = whole.batch.at_rows(rows[name][batch.rows]).folds
+                fitter = Fitter(replace(batch, folds=folds), whole)
+            fits[name], _ = fit_pool(part, settings, guarantees, f"{name}: ", fitter=fitter)
+        except LlmcalError as error:
+            error.args = (f"{name}: {error}",)
+            raise
+    if by and len({str(fit.option_names) for fit in fits.values()}) > 1:
+        raise LlmcalError(f"the groups of {by.column} differ in their options: leave out --by")
+    return fits
 
 
 def fit_pool(
@@ -108,11 +116,10 @@ def fit_pool(
             "with only confidence and correct, use --method platt or isotonic, and no --coverage"
         )
     fitter = fitter or Fitter(labelled(scores, pool.sampling_temperature).pooled)
-    batch = fitter.batch
     method = method_for(settings["method"] or AUTO, settings["normalize"], settings["guard"])
     recalls = settings["min_recall"] or {}
     guarantees = [*guarantees, *label_guarantees(pool, recalls, settings["min_precision"] or {})]
-    _check_sample(pool, settings, guarantees, method.learns_ranking(batch))
+    _check_sample(pool, settings, guarantees, method.learns_ranking(fitter.batch))
     rejects = False if pool.surest_for else settings["reject_unfamiliar"]
     plan = Plan(bool(guarantees), bool(coverage), rejects, settings["guarantee"], bool(costs_of(settings)))
     split = split_labels(fitter, method, plan)
@@ -128,19 +135,14 @@ def fit_pool(
     if guarantees:
         evidence = Evidence(split, pool, fallback_wrong)
         abstention = evidence.abstention(guarantees, settings["delta"])
-        notes += (
-            evidence.uneven(abstention)
-            if abstention.is_certified
-            else [evidence.shortfall(abstention, method)]
-        )
-        if pool.labels.sheet and evidence.is_anytime_valid(guarantees):
-            sheet = pool.labels.sheet.design
+        sheet = evidence.anytime_valid_sheet(guarantees)
+        if abstention.is_certified:
+            notes += uneven(evidence, abstention)
+        else:
+            notes.append(shortfall(evidence, abstention, method))
     conformal = answer_sets(split, pool, coverage) if coverage else None
-    if (
-        fallback_wrong is None
-        and not pool.surest_for
-        and (conformal or (abstention and abstention.is_certified))
-    ):
+    is_guaranteed = conformal or (abstention and abstention.is_certified)
+    if is_guaranteed and fallback_wrong is None and not pool.surest_for:
         refuse_neglect(evidence or Evidence(split, pool), abstention, conformal, recalls, settings["delta"])
     if conformal and not conformal.threshold:
         notes.append(
@@ -156,7 +158,7 @@ def fit_pool(
 
     fit = Fit(
         steps=split.steps,
-        n=len(batch),
+        n=len(split.batch),
         n_fitted=len(split.fitting),
         out_of_sample=None if pool.surest_for else _out_of_sample(split, settings["normalize"]),
         notes=notes,
@@ -166,7 +168,7 @@ def fit_pool(
         option_names=scores.option_names,
         guarantee=split.validation,
         familiarity=split.familiarity,
-        sheet=sheet,
+        sheet=sheet.design if sheet else None,
         plain_temperature=_plain_temperature(split, method),
         sample_keys=_sample_keys(split, scores),
     )
@@ -199,12 +201,10 @@ def _check_sample(
 ) -> None:
     """A guarantee about a pool needs rows that were drawn from it at random, or for that very guarantee."""
     if target := pool.surest_for:
-        others = changed(settings, DecisionFlags, NormalizeFlag, IncludedTemperature).keys() - {
-            "max_error",
-            "delta",
-            "guarantee",
-        }
-        others -= set() if settings["reject_unfamiliar"] else {"reject_unfamiliar"}
+        others = set(changed(settings, DecisionFlags, NormalizeFlag, IncludedTemperature))
+        others -= {"max_error", "delta", "guarantee"}
+        if not settings["reject_unfamiliar"]:
+            others.discard("reject_unfamiliar")
         is_split = settings["per_task"] or settings["by"]
         if list(guarantees) != [MaxError(target)] or others or learns_ranking or is_split:
             raise LlmcalError(
@@ -254,12 +254,9 @@ def _out_of_sample(split: Split, normalize: str) -> dict[str, dict[str, float]] 
 def _plain_temperature(split: Split, method: Method) -> float | None:
     """The options' T, where `auto` chose something else."""
     is_plain = len(split.steps) == 1 and isinstance(split.steps[0], Temperature)
-    if (
-        is_plain
-        or not isinstance(method, Auto)
-        or method.normalize != "none"
-        or not isinstance(split.batch, OptionBatch)
-    ):
+    if is_plain or not isinstance(split.batch, OptionBatch):
+        return None
+    if not isinstance(method, Auto) or method.normalize != "none":
         return None
     return Temperature.fit(split.batch, method.guard).calibration_temperature
 
@@ -284,10 +281,8 @@ def _reference(fit: Fit, split: Split, pool: Pool) -> monitoring.Reference:
     if not pool.labels.known.all() and (not split.learns_ranking or pool.bias):
         # The whole pool shows the traffic, however its labelled rows were picked.
         raw, calibrated = pool.batch, apply_all(split.steps, pool.batch)
-        distinct, share_answered = (
-            int(once_each(pool.labels.groups[raw.rows]).sum()),
-            len(raw) / len(pool.scores),
-        )
+        distinct = int(once_each(pool.labels.groups[raw.rows]).sum())
+        share_answered = len(raw) / len(pool.scores)
     abstain = replace(fit, option_names=pool.class_names).abstains(raw, calibrated)
     abstained = None
     if abstain is not None:

@@ -6,7 +6,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from math import ceil, log
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Self
 
 import numpy as np
 from pydantic import Field
@@ -91,6 +91,10 @@ class Guarantee(ABC):
     def sentence(self) -> str:
         return f"the share of {self.subject} is at most {100 * self.bound:.3g}%"
 
+    @property
+    def _at_least(self) -> str:
+        return f"at least {100 - 100 * self.bound:.3g}%"
+
     def tested_bound(self, tail: float) -> float:
         """The bound that `check` holds one calibrator to, at this chance of a false alarm."""
         return self.bound
@@ -125,9 +129,7 @@ class Agreement(MaxError):
     name, subject = "agreement", "answers other than the fallback model's"
 
     def sentence(self) -> str:
-        return (
-            f"it gives the fallback model's answer on at least {100 - 100 * self.bound:.3g}% of all questions"
-        )
+        return f"it gives the fallback model's answer on {self._at_least} of all questions"
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,11 @@ class LabelGuarantee(Guarantee):
     """A guarantee about one label. It has a cut of its own, beside the threshold that the others share."""
 
     label: str
+
+    @classmethod
+    def of(cls, label: str, least: float) -> Self:
+        """From the least share that must be right, which is how users state it."""
+        return cls(round(1 - least, 12), label)
 
     @abstractmethod
     def ranks(self, batch: Batch, sureness: np.ndarray, class_names: list[str] | None) -> np.ndarray:
@@ -166,8 +173,7 @@ class MinRecall(LabelGuarantee):
         return f"rows of {self.label} that are answered as something else (1 − recall)"
 
     def sentence(self) -> str:
-        share = f"{100 - 100 * self.bound:.3g}%"
-        return f"at least {share} of the rows of {self.label} are answered rightly or left to a person"
+        return f"{self._at_least} of the rows of {self.label} are answered rightly or left to a person"
 
 
 @dataclass(frozen=True)
@@ -187,7 +193,7 @@ class MinPrecision(LabelGuarantee):
         return f"answers of {self.label} that are wrong (1 − precision)"
 
     def sentence(self) -> str:
-        return f"at least {100 - 100 * self.bound:.3g}% of its answers of {self.label} are right"
+        return f"{self._at_least} of its answers of {self.label} are right"
 
 
 @dataclass(frozen=True)
@@ -207,7 +213,7 @@ class Coverage(Guarantee):
         return (rows.answer_sets & is_label).sum(axis=1) == 0
 
     def sentence(self) -> str:
-        return f"its answer sets hold the right option at least {100 - 100 * self.bound:.3g}% of the time"
+        return f"its answer sets hold the right option {self._at_least} of the time"
 
     def tested_bound(self, tail: float) -> float:
         return conformal_miss_rate(1 - self.bound, self.n, tail)

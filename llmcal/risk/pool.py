@@ -149,9 +149,8 @@ class Pool:
             rows = np.flatnonzero(labels.on_sheet)
             order = rows[np.unique([draw.number for draw in labels.draws[rows]], return_index=True)[1]]
         is_first = once_each(labels.groups[order], np.arange(len(order)))
-        strata = Strata(
-            ranks, ranks[order], wrong[order], is_first, SUREST_STARTS if is_surest else RANDOM_STARTS
-        )
+        starts = SUREST_STARTS if is_surest else RANDOM_STARTS
+        strata = Strata(ranks, ranks[order], wrong[order], is_first, starts)
         in_strata = {place for cut in strata.cuts for place in strata.labelled(cut).tolist()}
         if is_surest and len(in_strata) < np.sum(labels.known[order]) / 2:
             raise LlmcalError(
@@ -176,9 +175,8 @@ def grouped(
     rows = np.flatnonzero(labelled)
     distinct, first, place = np.unique(keys[rows].astype(str), return_index=True, return_inverse=True)
     columns = [column[rows[first]] for column in (questions, *more) if column is not None]
-    groups = near_duplicates(
-        [" ".join(str(cell) for cell in cells if cell) for cells in zip(*columns, strict=True)]
-    )
+    texts = [" ".join(str(cell) for cell in cells if cell) for cells in zip(*columns, strict=True)]
+    groups = near_duplicates(texts)
     leaders = np.unique(groups, return_index=True)[1]
     if len(leaders) == len(distinct):
         return keys

@@ -1,4 +1,4 @@
-"""The labels that an overall error rate hides: which of them a rule loses, and what protecting one costs."""
+"""What an overall error rate hides: the labels and tasks that fare worse, and what protecting one costs."""
 
 from collections.abc import Collection, Mapping
 from string import ascii_uppercase
@@ -9,22 +9,25 @@ from scipy.special import bdtrc
 
 from llmcal.data.marking import FEW_CLASSES, comparable
 from llmcal.errors import LlmcalError, first_few, suggestion
+from llmcal.record.scores import Kind
 from llmcal.risk.evidence import Evidence
 from llmcal.risk.guarantees import LabelGuarantee, MaxError, MinPrecision, MinRecall, rows_for_recall
 from llmcal.risk.pool import Pool
 from llmcal.risk.rules import Abstention, Conformal
 from llmcal.risk.splits import Split
+from llmcal.stats.batch import SLICE
 
 # A label is neglected where the share of its rows that is lost is clearly above both of these.
 MOST_LOST, TIMES_THE_BOUND = 0.25, 3
+FAR_ABOVE = 1.5  # a label or task is named where its error is this many times the bound
 FALSE_ALARM = 0.05  # over all the labels together
 RECALLS = (0.95, 0.9, 0.8, 0.7, 0.5)
 MOST_SHOWN = 3
 RARE = 0.1  # of the rows, and at most half of an even share
 
 
-class Neglected(NamedTuple):
-    label: str
+class Losses(NamedTuple):
+    label: str  # or the name of a task or group
     lost: int
     n: int
 
@@ -47,7 +50,7 @@ class LabelStanding(TypedDict):
 class NeglectError(LlmcalError):
     """A guarantee would be met by giving up on some labels."""
 
-    def __init__(self, found: list[Neglected], how: str, recalls: dict[str, float]) -> None:
+    def __init__(self, found: list[Losses], how: str, recalls: dict[str, float]) -> None:
         counts = first_few(f"{one.lost:,} of the {one.n:,} rows of {one.label}" for one in found)
         super().__init__(f"the guarantee would hold overall, but {counts} would be {how}")
         self.recalls = recalls  # for each of those labels, the highest usual recall that its rows can show
@@ -61,7 +64,8 @@ def label_guarantees(
     for kind, targets in ((MinRecall, recalls), (MinPrecision, precisions)):
         for label, target in targets.items():
             name = _spelt(label, pool)
-            found += [kind(round(1 - target, 12), name)] if target else []
+            if target:
+                found.append(kind.of(name, target))
     return found
 
 
@@ -75,10 +79,8 @@ def refuse_neglect(
     if sets and all(comparable(one.label) in known for one in found):
         found, how = _missed_by_sets(evidence.split, pool, sets), "missing from their answer sets"
     if found := [one for one in found if comparable(one.label) not in known]:
-        others = len(rule.guarantees) if rule else 0
-        raise NeglectError(
-            found, how, protecting_recalls(found, evidence.level(delta) / (len(found) + others))
-        )
+        cuts = len(found) + (len(rule.guarantees) if rule else 0)
+        raise NeglectError(found, how, _protecting_recalls(found, evidence.level(delta) / cuts))
 
 
 def protected(evidence: Evidence, max_error: float, delta: float) -> Abstention:
@@ -86,7 +88,7 @@ def protected(evidence: Evidence, max_error: float, delta: float) -> Abstention:
     rule = evidence.abstention([MaxError(max_error)], delta)
     if evidence.pool.surest_for or not (found := neglected(evidence, rule)):
         return rule
-    recalls = protecting_recalls(found, evidence.level(delta) / (len(found) + 1))
+    recalls = _protecting_recalls(found, evidence.level(delta) / (len(found) + 1))
     return evidence.abstention([MaxError(max_error), *label_guarantees(evidence.pool, recalls, {})], delta)
 
 
@@ -94,23 +96,49 @@ def recalls_of(rule: Abstention) -> dict[str, float]:
     return {one.label: round(1 - one.bound, 12) for one in rule.about_labels if isinstance(one, MinRecall)}
 
 
-def neglected(evidence: Evidence, rule: Abstention) -> list[Neglected]:
+def neglected(evidence: Evidence, rule: Abstention) -> list[Losses]:
     """The labels whose rows this rule answers wrongly far more often than its bound on the error suggests."""
-    bounds = [one.bound for one in rule.guarantees if type(one) is MaxError]
     rows = evidence.outcomes(rule)
-    if not bounds or rows.label_names is None:
+    if rule.max_error is None or rows.label_names is None:
         return []
-    return _clearly_lost(rows.label_names, rows.answered & rows.wrong, bounds[0])
+    return _clearly_lost(rows.label_names, rows.answered & rows.wrong, rule.max_error)
 
 
-def protecting_recalls(found: list[Neglected], level: float) -> dict[str, float]:
-    reachable = RECALLS[1:]
-    return {
-        one.label: next(
-            (recall for recall in reachable if rows_for_recall(recall, level) <= one.n), reachable[-1]
-        )
-        for one in found
-    }
+def uneven(evidence: Evidence, rule: Abstention) -> list[str]:
+    """The error is bounded over all answers together. This names labels and tasks that fare worse."""
+    if (bound := rule.max_error) is None or rule.threshold is None:
+        return []
+    tested, scores, outcomes = evidence.once, evidence.pool.scores, evidence.outcomes(rule)
+    counted = outcomes.answered & tested.labels.known
+
+    def worst(words: str, values: np.ndarray, among: np.ndarray) -> list[str]:
+        found = _clearly_above(values[among], outcomes.wrong[among], bound)
+        far_above = [one for one in found if one.lost > FAR_ABOVE * bound * one.n]
+        return [f"{one.lost} of {one.n} {words} {one.label}" for one in far_above]
+
+    found = {}
+    if (names := scores.option_names) and scores.kind is Kind.OPTIONS:
+        on_topic = counted & tested.labels.is_option
+        found["label"] = worst("questions whose label is", tested.labels.names(names, ""), on_topic)
+        found["label"] += worst("answers of", np.array(names)[tested.answers], on_topic & evidence.kept(rule))
+    if len(scores.prompts) > 1:
+        found["task"] = worst("in", scores.tasks[tested.rows], counted)
+    if SLICE in scores.features:
+        found["group"] = worst("in", scores.features[SLICE][tested.rows], counted)
+    return [
+        f"the guarantee holds overall, but not for each {kind}. Wrong were {first_few(parts)}"
+        for kind, parts in found.items()
+        if parts
+    ]
+
+
+def _protecting_recalls(found: list[Losses], level: float) -> dict[str, float]:
+    """For each label, the highest usual recall up to 0.9 that its rows could show, or else the lowest."""
+    recalls = {}
+    for one in found:
+        reachable = [recall for recall in RECALLS[1:] if rows_for_recall(recall, level) <= one.n]
+        recalls[one.label] = max(reachable, default=RECALLS[-1])
+    return recalls
 
 
 def rare_labels(pool: Pool) -> list[str]:
@@ -126,30 +154,27 @@ def standing(evidence: Evidence, label: str, delta: float) -> LabelStanding:
     """How a label fares where every row is answered, and what could be guaranteed of it."""
     rows = evidence.outcomes(None)
     has_it, is_given = rows.truth == label, rows.answered & (rows.answer == label)
-    rules = {one: evidence.abstention([MinRecall(round(1 - one, 12), label)], delta) for one in RECALLS[:3]}
-    precise = (
-        one
-        for one in RECALLS
-        if evidence.abstention([MinPrecision(round(1 - one, 12), label)], delta).is_certified
-    )
+    costs = []
+    for recall in RECALLS[:3]:
+        rule = evidence.abstention([MinRecall.of(label, recall)], delta)
+        left = 1 - rule.answered / rule.n if rule.is_certified else None
+        needed = rows_for_recall(recall, evidence.level(delta))
+        costs.append(RecallCost(recall=recall, left_to_people=left, rows_needed=needed))
+
+    def is_certified(precision: float) -> bool:
+        return evidence.abstention([MinPrecision.of(label, precision)], delta).is_certified
+
     return LabelStanding(
         label=label,
         n=int(has_it.sum()),
         recall=float(is_given[has_it].mean()) if has_it.any() else None,
         precision=float(has_it[is_given].mean()) if is_given.any() else None,
-        guaranteed_precision=next(precise, None),
-        costs=[
-            RecallCost(
-                recall=recall,
-                left_to_people=1 - rule.answered / rule.n if rule.is_certified else None,
-                rows_needed=rows_for_recall(recall, evidence.level(delta)),
-            )
-            for recall, rule in rules.items()
-        ],
+        guaranteed_precision=next(filter(is_certified, RECALLS), None),
+        costs=costs,
     )
 
 
-def _missed_by_sets(split: Split, pool: Pool, sets: Conformal) -> list[Neglected]:
+def _missed_by_sets(split: Split, pool: Pool, sets: Conformal) -> list[Losses]:
     if pool.label_names is None or not split.judged:
         return []
     batch = split.judged.distinct()
@@ -157,15 +182,17 @@ def _missed_by_sets(split: Split, pool: Pool, sets: Conformal) -> list[Neglected
     return _clearly_lost(pool.label_names[batch.rows], missed, 1 - sets.coverage)
 
 
-def _clearly_lost(labels: np.ndarray, lost: np.ndarray, bound: float) -> list[Neglected]:
-    names, counts = _counted(labels)
-    losses = np.array([np.sum(lost[labels == name]) for name in names], int)
-    most = min(max(MOST_LOST, TIMES_THE_BOUND * bound), 1)
-    is_clear = bdtrc(losses - 1, counts, most) * len(names) < FALSE_ALARM
-    return [
-        Neglected(str(names[place]), int(losses[place]), int(counts[place]))
-        for place in np.flatnonzero(is_clear)
-    ]
+def _clearly_lost(labels: np.ndarray, lost: np.ndarray, bound: float) -> list[Losses]:
+    is_class = np.isin(labels.astype(str), _counted(labels)[0]) & labels.astype(bool)
+    return _clearly_above(labels[is_class], lost[is_class], min(max(MOST_LOST, TIMES_THE_BOUND * bound), 1))
+
+
+def _clearly_above(values: np.ndarray, lost: np.ndarray, bound: float) -> list[Losses]:
+    """The values whose share of losses is above the bound, by binomial tests that share one level."""
+    names, index, counts = np.unique(values.astype(str), return_inverse=True, return_counts=True)
+    losses = np.bincount(index[lost], minlength=len(names))
+    is_clear = bdtrc(losses - 1, counts, bound) * len(names) < FALSE_ALARM
+    return [Losses(str(names[k]), int(losses[k]), int(counts[k])) for k in np.flatnonzero(is_clear)]
 
 
 def _counted(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -182,12 +209,10 @@ def _spelt(label: str, pool: Pool) -> str:
             f"a guarantee about the label {label} needs the same labels on every row, and the model's "
             "answers: for a table, name their columns with --prediction-column and --label-column"
         )
-    names = pool.class_names or sorted(
-        {*pool.answer_names, *(() if pool.label_names is None else pool.label_names)} - {"", None}
-    )
-    matches = [name for name in names if name == label] or [
-        name for name in names if comparable(name) == comparable(label)
-    ]
+    labels = () if pool.label_names is None else pool.label_names
+    names = pool.class_names or sorted({*pool.answer_names, *labels} - {"", None})
+    matches = [name for name in names if name == label]
+    matches = matches or [name for name in names if comparable(name) == comparable(label)]
     if len(matches) != 1:
         raise LlmcalError(
             f"there is no label {label}{suggestion(label, names)}; the labels are {first_few(names, 12)}"

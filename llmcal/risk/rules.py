@@ -1,16 +1,23 @@
-"""A calibrator's rules for abstaining and for answer sets, as they are stored."""
+"""One fit, as it is stored and applied: its steps, and its rules for abstaining and for answer sets."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
+from llmcal.calibration.methods import Normalization, Temperature, apply_all, normalised
 from llmcal.calibration.probes import LabelProbe, has_states, states_of
-from llmcal.risk.guarantees import LabelGuarantee, Share
+from llmcal.calibration.samples import DOUBTFUL
+from llmcal.calibration.shrunk import ShrunkTemperatures
+from llmcal.record.answers import Answers
+from llmcal.record.labels import Design
+from llmcal.risk.guarantees import Coverage, Guarantee, LabelGuarantee, MaxError, Share
+from llmcal.settings import Validation
 from llmcal.stats.batch import Batch
+from llmcal.stats.monitoring import Reference
 from llmcal.stats.regression import Standardiser
 
 Ranking = Literal["confidence", "raw_log_odds"]
@@ -62,6 +69,11 @@ class Abstention:
     @property
     def about_labels(self) -> list[LabelGuarantee]:
         return [one for one in self.guarantees if isinstance(one, LabelGuarantee)]
+
+    @property
+    def max_error(self) -> float | None:
+        """The bound on the share of answers that labels would call wrong, if it has one."""
+        return next((one.bound for one in self.guarantees if type(one) is MaxError), None)
 
     def _ranked(self, raw: Batch, calibrated: Batch) -> tuple[Batch, np.ndarray]:
         return (calibrated, calibrated.confidence) if self.ranking == "confidence" else (raw, raw.log_odds())
@@ -116,7 +128,7 @@ class Familiarity:
 
     @classmethod
     def fit(cls, out_of_fold: Batch) -> tuple[Self, np.ndarray]:
-        """Also gives which of these questions it rejects, each judged by the other folds."""
+        """Returns the rule, and which of these questions it rejects, each judged by the other folds."""
         is_usual, confidence = (out_of_fold.labels >= 0) & out_of_fold.once, out_of_fold.confidence
         unsure_share = UNFAMILIAR_SHARE - FAR_SHARE if has_states(out_of_fold) else UNFAMILIAR_SHARE
         least = float(np.quantile(confidence[is_usual], unsure_share, method="lower"))
@@ -143,9 +155,144 @@ class Familiarity:
         standardised = (states_of(calibrated, len(centre)) - centre) * inverse_scale
         return is_unsure | (_to_nearest(standardised, means) > self.most_distance)
 
+    def digested(self) -> dict[str, Any]:
+        """What a calibrator's digest covers. Rules of version 3 had no class means, and keep their digest."""
+        values = {one.name: getattr(self, one.name) for one in fields(self)}
+        return {name: value for name, value in values.items() if value or name != "class_means"}
+
     @cached_property
     def _arrays(self) -> list[np.ndarray]:
         return [np.array(one, np.float32) for one in (self.centre, self.inverse_scale, self.class_means)]
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The calibration of one task, or of all of them pooled."""
+
+    steps: list[Any]  # each a Step
+    n: PositiveInt
+    n_fitted: NonNegativeInt  # fewer than n where the rest set a guarantee
+    out_of_sample: dict[str, dict[str, float]] | None
+    notes: list[str] = field(default_factory=list)
+    costs: Costs | None = None
+    abstention: Abstention | None = None
+    conformal: Conformal | None = None
+    option_names: list[str] | None = None  # where all of its questions had the same
+    seen: Reference | None = field(default=None, repr=False)  # what `check` holds new traffic against
+    guarantee: Validation = "exact"
+    by_labels: bool = True  # False in a cascade whose confidence no labels calibrated
+    familiarity: Familiarity | None = None
+    sheet: Design | None = None  # whose rows tested the threshold, validly at every look
+    sample_keys: list[str] = field(default_factory=list, repr=False)  # so that `check` knows these questions
+    plain_temperature: Annotated[float, Field(gt=0)] | None = None  # the options' T, where auto chose more
+
+    @property
+    def calibration_temperature(self) -> float | None:
+        last = self.steps[-1]
+        own = last.calibration_temperature if isinstance(last, Temperature) else None
+        return self.plain_temperature or own
+
+    @property
+    def own_temperatures(self) -> dict[str, float]:
+        """The T of each task or group that has its own."""
+        last = self.steps[-1]
+        return last.groups or last.tasks if isinstance(last, ShrunkTemperatures) else {}
+
+    @property
+    def steps_for_logits(self) -> list[Any]:
+        """Bare logits come without states, lengths or signals. Where the steps need those, T stands in."""
+        needs_more = any(step.has_more_to_go_by or isinstance(step, Normalization) for step in self.steps)
+        return [Temperature(self.plain_temperature)] if needs_more and self.plain_temperature else self.steps
+
+    @property
+    def guarantees(self) -> list[Guarantee]:
+        """Those that were certified."""
+        found = self.abstention.guarantees if self.abstention and self.abstention.is_certified else []
+        return [*found, Coverage(1 - self.conformal.coverage, self.conformal.n)] if self.conformal else found
+
+    @property
+    def class_names(self) -> list[str] | None:
+        """Options without a name go by their index."""
+        count = len(self.seen.answers or ()) if self.seen else 0
+        return self.option_names or [str(index) for index in range(count)] or None
+
+    @property
+    def tells_labels_apart(self) -> bool:
+        """It treats each label in its own way, so new options must be matched to its own by name."""
+        has_label_cuts = bool(self.abstention and self.abstention.about_labels)
+        return has_label_cuts or any(step.by_position for step in self.steps)
+
+    @property
+    def rule(self) -> Abstention | Costs | None:
+        return self.abstention or self.costs
+
+    @property
+    def can_abstain(self) -> bool:
+        return bool(self.rule or self.familiarity)
+
+    @property
+    def reads_states(self) -> bool:
+        has_distance = bool(self.familiarity and self.familiarity.centre)
+        return has_distance or any(step.reads_states for step in self.steps)
+
+    def abstains(self, raw: Batch, calibrated: Batch) -> np.ndarray | None:
+        if not self.can_abstain:
+            return None
+        abstain = raw.features.get(DOUBTFUL, np.zeros(len(raw), bool))
+        if self.rule:
+            abstain = abstain | self.rule.abstains(normalised(self.steps, raw), calibrated, self.class_names)
+        return abstain | self.familiarity.rejects(calibrated) if self.familiarity else abstain
+
+    def fill(self, result: Answers, rows: np.ndarray, columns: np.ndarray, batch: Batch) -> None:
+        """Writes its answers to a batch into these rows of the result. Its classes are these columns."""
+        calibrated = apply_all(self.steps, batch)
+        probabilities, answers = calibrated.probabilities(), calibrated.answers
+        result.probabilities[np.ix_(rows, columns)] = probabilities
+        result.answers[rows] = columns[answers]
+        result.confidence[rows] = probabilities[np.arange(len(rows)), answers]
+        if result.abstain is not None:
+            result.abstain[rows] = self.abstains(batch, calibrated)
+        if self.familiarity:
+            result.problems[rows[self.familiarity.rejects(calibrated)]] = UNFAMILIAR
+        if result.answer_sets is not None and self.conformal:
+            result.answer_sets[np.ix_(rows, columns)] = self._answer_sets(self.conformal, batch, calibrated)
+
+    def to_json(self) -> dict[str, Any]:
+        content = asdict(replace(self, steps=[]))
+        content["steps"] = [{"step": step.name, **_fields(step)} for step in self.steps]
+        if self.abstention:
+            guarantees = [{"kind": one.name, **asdict(one)} for one in self.abstention.guarantees]
+            content["abstention"]["guarantees"] = guarantees
+        return content
+
+    def digested(self) -> tuple[list[dict[str, Any]], str, str]:
+        """What a calibrator's digest covers of the steps, the rule and the answer sets."""
+        return [_fields(step) for step in self.steps], _rule_text(self.rule), _rule_text(self.conformal)
+
+    def _answer_sets(self, conformal: Conformal, raw: Batch, calibrated: Batch) -> np.ndarray:
+        """A row that is held back for a label's recall also has that label in its set."""
+        sets, names = conformal.sets(calibrated), self.class_names
+        if self.abstention and names:
+            for guarantee, is_cut in self.abstention.cut_rows(normalised(self.steps, raw), calibrated, names):
+                sets[:, names.index(guarantee.label)] |= is_cut
+        return sets
+
+
+def _fields(step: Any) -> dict[str, Any]:
+    """`asdict` would copy each of a probe's many weights."""
+    return {one.name: getattr(step, one.name) for one in fields(step)} if step.reads_states else asdict(step)
+
+
+def _rule_text(rule: Abstention | Costs | Conformal | None) -> str:
+    """This text must never change, or a stored log would no longer be known as its calibrator's."""
+    if not isinstance(rule, Abstention):
+        return repr(rule)
+    values = [f"max_error={one.bound!r}" for one in rule.guarantees]
+    for name in ("delta", "threshold", "n", "answered", "errors", "questions_needed", "ranking"):
+        values.append(f"{name}={getattr(rule, name)!r}")
+    for guarantee, cut in zip(rule.about_labels, rule.cuts, strict=False):
+        values.append(f"{guarantee.name} {guarantee.label} {cut!r}")
+    return f"Abstention({', '.join(values)})"
 
 
 def _class_means(states: np.ndarray, classes: np.ndarray) -> tuple[Standardiser, np.ndarray]:

@@ -45,14 +45,17 @@ class Split:
     rejected_rows: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # as unfamiliar
 
     @property
+    def holds_out(self) -> bool:
+        return len(self.fitting) < len(self.batch)
+
+    @property
     def tested_folds(self) -> int:
-        return FOLDS - FITTING_FOLDS if len(self.fitting) < len(self.batch) else FOLDS
+        return FOLDS - FITTING_FOLDS if self.holds_out else FOLDS
 
     @property
     def typical(self) -> Batch:
         """Calibrated as new questions will be. A learned ranking is surer of those that it was fitted on."""
-        is_held_out = len(self.fitting) < len(self.batch)
-        if self.judged and self.learns_ranking and (is_held_out or self.steps[-1].learns_ranking):
+        if self.judged and self.learns_ranking and (self.holds_out or self.steps[-1].learns_ranking):
             return self.judged
         return apply_all(self.steps, self.batch)
 
@@ -96,11 +99,8 @@ def split_labels(fitter: Fitter, method: Method, plan: Plan) -> Split:
     """Fits the steps, on as many of the labels as the plan's guarantees allow."""
     if obstacle := method.obstacle(fitter.batch):
         raise LlmcalError(obstacle)
-    if (
-        plan.rejects_unfamiliar is None
-        and has_states(fitter.batch)
-        and (plan.has_threshold or plan.has_costs)
-    ):
+    can_abstain = plan.has_threshold or plan.has_costs
+    if plan.rejects_unfamiliar is None and can_abstain and has_states(fitter.batch):
         with suppress(TooFewError):
             return split_labels(fitter, method, replace(plan, rejects_unfamiliar=True))
     # The tests of familiarity are set from labels too, so they make any ranking a learned one.
@@ -147,6 +147,7 @@ def _held_out(fitter: Fitter, method: Method, learns_ranking: bool) -> Split:
 
 
 def _on_part(fitter: Fitter) -> Fitter:
+    """The fitter of the folds that are not held out. Methods share it, and so share its fits."""
     if not fitter.on_part:
         part = _refolded(fitter.batch.take(fitter.batch.folds < FITTING_FOLDS))
         fitter.on_part = Fitter(part, fitter.whole and _on_part(fitter.whole))
@@ -169,9 +170,8 @@ def _cross_validated(fitter: Fitter, method: Method, learns_ranking: bool) -> Sp
         found = replace(found, unnamed=fitter.out_of_fold(method, unnamed=True))
     # Where auto's choice is unstable, the folds may have tested a better method than the deployed one.
     chosen = fitter.recipe(method)
-    is_stable = all(
-        fitter.recipe(method, ALL_FOLDS - {fold}) == chosen for fold in set(fitter.batch.folds.tolist())
-    )
+    folds = set(fitter.batch.folds.tolist())
+    is_stable = all(fitter.recipe(method, ALL_FOLDS - {fold}) == chosen for fold in folds)
     return found if is_stable else replace(found, as_chosen=fitter.out_of_fold(chosen))
 
 
@@ -179,9 +179,8 @@ def _reason_to_doubt(fitter: Fitter, method: Method) -> str | None:
     batch = fitter.batch.distinct()
     if len(batch) < FEWEST_CROSS_VALIDATED or not can_cross_fit(batch):
         return f"it takes about 100 distinct labelled questions, and there are {len(batch)}"
-    chosen = fitter.recipe(method)
-    classes = batch.values.shape[-1]
-    if chosen.main_step(batch).by_position and len(batch) < FEWEST_FOR_EACH_LABEL * classes:
+    classes, step = batch.values.shape[-1], fitter.recipe(method).main_step(batch)
+    if step.by_position and len(batch) < FEWEST_FOR_EACH_LABEL * classes:
         return (
             f"{len(batch)} questions are fewer than {FEWEST_FOR_EACH_LABEL} for each of the {classes} labels"
         )
@@ -190,7 +189,7 @@ def _reason_to_doubt(fitter: Fitter, method: Method) -> str | None:
 
 def _with_familiarity(found: Split) -> Split:
     """Its cut-offs come from the out-of-fold values of the questions that fitted the steps."""
-    out_of_fold = found.fitting_out_of_fold if len(found.fitting) < len(found.batch) else found.judged
+    out_of_fold = found.fitting_out_of_fold if found.holds_out else found.judged
     if not out_of_fold or not can_cross_fit(out_of_fold.on_topic()):
         raise TooFewError(f"--reject-unfamiliar needs {MIN_QUESTIONS} questions or more to fit on")
     rule, is_rejected = Familiarity.fit(out_of_fold)

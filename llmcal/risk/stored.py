@@ -13,8 +13,9 @@ from llmcal.keywords import public
 from llmcal.record import migrations
 from llmcal.record.files import PathLike, read_versioned_json
 from llmcal.record.folder import check_prompt
-from llmcal.risk.calibrator import FORMAT_VERSION, Calibrator, Fit
+from llmcal.risk.calibrator import FORMAT_VERSION, Calibrator
 from llmcal.risk.guarantees import Guarantee, kinds
+from llmcal.risk.rules import Fit
 
 STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -32,45 +33,41 @@ def load_calibrator(path: PathLike) -> Calibrator:
     --------
     >>> calibrator = llmcal.load_calibrator("calibrator.json")
     """
-    return _from_json(read_versioned_json(path, FORMAT_VERSION), path)
-
-
-def _from_json(content: dict[str, Any], path: PathLike) -> Calibrator:
+    content = read_versioned_json(path, FORMAT_VERSION)
     if "method" not in content:
         raise LlmcalError(f"{path} is not a calibrator: `llmcal fit` makes one")
-    stated_temperature = content.pop("calibration_temperature", None)
     try:
-        require_choice("method", content["method"], [*method_names(), AUTO])
-        require_choice("normalize", content["normalize"], NORMALIZATIONS)
-        calibrator = _parsed(Calibrator, migrations.calibrator(content))
-        pooled = _with_types(calibrator.pooled) if calibrator.pooled else None
-        tasks = {task: _with_types(fit) for task, fit in calibrator.tasks.items()}
-        for prompt in calibrator.prompts_for(None):
-            check_prompt(prompt)
-        if fallback := calibrator.fallback:
-            calibrator = replace(
-                calibrator, fallback=replace(fallback, calibrator=_from_json(fallback.calibrator, path))
-            )
+        return _from_json(content)
     except ValidationError as error:
         fault = error.errors()[0]
-        place = ".".join(map(str, fault["loc"][1:]))
-        cause = "is an unknown key" if fault["type"] == "unexpected_keyword_argument" else fault["msg"]
-        raise LlmcalError(f"{path} is not a sound calibrator: {place}: {cause}") from error
+        problem = "is an unknown key" if fault["type"] == "unexpected_keyword_argument" else fault["msg"]
+        cause = f"{'.'.join(map(str, fault['loc'][1:]))}: {problem}"
     except KeyError as error:
-        raise LlmcalError(f"{path} is not a sound calibrator: it lacks {error}") from error
+        cause = f"it lacks {error}"
     except (ValueError, TypeError, AttributeError) as error:
-        raise LlmcalError(f"{path} is not a sound calibrator: {first_line(error)}") from error
-    calibrator = replace(calibrator, pooled=pooled, tasks=tasks)
+        cause = first_line(error)
+    raise LlmcalError(f"{path} is not a sound calibrator: {cause}")
+
+
+def _from_json(content: dict[str, Any]) -> Calibrator:
+    stated_temperature = content.pop("calibration_temperature", None)
+    require_choice("method", content["method"], [*method_names(), AUTO])
+    require_choice("normalize", content["normalize"], NORMALIZATIONS)
+    parsed = _parsed(Calibrator, migrations.calibrator(content))
+    fallback = parsed.fallback and replace(parsed.fallback, calibrator=_from_json(parsed.fallback.calibrator))
+    tasks = {task: _with_types(fit) for task, fit in parsed.tasks.items()}
+    pooled = parsed.pooled and _with_types(parsed.pooled)
+    calibrator = replace(parsed, pooled=pooled, tasks=tasks, fallback=fallback)
+    for prompt in calibrator.prompts_for(None):
+        check_prompt(prompt)
     if not calibrator.prompts or bool(pooled) == bool(tasks):
-        raise LlmcalError(
-            f"{path} is not a sound calibrator: it must hold one pooled fit, or one for each task"
-        )
+        raise ValueError("it must hold one pooled fit, or one for each task")
     if len({(fit.can_abstain, bool(fit.conformal)) for fit in calibrator.fits}) > 1:
-        raise LlmcalError(f"{path} is not a sound calibrator: only some of its tasks have a rule")
-    if calibrator.fallback and not all(fit.abstention for fit in calibrator.fits):
-        raise LlmcalError(f"{path} is not a sound calibrator: it has a fallback, and no rule for deferring")
+        raise ValueError("only some of its tasks have a rule")
+    if fallback and not all(fit.abstention for fit in calibrator.fits):
+        raise ValueError("it has a fallback, and no rule for deferring")
     if stated_temperature != calibrator.calibration_temperature:
-        raise LlmcalError(f"{path}: calibration_temperature differs from the one among its steps")
+        raise ValueError("calibration_temperature differs from the one among its steps")
     return calibrator
 
 
@@ -86,29 +83,27 @@ def _parsed(kind: type, content: Any) -> Any:
 
 def _with_types(fit: Fit) -> Fit:
     """Turns the stored steps and guarantees into objects of their classes."""
-    step_types: list[type[Step]] = [PerCharacter, LessPrior, *STEPS]
-    known = {kind.name: kind for kind in step_types}
-    steps: list[Step] = []
-    for stored in fit.steps:
-        fields = dict(stored)
-        require_choice("a step", name := fields.pop("step"), known)
-        steps.append(_parsed(known[name], fields))
+    steps = [_step(stored) for stored in fit.steps]
     if not steps:
         raise LlmcalError("a fit has no steps")
     _check_metrics(fit)
-    biases = getattr(steps[-1], "biases", None)
-    if (
-        biases
-        and fit.option_names
-        and len(biases) - getattr(steps[-1], "extra_classes", 0) != len(fit.option_names)
-    ):
-        raise LlmcalError(f"it has {len(fit.option_names)} option names for {len(biases)} options")
-    rule = fit.abstention and replace(
-        fit.abstention, guarantees=[*map(_guarantee, fit.abstention.guarantees)]
-    )
+    if (biases := getattr(steps[-1], "biases", None)) and fit.option_names:
+        options = len(biases) - getattr(steps[-1], "extra_classes", 0)
+        if options != len(fit.option_names):
+            raise LlmcalError(f"it has {len(fit.option_names)} option names for {options} options")
+    rule = fit.abstention
+    if rule:
+        rule = replace(rule, guarantees=[_guarantee(stored) for stored in rule.guarantees])
     if rule and rule.is_certified and len(rule.cuts) != len(rule.about_labels):
         raise LlmcalError("abstention.cuts must have one cut for each guarantee about a label")
     return replace(fit, steps=steps, abstention=rule)
+
+
+def _step(stored: dict[str, Any]) -> Step:
+    step_types: list[type[Step]] = [PerCharacter, LessPrior, *STEPS]
+    fields, known = dict(stored), {kind.name: kind for kind in step_types}
+    require_choice("a step", name := fields.pop("step"), known)
+    return _parsed(known[name], fields)
 
 
 def _guarantee(stored: dict[str, Any]) -> Guarantee:

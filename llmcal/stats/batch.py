@@ -113,7 +113,10 @@ class Batch(ABC):
 
     def unnamed(self) -> Self:
         """The questions as they come from a caller who names no task and no group."""
-        return replace(self, features={k: v for k, v in self.features.items() if k not in (TASK, SLICE)})
+        return self.without(TASK, SLICE)
+
+    def without(self, *names: str) -> Self:
+        return replace(self, features={name: one for name, one in self.features.items() if name not in names})
 
     def on_topic(self) -> Self:
         """The questions whose right answer is one of their options."""
@@ -146,9 +149,8 @@ class OptionBatch(Batch):
 
     def log_odds_of(self, index: int) -> np.ndarray:
         """(n,): of one option against the others."""
-        return (
-            (self.logp[:, index] - log_sum_exp(np.delete(self.logp, index, axis=1))).clip(-1e6, 1e6).round(9)
-        )
+        others = log_sum_exp(np.delete(self.logp, index, axis=1))
+        return (self.logp[:, index] - others).clip(-1e6, 1e6).round(9)
 
     def probabilities(self) -> np.ndarray:
         """An option that exists never has probability 0."""

@@ -67,10 +67,8 @@ def auroc_interval(right: np.ndarray, wrong: np.ndarray) -> Interval | None:
 def _simulated_gaps(bins: Bins, accuracy: np.ndarray, draws: int) -> np.ndarray:
     """(draws, bins): accuracy less confidence, where each bin's true accuracy is as given."""
     rng = np.random.default_rng(SEED)
-    right = np.array(
-        [rng.binomial(n, p, draws) for n, p in zip(bins.counts, accuracy.clip(0, 1), strict=True)]
-    )
-    return right.T / bins.counts - bins.confidence
+    right = [rng.binomial(n, p, draws) for n, p in zip(bins.counts, accuracy.clip(0, 1), strict=True)]
+    return np.transpose(right) / bins.counts - bins.confidence
 
 
 def ece_floor(bins: Bins) -> float:
@@ -150,13 +148,12 @@ def prediction_powered(
     """
     n, spread = len(truth), np.concatenate([predicted, others]).var()
     covariance = np.mean((truth - truth.mean()) * (predicted - predicted.mean()))
-    weight = (
-        max(covariance / (max(spread, predicted.var()) * (1 + n / len(others))), 0) if spread > 1e-12 else 0
-    )
+    weight = 0.0
+    if spread > 1e-12:
+        weight = max(covariance / (max(spread, predicted.var()) * (1 + n / len(others))), 0)
     value = float(np.clip(truth.mean() + weight * (others.mean() - predicted.mean()), 0, 1))
     # One more error allows for a judge that happens to make none in the sample.
     residual = (np.var(truth - weight * predicted) * n + 1) / max(n - 2, 1)
-    effective = distinct * max(
-        value * (1 - value) / (residual / n + weight**2 * others.var() / len(others)), n
-    )
+    variance = residual / n + weight**2 * others.var() / len(others)
+    effective = distinct * max(value * (1 - value) / variance, n)
     return value, wilson(value * effective, effective).tolist()

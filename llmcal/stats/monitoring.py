@@ -23,17 +23,17 @@ class Tested(NamedTuple):
     margin: float
     broken: bool = False  # the whole interval lies beyond the bound
     holds: bool = False  # it lies within the bound and the margin
-    growth: float | None = (
-        None  # if neither: how many times as many labels would tell, were the value to stay
-    )
+    growth: float | None = None  # if neither: how many times as many labels would tell, at this value
 
 
 def rate_within(failures: float, n: int, bound: float, margin: float, tail: float) -> Tested:
     if not n:
         return Tested(0, None, [0.0, 1.0], bound, margin)
-    return _tested(
-        n, failures / n, lambda growth: clopper_pearson(failures * growth, n * growth, tail), bound, margin
-    )
+
+    def interval(growth: float) -> Interval:
+        return clopper_pearson(failures * growth, n * growth, tail)
+
+    return _tested(n, failures / n, interval, bound, margin)
 
 
 def ece_within(bins: Bins, bound: float, margin: float, tail: float) -> Tested:

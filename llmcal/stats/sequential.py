@@ -36,9 +36,8 @@ def boundary(max_error: float, level: float, length: int) -> np.ndarray:
     for rows in range(1, length + 1):
         unpassed = unpassed * (1 - max_error) + np.append(0, unpassed[:-1]) * max_error
         expected = rows * max_error
-        while most + 1 < expected and spent + unpassed[most + 1] <= level * expected / (
-            expected + HALF_SPENT
-        ):
+        spendable = level * expected / (expected + HALF_SPENT)
+        while most + 1 < expected and spent + unpassed[most + 1] <= spendable:
             most += 1
             spent, unpassed[most] = spent + unpassed[most], 0.0
         allowed.append(most)
@@ -102,9 +101,8 @@ class Strata:
         expected[waiting & np.isnan(expected)] = max_error / 2
         chosen: list[tuple[int, float]] = []
         while len(chosen) < count and np.isnan(expected[self.ranks >= BELOW_ALL]).any():
-            stratum = self._next_stratum(
-                replace(self, wrong=expected).passes(max_error, delta), rates < max_error
-            )
+            passed = replace(self, wrong=expected).passes(max_error, delta)
+            stratum = self._next_stratum(passed, rates < max_error)
             while not len(places := np.flatnonzero(np.isnan(expected) & (self.ranks >= self.cuts[stratum]))):
                 stratum += 1
             places = places[: min(count - len(chosen), max(1, count // 20))]
