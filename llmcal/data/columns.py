@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Collection, Sequence
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from llmcal.data.table import Number, Table, cell_text, comparable, structured
-from llmcal.errors import MAX_LISTED_PROBLEMS, LlmcalError
+from llmcal.errors import LlmcalError
 from llmcal.record.features import declared, padded
 
 # Where Prodigy, spaCy, Label Studio and Argilla export a row's labels.
@@ -75,43 +77,39 @@ def has_verdicts(table: Table) -> bool:
 def flag_rejected(table: Table, key: str) -> None:
     """A label that was not accepted is not the truth. Argilla's discarded responses are taken out."""
     if key.endswith(".responses") and f"{key}.status" in table.names:
-        responses, statuses = (map(structured, table.cells(one)) for one in (key, f"{key}.status"))
-        table.columns[key] = [
-            [label for label, status in zip(*lists, strict=False) if status != "discarded"]
-            if all(lists)
-            else []
-            for lists in zip(responses, statuses, strict=True)
-        ]
+        table.columns[key] = list(map(_submitted, table.cells(key), table.cells(f"{key}.status")))
     if has_verdicts(table) and VERDICTS.isdisjoint(labels := label_texts(table.cells(key))):
         for number, label, verdict in zip(table.numbers, labels, table.texts("answer"), strict=True):
             if label and verdict != "accept":
                 table.problems.append((number, "its label was not accepted, so the right one is unknown"))
 
 
+def _submitted(responses: Any, statuses: Any) -> list[Any]:
+    pairs = zip(structured(responses) or (), structured(statuses) or (), strict=False)
+    return [label for label, status in pairs if status != "discarded"]
+
+
 def numbers_in(table: Table, keys: Sequence[str]) -> np.ndarray:
     """Returns an (n, columns) array, with EMPTY for an empty cell and NaN for one that is no number."""
     values = np.empty((len(keys), len(table)))
-    reader = _TextReader(table)
+    written = []
     for out, key in zip(values, keys, strict=True):
         column = table.columns[key]
         if isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype.kind in "iuf":
-            out[:] = column
+            out[:] = _checked(table, key, column)
         elif isinstance(column, pa.ChunkedArray) and _is_numeric(column.type):
-            out[:] = column.cast(pa.float64()).fill_null(EMPTY).to_numpy()
+            out[:] = _checked(table, key, column.cast(pa.float64()).fill_null(EMPTY).to_numpy())
         else:
-            out[:] = reader.read(key, table.texts(key), np.arange(len(table)))
-            continue
-        _name_faults(table, key, out)
-    reader.refuse_doubtful_marks()
+            out[:], digits = _parsed(table, key)
+            written.append(digits)
+    _flag_thousands(table, pa.chunked_array(written, pa.string()))
     return values.T
 
 
 def with_gaps(table: Table, key: str) -> np.ndarray:
     """Returns an (n,) array from a column in which a row may have no value. Such a row gets NaN."""
     texts = ["" if text.lower() in MISSING else text for text in table.texts(key)]
-    reader = _TextReader(table)
-    values = reader.read(key, texts, np.arange(len(table)))
-    reader.refuse_doubtful_marks()
+    values = numbers_in(replace(table, columns={key: texts}), [key])[:, 0]
     return np.where(values == EMPTY, np.nan, values)
 
 
@@ -119,12 +117,20 @@ def from_lists(table: Table, key: str) -> np.ndarray:
     """Returns an (n, K) array from a column whose cells are lists. A short list is padded with EMPTY."""
     column = table.columns[key]
     if isinstance(column, np.ndarray) and column.ndim == 2 and column.dtype.kind in "iuf":
-        values = column.astype(float)
-    elif isinstance(column, pa.ChunkedArray) and _is_numeric(getattr(column.type, "value_type", pa.null())):
-        values = padded(column.combine_chunks(), declared("logprobs"))
-    else:
-        return _from_written_lists(table, key)
-    _name_faults(table, key, values)
+        return _checked(table, key, column.astype(float))
+    if isinstance(column, pa.ChunkedArray) and _is_numeric(getattr(column.type, "value_type", pa.null())):
+        return _checked(table, key, padded(column.combine_chunks(), declared("logprobs")))
+    lists = list(map(structured, table.cells(key)))
+    cause = f"{table.names[key]} is not a list of numbers such as [0.2, 1.5]"
+    table.flag([not isinstance(cell, list) for cell in lists], cause)
+    table.refuse_problems()
+    counts = np.array([len(items) for items in lists])
+    if counts.max() * len(lists) > 100 * counts.sum():
+        raise LlmcalError(f"{table.path}: the lists in {table.names[key]} differ too much in length")
+    # Each item is read as a row of its own, under the number of the row that holds it.
+    items = replace(table, numbers=np.repeat(table.numbers, counts).tolist(), columns={key: [*chain(*lists)]})
+    values = np.full((len(lists), counts.max()), EMPTY)
+    values[np.arange(counts.max()) < counts[:, None]] = numbers_in(items, [key])[:, 0]
     return values
 
 
@@ -137,65 +143,42 @@ def holds_lists(table: Table, key: str) -> bool:
     return isinstance(first_cell(table, key), list | dict | np.ndarray)
 
 
-def _from_written_lists(table: Table, key: str) -> np.ndarray:
-    lists = []
-    for number, cell in zip(table.numbers, map(structured, table.cells(key)), strict=True):
-        if not isinstance(cell, list):
-            table.problems.append((number, f"{table.names[key]} is not a list of numbers such as [0.2, 1.5]"))
-        lists.append(cell if isinstance(cell, list) else [])
-    table.refuse_problems()
-    counts = np.array([len(items) for items in lists])
-    if counts.max() * len(lists) > 100 * counts.sum():
-        raise LlmcalError(f"{table.path}: the lists in {table.names[key]} differ too much in length")
-    texts = [cell_text(item) for items in lists for item in items]
-    values = np.full((len(lists), counts.max()), EMPTY)
-    rows = np.repeat(np.arange(len(lists)), counts)
-    values[np.arange(counts.max()) < counts[:, None]] = _TextReader(table).read(key, texts, rows)
-    return values
-
-
 def _is_numeric(kind: pa.DataType) -> bool:
     return pa.types.is_floating(kind) or pa.types.is_integer(kind)
 
 
-def _name_faults(table: Table, key: str, values: np.ndarray) -> None:
-    faulty = ~(values < np.inf)
-    if faulty.any():
-        values[faulty] = np.nan
-        rows = np.flatnonzero(faulty.reshape(len(values), -1).any(axis=1))[: MAX_LISTED_PROBLEMS + 1]
-        cause = f"{table.names[key]} holds NaN or inf, which is not a number"
-        table.problems += [(table.numbers[row], cause) for row in rows]
-
-
-class _TextReader:
-    """Parses decimal points, decimal commas and `72%`. Where both marks are in use, 1.234 is refused."""
-
-    def __init__(self, table: Table) -> None:
-        self.table = table
-        self.marks: set[str] = set()
-        self.doubtful: list[tuple[np.ndarray, pa.Array]] = []  # rows, and their texts
-
-    def read(self, key: str, texts: list[str], rows: np.ndarray) -> np.ndarray:
-        written = pc.replace_substring(pc.utf8_lower(pa.array(texts, pa.string())), "\u2212", "-")
-        digits = pc.replace_substring_regex(written, r"\s*%$", "")
-        sound = pc.match_substring_regex(digits, _NUMBER)
-        decimal = pc.replace_substring(pc.if_else(sound, digits, "nan"), ",", ".")
-        values = np.array(decimal.cast(pa.float64()))
-        values[np.array(pc.not_equal(written, digits))] /= 100
-        values[np.isinf(values)] = np.nan
-        values[np.array(pc.is_in(written, pa.array(["", "-inf", "-infinity"])))] = EMPTY
-        for place in np.flatnonzero(np.isnan(values)):
-            cause = f"{self.table.names[key]} is {texts[place][:30]!r}, which is not a number"
-            self.table.problems.append((self.table.numbers[rows[place]], cause))
-        grouped = pc.match_substring_regex(digits, _THOUSANDS)
-        self.doubtful.append((rows[np.array(grouped)], digits.filter(grouped)))
-        clear = digits.filter(pc.and_not(sound, grouped))
-        self.marks |= {mark for mark in ".," if pc.any(pc.match_substring(clear, mark)).as_py()}
+def _checked(table: Table, key: str, values: np.ndarray) -> np.ndarray:
+    """Flags the rows that hold NaN or +inf, and returns the values with NaN in those places."""
+    is_sound = values < np.inf
+    if is_sound.all():
         return values
+    is_faulty_row = ~np.all(is_sound.reshape(len(values), -1), axis=1)
+    table.flag(is_faulty_row, f"{table.names[key]} holds NaN or inf, which is not a number")
+    return np.where(is_sound, values, np.nan)
 
-    def refuse_doubtful_marks(self) -> None:
-        for rows, texts in self.doubtful:
-            for row, text in zip(rows, texts.to_pylist(), strict=True):
-                if self.marks - {text[-4]}:
-                    cause = f"{text} could be in thousands: use one decimal mark, and no grouping"
-                    self.table.problems.append((self.table.numbers[row], cause))
+
+def _parsed(table: Table, key: str) -> tuple[np.ndarray, pa.Array]:
+    """Parses decimal points, decimal commas and `72%`. Returns the values, and their digits as written."""
+    texts = table.texts(key)
+    written = pc.replace_substring(pc.utf8_lower(pa.array(texts, pa.string())), "\u2212", "-")
+    bare = pc.replace_substring_regex(written, r"\s*%$", "")
+    digits = pc.if_else(pc.match_substring_regex(bare, _NUMBER), bare, "nan")
+    values = np.array(pc.replace_substring(digits, ",", ".").cast(pa.float64()))
+    values[np.array(pc.not_equal(written, bare))] /= 100
+    values[np.isinf(values)] = np.nan
+    values[np.array(pc.is_in(written, pa.array(["", "-inf", "-infinity"])))] = EMPTY
+    for row in np.flatnonzero(np.isnan(values)).tolist():
+        cause = f"{table.names[key]} is {texts[row][:30]!r}, which is not a number"
+        table.problems.append((table.numbers[row], cause))
+    return values, digits
+
+
+def _flag_thousands(table: Table, digits: pa.ChunkedArray) -> None:
+    """Where other numbers have a decimal comma, 1.234 is unclear. `digits` has one column after another."""
+    is_grouped = pc.match_substring_regex(digits, _THOUSANDS)
+    clear = digits.filter(pc.invert(is_grouped))
+    marks = {mark for mark in ".," if pc.any(pc.match_substring(clear, mark)).as_py()}
+    for place, text in zip(np.flatnonzero(is_grouped), digits.filter(is_grouped).to_pylist(), strict=True):
+        if marks - {text[-4]}:
+            cause = f"{text} could be in thousands: use one decimal mark, and no grouping"
+            table.problems.append((table.numbers[int(place) % len(table)], cause))

@@ -4,8 +4,7 @@ import csv
 import io
 import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import date, datetime, time
 from itertools import chain, islice, zip_longest
 from pathlib import Path
@@ -19,20 +18,18 @@ from llmcal.data.table import (
     Numbered,
     Table,
     cell_text,
-    check_archive,
-    check_length,
-    check_width,
+    check_limits,
     column_key,
     column_keys,
 )
-from llmcal.errors import LlmcalError, first_few, first_line
+from llmcal.errors import LlmcalError, first_few
 from llmcal.record.files import PathLike, read_text
 
 HEADER_WITHIN = 50  # rows
 SEPARATORS = ",;\t|"
 
 
-class _Reformatted(str):
+class Reformatted(str):
     """A cell that the sheet shows in another form than its value."""
 
     coordinate: str
@@ -44,24 +41,18 @@ def from_delimited(path: PathLike, is_header: IsHeader | None) -> Table:
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise LlmcalError(f"{path}, line {line}: it has a NUL, so is not UTF-8 text. Save it again as UTF-8")
-    with _long_cells():
+    usual_limit = csv.field_size_limit(MAX_MEGABYTES * 2**20)
+    try:
         separator = _separator(path, text[: 2**20], is_header)
         if (count := text.count("\n")) > MAX_ROWS and '"' in text:  # a quoted cell may hold line breaks
             with open(path, encoding="utf-8-sig") as file:
                 count = sum(1 for _ in csv.reader(file, delimiter=separator, skipinitialspace=True))
-        check_length(path, count)  # before any row is kept
+        check_limits(path, rows=count)  # before any row is kept
         is_plain = separator == "\t" and '"' in text and _quotes_are_text(path, text, is_header)
         table = Table(path, "line", typed=False, separator=separator, quote=None if is_plain else '"')
         return _from_grid(table, _rows(path, text, separator, quoted=not is_plain), is_header)
-
-
-@contextmanager
-def _long_cells() -> Iterator[None]:
-    before = csv.field_size_limit(MAX_MEGABYTES * 2**20)
-    try:
-        yield
     finally:
-        csv.field_size_limit(before)
+        csv.field_size_limit(usual_limit)
 
 
 def _separator(path: PathLike, start: str, is_header: IsHeader | None) -> str:
@@ -119,30 +110,19 @@ def _rows(path: PathLike, text: str, separator: str, *, strict: bool = True, quo
 def from_workbook(path: PathLike, is_header: IsHeader | None) -> Table:
     import openpyxl
 
-    try:
-        check_archive(path)
-        workbook = openpyxl.load_workbook(io.BytesIO(Path(path).read_bytes()), read_only=True, data_only=True)
-        sheets = {}
-        for sheet in workbook.worksheets:
-            sheet.reset_dimensions()  # some programs write a wrong size, which would cut rows off
-            cells = ([_as_shown(cell) for cell in row] for row in sheet.iter_rows())
-            table = Table(path, "row", typed=False, worksheet=sheet._worksheet_path)
-            sheets[sheet.title] = _from_grid(table, enumerate(cells, 1), is_header)
-    except LlmcalError:
-        raise
-    except Exception as error:  # zip and XML errors of many kinds
-        raise LlmcalError(f"{path} is not a readable xlsx workbook: {first_line(error)}") from error
+    workbook = openpyxl.load_workbook(io.BytesIO(Path(path).read_bytes()), read_only=True, data_only=True)
+    sheets = {}
+    for sheet in workbook.worksheets:
+        sheet.reset_dimensions()  # some programs write a wrong size, which would cut rows off
+        cells = ([_as_shown(cell) for cell in row] for row in sheet.iter_rows())
+        table = Table(path, "row", typed=False, worksheet=sheet._worksheet_path)
+        sheets[sheet.title] = _from_grid(table, enumerate(cells, 1), is_header)
     fitting = [title for title, table in sheets.items() if len(table)]
     if len(fitting) > 1:
         raise LlmcalError(
             f"{path} has data on the sheets {first_few(fitting)}: save each as a file of its own"
         )
-    table = sheets[(fitting or list(sheets))[0]]
-    for key in table.columns:
-        values = table.cells(key)
-        table.lost_formats[key] = [one.coordinate for one in values if isinstance(one, _Reformatted)]
-        table.columns[key] = [str(value) for value in values]
-    return table
+    return sheets[(fitting or list(sheets))[0]]
 
 
 def _as_shown(cell: Any) -> str:
@@ -162,7 +142,7 @@ def _as_shown(cell: Any) -> str:
             return cell_text(value).zfill(len(form))
     if form.lower() in ("general", "@", "yyyy-mm-dd"):
         return cell_text(value)
-    text = _Reformatted(cell_text(value))
+    text = Reformatted(cell_text(value))
     text.coordinate = cell.coordinate
     return text
 
@@ -191,13 +171,13 @@ def _from_grid(table: Table, grid: Numbered, is_header: IsHeader | None) -> Tabl
 
 def _filled_rows(path: PathLike, grid: Numbered) -> Numbered:
     for count, (number, cells) in enumerate(grid, 1):
-        check_length(path, count)
+        check_limits(path, rows=count)
         if any(cell.strip() for cell in cells):
             yield number, cells
 
 
 def _under_header(table: Table, header: list[str], rows: Numbered, has_header: bool) -> Table:
-    check_width(table.path, len(header))
+    check_limits(table.path, columns=len(header))
     keys, width = column_keys(header), _filled_width(header)
     numbers, kept = [], []
     for number, cells in rows:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import blake2b
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ LABEL = (
     ("labels", "true_label", "y_true", "gold", "gold_label", "target", "ground_truth", "actual", "true", "y"),
 )
 CORRECT = ("correct",), ("is_correct", "correctness")
+TEXT = ("question",), ("text",)
 CLIENT_ID = "client_id"  # in the service's log: the id that a client gave its question
 DRAWN = "drawn"
 CUT = " […]"  # ends a text that is too long for a workbook's cell
@@ -46,7 +48,7 @@ class OutgrownError(LlmcalError):
 
 
 class Rows(NamedTuple):
-    """What an answer key can tell one source's rows by."""
+    """One source's rows, with all that an answer key can be matched by."""
 
     tasks: np.ndarray
     ids: np.ndarray
@@ -55,9 +57,8 @@ class Rows(NamedTuple):
 
     def refuse_restarting_ids(self, by_task: bool) -> None:
         """A sheet names a row by its id, so only copies of one row may share an id."""
-        names = [
-            (task if by_task else "", str(name)) for task, name in zip(self.tasks, self.ids, strict=True)
-        ]
+        tasks = self.tasks if by_task else [""] * len(self.ids)
+        names = list(zip(tasks, map(str, self.ids), strict=True))
         contents = self.scores if self.questions is None else self.questions
         if contents is None or len(set(names)) == len(names):
             return
@@ -80,7 +81,7 @@ class LabelColumn:
     are_marks: bool  # they say right or wrong, and do not give the right answer
     places: Sequence[int | None]  # for each row, where its label stands in the table
     draws: Sequence[Draw | None] = ()  # if the table is a sheet, for each of its rows
-    skipped: Sequence[bool] = ()
+    skipped: Sequence[bool] = ()  # likewise: the row is blank, though a later draw has a label
     are_answers: bool = False  # another model gave them, as an option's text if it knew that
 
     @classmethod
@@ -100,26 +101,29 @@ class LabelColumn:
         return self.lined_up(label_texts(cells), "")
 
     @property
+    def is_filled(self) -> np.ndarray:
+        return np.array(self.texts, object) != ""
+
+    @property
     def role(self) -> str:
         return "marks of right and wrong" if self.are_marks else "truth"
 
-    @property
+    @cached_property
     def numbers(self) -> list[int]:
         """The line of each label in its file."""
         return self.lined_up(self.table.numbers, 0)
 
     def lined_up(self, values: Sequence[Any], gap: Any) -> list[Any]:
+        """Given a value for each of the table's rows, returns one for each row that the labels are for."""
         return [gap if place is None else values[place] for place in self.places]
 
     def correcting(self, earlier: Labels, truth: np.ndarray) -> Labels:
         """Lays these labels, read as `truth`, over earlier ones, and says how many they change."""
         later = Labels.plain(truth)
         if self.draws:
-            draws, skipped = (
-                np.array(self.lined_up(self.draws, None), object),
-                self.lined_up(self.skipped, False),
-            )
-            later = replace(later, draws=draws, skipped=np.array(skipped, bool))
+            draws = np.array(self.lined_up(self.draws, None), object)
+            skipped = np.array(self.lined_up(self.skipped, False), bool)
+            later = replace(later, draws=draws, skipped=skipped)
         if changed := int(np.sum(earlier.known & later.known & (earlier.truth != truth))):
             warn(f"{self.table.path} corrects {changed:,} earlier label(s)")
         labels = earlier.corrected_by(later)
@@ -139,9 +143,8 @@ class Key:
         self, path: PathLike | InMemory, id_column: str | None = None, for_logs: bool = False
     ) -> None:
         names = (*ID, (CLIENT_ID,)) if for_logs else ID
-        table = read_table(
-            path, lambda keys: id_column or set(keys) & set(sum(names, ())), "the columns id and label"
-        )
+        known = set(chain(*names))
+        table = read_table(path, lambda keys: id_column or known & set(keys), "the columns id and label")
         id_key = table.find(id_column if table.holds(id_column) else None, names, "--id-column")
         column = _label_column(table)
         if not column or not (id_key or column_key(id_column or "") == "none"):
@@ -149,14 +152,13 @@ class Key:
         flag_rejected(table, column)
         self.path, self.table = table.path, table
         # Beside a column of the clients' ids, any other ids are something else; so are row numbers.
-        self.takes_client_ids = for_logs and (
-            id_key == CLIENT_ID or (bool(id_key) and CLIENT_ID not in table.names)
-        )
-        self.is_sheet, self.names_tasks = bool(table.column([DRAWN])), bool(table.column(["task"]))
-        if not self.is_sheet and column in sum(LABEL, ()):
+        has_one_kind_of_id = bool(id_key) and CLIENT_ID not in table.names
+        self.takes_client_ids = for_logs and (id_key == CLIENT_ID or has_one_kind_of_id)
+        self.is_sheet, self.names_tasks = table.holds(DRAWN), table.holds("task")
+        if not self.is_sheet and column in chain(*LABEL):
             refuse_rivals(table, column, LABEL[1])
         self.draws = read_draws(table)
-        labels = LabelColumn.beside(table, column, are_marks=column in sum(CORRECT, ()))
+        labels = LabelColumn.beside(table, column, are_marks=column in chain(*CORRECT))
         filled = list(zip(self.draws, labels.texts, strict=False))
         self._last_filled = max((draw.number for draw, text in filled if text), default=0)
         skipped = [not text and draw.number < self._last_filled for draw, text in filled]
@@ -164,7 +166,7 @@ class Key:
 
         self._ids = written_texts(table, id_key) if id_key else list(map(str, range(len(table))))
         self._tasks = written_texts(table, "task") if self.names_tasks else [""] * len(table)
-        text_key = table.find(None, (("question",), ("text",)))
+        text_key = table.find(None, TEXT)
         self._questions = written_texts(table, text_key) if text_key else [""] * len(table)
         roles: Roles = {labels.role: [column], "id": [id_key], "question": [text_key]}
         roles |= {"task": [table.column(["task"])], "sampling design": [table.column([DRAWN])]}
@@ -188,15 +190,12 @@ class Key:
 
     def lots(self, rows: Rows) -> np.ndarray:
         """The order in which this sheet draws from these rows."""
-        return lots(
-            rows.tasks if self.names_tasks else None, rows.ids, self.draws[0].seed if self.draws else 0
-        )
+        seed = self.draws[0].seed if self.draws else 0
+        return lots(rows.tasks if self.names_tasks else None, rows.ids, seed)
 
     def mentions(self, rows: Rows) -> np.ndarray:
         """(n,) bool: the rows whose id or text is in this key."""
-        found = np.array(
-            [self._name(*pair) in self._places for pair in zip(rows.tasks, rows.ids, strict=True)]
-        )
+        found = np.array([name in self._places for name in map(self._name, rows.tasks, rows.ids)])
         if rows.questions is not None and (texts := set(filter(None, self._questions))):
             found |= [text in texts for text in rows.questions]
         return found
@@ -209,19 +208,16 @@ class Key:
         """
         doubted: set[int] = set()
         found = [self._by_id(rows, doubted) for rows in sources]
-        if any(unlabelled):
-            wanted = {
-                place for places, lacks in zip(found, unlabelled, strict=True) if lacks for place in places
-            }
-            for places, lacks in zip(found, unlabelled, strict=True):
-                if not lacks and wanted.intersection(places) - {None}:
-                    places[:] = [None] * len(places)
+        wanted = set(chain(*compress(found, unlabelled))) - {None}
+        for places, lacks_labels in zip(found, unlabelled, strict=False):
+            if not lacks_labels and wanted.intersection(places):
+                places[:] = [None] * len(places)
         strays = {place for one in self._places.values() for place in one.values()}.difference(*found)
+        advice = f": is this the key of these rows? {IDS_BY_PLACE}, so put back any that were deleted"
         for place in sorted(strays & doubted):
-            cause = f"its question is not that of the id {self._ids[place]}"
-            if place == min(strays & doubted):
-                cause += f": is this the key of these rows? {IDS_BY_PLACE}, so put back any that were deleted"
+            cause = f"its question is not that of the id {self._ids[place]}{advice}"
             self.table.problems.append((self.table.numbers[place], cause))
+            advice = ""  # it is given once
         self.table.refuse_problems()
         for rows, places in zip(sources, found, strict=True):
             self._by_text(rows, places, strays)
@@ -242,18 +238,14 @@ class Key:
         if on_sheet.all():
             return column
         order = np.unique(self.lots(rows), return_index=True)[1]
-        is_done = (np.array(column.texts, object) != "") | column.lined_up(column.skipped, False)
+        is_done = column.is_filled | column.lined_up(column.skipped, False)
         size, done = int(np.append(is_done[order], False).argmin()), int(is_done[order].sum())
         if size < done / 2:
             missing = int(np.sum(~on_sheet[order[:done]]))
-            step = (
-                f"run the same `llmcal label` with `--n {missing}`, and fill those in"
-                if missing
-                else "fill it in"
-            )
+            step = f"run the same `llmcal label` with `--n {missing}`, and fill those in"
             raise OutgrownError(
                 f"{self.path} was not drawn from all of these rows, as when the pool has grown since, so it "
-                f"cannot speak for them. To make it a sample of them all, {step}"
+                f"cannot speak for them. To make it a sample of them all, {step if missing else 'fill it in'}"
             )
         if size < done:
             warn(
@@ -263,9 +255,8 @@ class Key:
         # The draws are numbered anew, in the order in which they are a sample of this pool.
         numbers = {column.places[row]: number for number, row in enumerate(order[:size].tolist(), 1)}
         draws = [replace(draw, number=numbers.get(place, 0)) for place, draw in enumerate(self.draws)]
-        return replace(
-            column, places=[place if place in numbers else None for place in column.places], draws=draws
-        )
+        places = [place if place in numbers else None for place in column.places]
+        return replace(column, places=places, draws=draws)
 
     def _by_id(self, rows: Rows, doubted: set[int]) -> list[int | None]:
         """Each row's place in the key. A place with its id and another text is added to `doubted`."""
@@ -346,9 +337,8 @@ def read_keys(settings: SourceSettings, for_logs: bool = False) -> list[Key]:
     keys = [Key(source, settings["id_column"], for_logs) for source in sources]
     for key in keys:
         if not any(key.labels.texts):
-            raise LlmcalError(
-                f"{key.path} holds no label yet: fill in its column {key.table.names[key.labels.column]}"
-            )
+            header = key.table.names[key.labels.column]
+            raise LlmcalError(f"{key.path} holds no label yet: fill in its column {header}")
         if key.deleted:
             raise LlmcalError(
                 f"{key.path} lacks draw {first_few(key.deleted)}. Leaving out hard rows would flatter the "
@@ -362,7 +352,7 @@ def read_draws(table: Table) -> list[Draw]:
     if not table.column([DRAWN]):
         return []
     draws = [Draw.read(text) for text in table.texts(DRAWN)]
-    table.flag(np.array([draw is None for draw in draws]), f"its {DRAWN} was changed: put it back as it was")
+    table.flag([draw is None for draw in draws], f"its {DRAWN} was changed: put it back as it was")
     table.refuse_problems()
     return list(filter(None, draws))
 

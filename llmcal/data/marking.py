@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -50,33 +51,32 @@ class Grader:
             raise LlmcalError(
                 f"{labels.table.path} must give each question's right option, in a column named label"
             )
-        rows = [row for row, text in enumerate(labels.texts) if text]
-        numbers = labels.numbers
-        classes = {} if self.settings["answer_format"] else labels.table.classes(labels.column, options[0])
-        texts = [classes.get(text, text) for text in labels.texts]
-        written = [Label(numbers[row], texts[row], options[row]) for row in rows]
-        shared = options[0] if all(listed is options[0] or listed == options[0] for listed in options) else ()
-        preferred = [self.remembered.get("answer_format", "")]
+        form = self.settings["answer_format"]
         other_label = self.settings["other_label"] or self.remembered.get("other_label")
+        classes = {} if form else labels.table.classes(labels.column, options[0])
+        rows = zip(labels.numbers, labels.texts, options, strict=True)
+        written = [Label(number, classes.get(text, text), listed) for number, text, listed in rows if text]
+
+        shared = options[0] if all(listed is options[0] or listed == options[0] for listed in options) else ()
+        readings = READINGS | {"text": by_name}
+        if shared and not self.prompt and not labels.are_answers:
+            readings = table_readings(shared)
+        preferred = [self.remembered.get("answer_format", "")]
         names = set(map(caseless, shared))
         is_named = not are_positions(shared) and any(caseless(one.text) in names for one in written)
         if (self.prompt and is_named) or labels.are_answers:
             preferred.append("text")  # the labels' own names are what was meant, even if they are 1 to 5
+
         indexes = np.full(len(options), Truth.UNLABELLED)
-        indexes[rows] = answer_indexes(
+        indexes[labels.is_filled] = answer_indexes(
             labels.table,
             written,
-            self.settings["answer_format"],
-            table_readings(shared)
-            if shared and not (self.prompt or labels.are_answers)
-            else READINGS | {"text": by_name},
+            form,
+            readings,
             preferred=preferred,
             other_label=other_label,
             takes_unknown=self.takes_unknown,
         )
-        others = [one for one, index in zip(written, indexes[rows], strict=True) if index == Truth.OTHER]
-        expected = caseless(other_label or "")
-        _mind_unknown([one for one in others if caseless(one.text) != expected], len(rows))
         return indexes
 
     def outcomes(
@@ -93,63 +93,66 @@ class Grader:
                 "--prediction-column, or say which are right, in a column named correct"
             )
         if options:
-            indexes = self.right_options(labels, options)
-            accepted = [
-                [listed[index]] if index >= 0 else [] for listed, index in zip(options, indexes, strict=True)
-            ]
+            chosen = zip(options, self.right_options(labels, options), strict=True)
+            accepted = [[listed[index]] if index >= 0 else [] for listed, index in chosen]
             right = [answer in texts for answer, texts in zip(answers, accepted, strict=True)]
         else:
             written = labels.lined_up(written_texts(labels.table, labels.column), "")
             accepted = [_accepted(text) for text in written]
-            is_open = any(isinstance(structured(text), list) for text in set(written))
-            right = self._are_right([answer or "" for answer in answers], accepted, labels, is_open)
-        is_labelled = np.array(labels.texts, object) != ""
-        return np.where(is_labelled, np.logical_not(right), Truth.UNLABELLED), [
-            texts or None for texts in accepted
-        ]
+            given = [answer or "" for answer in answers]
+            if self.prompt or any(isinstance(structured(text), list) for text in set(written)):
+                grading = self.prompt.grading if self.prompt else "match"
+                pairs = zip(given, accepted, strict=True)
+                right = [bool(answer) and is_accepted(answer, texts, grading) for answer, texts in pairs]
+            else:
+                right = _match_classes(given, accepted, labels)
+        wrong = np.where(labels.is_filled, np.logical_not(right), Truth.UNLABELLED)
+        return wrong, [texts or None for texts in accepted]
 
     def graded(self, answers: Answers, labels: LabelColumn) -> Answers:
-        """The answers with these labels. One is right where its index equals its label's."""
-        shape = answers.probabilities.shape
+        """Returns the answers with these labels. An answer is right where its index equals its label's."""
+        options = option_texts(answers.options, answers.probabilities.shape)
         if answers.kind is Kind.OPTIONS and not labels.are_marks:
-            return replace(answers, labels=self.right_options(labels, option_texts(answers.options, shape)))
+            return replace(answers, labels=self.right_options(labels, options))
         has_options = answers.kind is Kind.CONFIDENCE and answers.options is not None
-        wrong, accepted = self.outcomes(
-            labels, answers.texts, option_texts(answers.options, shape) if has_options else None
-        )
+        wrong, accepted = self.outcomes(labels, answers.texts, options if has_options else None)
         truth = np.where(wrong == Truth.UNLABELLED, Truth.UNLABELLED, answers.answers.clip(0) + wrong)
-        earlier = [None] * len(answers) if answers.accepted is None else answers.accepted
-        rows = zip(labels.texts, accepted, earlier, strict=True)
+        right_answers = _laid_over(answers.accepted, accepted, labels)
         # A mark does not say which option is right, nor so whether an answer set holds it.
-        right = np.fromiter((new if text else old for text, new, old in rows), object)
-        return replace(answers, labels=truth, accepted=right, answer_sets=None)
-
-    def _are_right(
-        self, answers: list[str], accepted: list[list[str]], labels: LabelColumn, is_open: bool
-    ) -> list[bool]:
-        pairs = list(zip(answers, accepted, strict=True))
-        if self.prompt or is_open:
-            grading = self.prompt.grading if self.prompt else "match"
-            return [bool(answer) and is_accepted(answer, texts, grading) for answer, texts in pairs]
-        # A table's classes are names, in which every character counts.
-        written = [texts[0] for texts in accepted if texts]
-        answers = bare_letters(answers, written)
-        pairs = list(zip(answers, accepted, strict=True))
-        _refuse_other_spellings(labels, written, [answer for answer, texts in pairs if texts], answers)
-        classes, counts = set(map(comparable, answers)), Counter(map(comparable, written))
-        for label in sorted(counts.keys() - classes) if len(classes) <= FEW_CLASSES else ():
-            if hint := suggestion(label, classes):
-                warn(
-                    f"{labels.table.path}: {counts[label]:,} row(s) have the label {label}, which the model "
-                    f"never gives{hint}. They count as wrong answers"
-                )
-        return [comparable(answer) in map(comparable, texts) for answer, texts in pairs]
+        return replace(answers, labels=truth, accepted=right_answers, answer_sets=None)
 
 
-def with_labels(
-    scores: Scores, column: LabelColumn, settings: LabelFlags, headers: Sequence[str] = ()
-) -> Scores:
-    """A row that this column does not cover keeps its own label. `headers` are those of a table's scores."""
+def _match_classes(answers: list[str], accepted: list[list[str]], labels: LabelColumn) -> list[bool]:
+    """Says which of a table's predicted classes are right. In a class's name, every character counts."""
+    written = [texts[0] for texts in accepted if texts]
+    answers = bare_letters(answers, written)
+    counts, predicted = Counter(map(comparable, written)), set(map(comparable, answers))
+    never_predicted = counts.keys() - predicted
+
+    # A prediction that is none of the labels is wrong, unless it seems to be one in another spelling.
+    strays = [answer for answer in compress(answers, accepted) if answer and comparable(answer) not in counts]
+    are_classes = len(written) >= 5 * len(counts)
+    holds_a_label = any(counts.keys() & re.findall(r"\w+", comparable(stray)) for stray in set(strays))
+    replaces_a_label = never_predicted and len(strays) >= len(written) / 10
+    is_respelt = are_classes and strays and (holds_a_label or replaces_a_label)
+    if is_respelt or (len(written) > 3 and predicted.isdisjoint(counts)):
+        raise LlmcalError(
+            f"{labels.table.path}: the right answers ({first_few(dict.fromkeys(written), 3)}) and some given "
+            f"ones ({first_few(dict.fromkeys(strays), 3)}) are written in different ways. Write them alike, "
+            "or say which answers are right in a column named correct"
+        )
+    for label in sorted(never_predicted):
+        if len(predicted) <= FEW_CLASSES and (hint := suggestion(label, predicted)):
+            warn(
+                f"{labels.table.path}: {counts[label]:,} row(s) have the label {label}, which the model "
+                f"never gives{hint}. They count as wrong answers"
+            )
+    pairs = zip(answers, accepted, strict=True)
+    return [comparable(answer) in map(comparable, texts) for answer, texts in pairs]
+
+
+def with_labels(scores: Scores, column: LabelColumn, settings: LabelFlags) -> Scores:
+    """Returns the scores with this column's labels. A row that it does not cover keeps its own label."""
     if all(place is None for place in column.places):
         return scores
     prompt = next(filter(None, scores.prompts.values()), None)
@@ -162,27 +165,19 @@ def with_labels(
         truth = grader.right_options(column, options)
     else:
         has_options = scores.options is not None and all(scores.options)
-        truth, accepted = grader.outcomes(
-            column, scores.features.get("answer"), options if has_options else None
-        )
-        if any(accepted) and not prompt:  # so that the metrics of each class count them as they were graded
-            answers = [answer or "" for answer in scores.features["answer"]]
-            scores = scores.with_features(answer=bare_letters(answers, column.texts))
+        answers = scores.features.get("answer")
+        truth, accepted = grader.outcomes(column, answers, options if has_options else None)
         if any(accepted):
-            rows = zip(
-                column.texts, accepted, scores.features.get("accepted", [None] * len(scores)), strict=True
-            )
-            scores = scores.with_features(accepted=[new if text else old for text, new, old in rows])
+            earlier = scores.features.get("accepted")
+            scores = scores.with_features(accepted=_laid_over(earlier, accepted, column))
+        if any(accepted) and not prompt:  # so that the metrics of each class count them as they were graded
+            given = [answer or "" for answer in scores.features["answer"]]
+            scores = scores.with_features(answer=bare_letters(given, column.texts))
     named = np.flatnonzero(Labels.plain(truth).is_option & scores.answered)
     of_labels = scores.logprobs[named, truth[named]]
     for row in named[of_labels == -np.inf].tolist():
-        header = headers[truth[row]] if len(headers) > 1 else "that option's score"
-        column.table.problems.append(
-            (
-                column.table.numbers[column.places[row] or 0],
-                f"the label is {column.texts[row]}, but {header} is empty",
-            )
-        )
+        cause = f"the label is {column.texts[row]}, but that option's score is empty"
+        column.table.problems.append((column.numbers[row], cause))
     column.table.refuse_problems()
     if not column.are_answers:
         warn_of_zeros(np.sum(of_labels == np.log(SMALLEST_PROBABILITY)))
@@ -199,22 +194,9 @@ def option_texts(options: np.ndarray | None, shape: tuple[int, ...]) -> list[Opt
     return [known.setdefault(texts := tuple(listed or letters), texts) for listed in options]
 
 
-def _refuse_other_spellings(
-    labels: LabelColumn, written: list[str], given: list[str], every: list[str]
-) -> None:
-    """A prediction that is none of the labels is wrong, unless it seems to be one in another spelling."""
-    known, predicted = set(map(comparable, written)), set(map(comparable, every))
-    strays = [answer for answer in given if answer and comparable(answer) not in known]
-    are_classes = len(written) >= 5 * len(known)
-    holds_a_label = any(known.intersection(re.findall(r"\w+", comparable(one))) for one in set(strays))
-    replaces_a_label = known - predicted and len(strays) >= len(given) / 10
-    is_respelt = are_classes and strays and (holds_a_label or replaces_a_label)
-    if is_respelt or (len(written) > 3 and known.isdisjoint(predicted)):
-        raise LlmcalError(
-            f"{labels.table.path}: the right answers ({first_few(dict.fromkeys(written), 3)}) and some given "
-            f"ones ({first_few(dict.fromkeys(strays), 3)}) are written in different ways. Write them alike, "
-            "or say which answers are right in a column named correct"
-        )
+def _laid_over(earlier: Any, accepted: list[list[str] | None], labels: LabelColumn) -> np.ndarray:
+    """Returns the accepted answers of the rows that have these labels, and the earlier ones of the rest."""
+    return np.where(labels.is_filled, np.fromiter(accepted, object), earlier)
 
 
 def comparables(texts: Iterable[str | None]) -> np.ndarray:
@@ -238,22 +220,7 @@ def _marks(labels: LabelColumn) -> np.ndarray:
     header = labels.table.names[labels.column]
     for number, text in zip(labels.numbers, labels.texts, strict=True):
         if text and meanings[text] is None:
-            labels.table.problems.append(
-                (number, f"{header} is {text[:30]!r}: write true or false, or 1 or 0")
-            )
+            cause = f"{header} is {text[:30]!r}: write true or false, or 1 or 0"
+            labels.table.problems.append((number, cause))
     labels.table.refuse_problems()
     return np.array([int(not meanings[text]) if text else Truth.UNLABELLED for text in labels.texts])
-
-
-def _mind_unknown(unknown: list[Label], labelled: int) -> None:
-    texts = dict.fromkeys(one.text for one in unknown)
-    if len(unknown) == labelled > 3:
-        raise LlmcalError(
-            f"none of the labels ({first_few(texts, 3)}) is one of the options "
-            f"({first_few(unknown[0].options)}): is that the right column, and is it written in the same way?"
-        )
-    if unknown:
-        warn(
-            f"{len(unknown):,} label(s) are outside the known ones, and count as wrong answers: "
-            f"{first_few(texts)}"
-        )

@@ -5,13 +5,12 @@ import string
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
-from functools import lru_cache
-from itertools import compress
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from llmcal.data.columns import are_several
 from llmcal.data.table import Table, caseless, comparable, truth, whole
-from llmcal.errors import LlmcalError, first_few
+from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.record.features import Truth
 from llmcal.record.prompts import option_name
 
@@ -71,12 +70,9 @@ def _by_letter(answer: str, options: tuple[str, ...]) -> int | None:
     return _within(ord(match[1]) - ord("A"), options) if match else None
 
 
-def _by_index(first: int) -> Reading:
-    def read(answer: str, options: tuple[str, ...]) -> int | None:
-        match = re.fullmatch(r"([0-9]{1,6})([.,]0{1,2})?", answer)
-        return _within(int(match[1]) - first, options) if match else None
-
-    return read
+def _by_index(answer: str, options: tuple[str, ...], first: int) -> int | None:
+    match = re.fullmatch(r"([0-9]{1,6})([.,]0{1,2})?", answer)
+    return _within(int(match[1]) - first, options) if match else None
 
 
 def _within(index: int, options: Sequence[str]) -> int | None:
@@ -86,8 +82,8 @@ def _within(index: int, options: Sequence[str]) -> int | None:
 READINGS: dict[str, Reading] = {
     "letter": _by_letter,
     "text": by_text,
-    "index0": _by_index(0),
-    "index1": _by_index(1),
+    "index0": partial(_by_index, first=0),
+    "index1": partial(_by_index, first=1),
 }
 DESCRIPTIONS = {
     "letter": "an option's letter",
@@ -139,58 +135,66 @@ def answer_indexes(
     """
     if chosen:
         allowed = {chosen: allowed.get(chosen, READINGS[chosen])}
-    is_other = [
-        bool(other_label) and caseless(answer.text) == caseless(other_label or "") for answer in answers
-    ]
-    if other_label and any(
-        by_text(other_label, options) is not None for options in {one.options for one in answers}
-    ):
+    option_lists = {answer.options for answer in answers} if other_label else ()
+    if other_label and any(by_text(other_label, options) is not None for options in option_lists):
         raise LlmcalError(
             f"--other-label {other_label} is one of the options: it names the rows that fit none"
         )
-    given = []
-    for answer in compress(answers, [not other for other in is_other]):
-        if answer.text in ("", "-1") and answer.text not in answer.options and not takes_unknown:
-            hidden = " (-1 hides a label)" if answer.text else ""
-            table.problems.append((answer.row, f"it has no answer{hidden}"))
-        else:
-            given.append(answer)
-    readings = {name: _read_all(read, given) for name, read in allowed.items()}
+    readings = {name: _read_all(read, answers, other_label) for name, read in allowed.items()}
     fewest = min(indexes.count(None) for indexes in readings.values())
     fitting = [name for name, indexes in readings.items() if indexes.count(None) == fewest]
     best = next((name for name in preferred if name in fitting), fitting[0])
-    for answer, index in zip(given, readings[best], strict=True):
-        if index is None and not takes_unknown:
-            cause = _cause(answer, best, others_fit=fewest < len(given))
-            table.problems.append((answer.row, cause + _hint(given, chosen, allowed, table)))
+    unknown = [answer for answer, index in zip(answers, readings[best], strict=True) if index is None]
+    if unknown and not takes_unknown:
+        others_fit = bool(set(readings[best]) - {None, Truth.OTHER})
+        causes = [_cause(answer, best, others_fit) for answer in unknown]
+        if not chosen:
+            causes[0] += _hint(answers, other_label)
+        table.problems += [(answer.row, cause) for answer, cause in zip(unknown, causes, strict=True)]
     table.refuse_problems()
     if best not in preferred and any(readings[name] != readings[best] for name in fitting):
         raise LlmcalError(
             f"{table.path}: each answer could be {' or '.join(DESCRIPTIONS[name] for name in fitting)}. "
             f"Say which with --answer-format {'|'.join(fitting)}"
         )
-    indexes = (Truth.OTHER if index is None else index for index in readings[best])
-    return [Truth.OTHER if other else next(indexes) for other in is_other]
+    if unknown:
+        _mind_unknown(unknown, len(answers))
+    return [Truth.OTHER if index is None else index for index in readings[best]]
 
 
-def _read_all(read: Reading, answers: Sequence[Label]) -> list[int | None]:
-    """Where all rows share their options, each distinct answer is read once."""
+def _mind_unknown(unknown: list[Label], total: int) -> None:
+    texts = first_few(dict.fromkeys(answer.text for answer in unknown))
+    if len(unknown) == total > 3:
+        raise LlmcalError(
+            f"none of the labels ({texts}) is one of the options ({first_few(unknown[0].options)}): is that "
+            "the right column, and is it written in the same way?"
+        )
+    warn(f"{len(unknown):,} label(s) are outside the known ones, and count as wrong answers: {texts}")
+
+
+def _read_all(read: Reading, answers: Sequence[Label], other_label: str | None) -> list[int | None]:
+    def read_one(text: str, options: tuple[str, ...]) -> int | None:
+        return Truth.OTHER if other_label and caseless(text) == caseless(other_label) else read(text, options)
+
+    # Where all rows share their options, each distinct answer is read once.
     if answers and all(answer.options is answers[0].options for answer in answers):
-        known = {text: read(text, answers[0].options) for text in {answer.text for answer in answers}}
+        known = {text: read_one(text, answers[0].options) for text in {answer.text for answer in answers}}
         return [known[answer.text] for answer in answers]
-    return [read(answer.text, answer.options) for answer in answers]
+    return [read_one(answer.text, answer.options) for answer in answers]
 
 
-def _hint(answers: Sequence[Label], chosen: str | None, allowed: Mapping[str, Reading], table: Table) -> str:
-    """Names a reading that was not tried and would fit every row. Only the first problem gets this."""
-    for name, read in () if chosen or table.problems else READINGS.items():
-        if name not in allowed and None not in _read_all(read, answers):
+def _hint(answers: Sequence[Label], other_label: str | None) -> str:
+    """Names a reading that was not allowed, and would fit every row."""
+    for name, read in READINGS.items():
+        if None not in _read_all(read, answers, other_label):
             return f". If each is {DESCRIPTIONS[name]}, pass --answer-format {name}"
     return ""
 
 
 def _cause(answer: Label, reading: str, others_fit: bool) -> str:
     shown, count = repr(answer.text[:40]), len(answer.options)
+    if answer.text == "-1" and "-1" not in answer.options:
+        return "it has no answer (-1 hides a label)"
     if caseless(answer.text) in ("other", "none", "oos", "off_topic"):
         return f"the answer {shown} is no option. If it says that none fits, pass --other-label {answer.text}"
     if are_several(answer.text, answer.options):
@@ -209,12 +213,9 @@ def _cause(answer: Label, reading: str, others_fit: bool) -> str:
     if reading == "text" or not others_fit:
         listed = first_few(option[:20] for option in answer.options)
         return f"the answer {shown} is none of its {count} options ({listed})"
-    spans = {
-        "letter": f"A to {option_name(count - 1)}",
-        "index0": f"0 to {count - 1}",
-        "index1": f"1 to {count}",
-    }
-    return f"the answer is {shown}, but there are {count} options, {spans[reading]}"
+    first = 1 if reading == "index1" else 0
+    span = f"A to {option_name(count - 1)}" if reading == "letter" else f"{first} to {first + count - 1}"
+    return f"the answer is {shown}, but there are {count} options, {span}"
 
 
 def _match(text: str) -> str:

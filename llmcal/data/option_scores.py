@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -17,17 +17,14 @@ from llmcal.record.features import PROBABILITY_SUM_SLACK, ROUNDING
 from llmcal.record.prompts import MAX_OPTIONS, are_positions
 from llmcal.record.scores import Scores
 from llmcal.record.top_lists import ABSENT, upper_bound
-from llmcal.settings import ScoreType, SourceSettings, changed
+from llmcal.settings import ScoreType, SourceSettings
 
 # The word in a score's name, and what it says of the score.
 SCORE_WORDS: dict[str, ScoreType] = {"logit": "logit", "logprob": "logprob", "log_prob": "logprob"}
 SCORE_WORDS |= dict.fromkeys(("prob", "proba", "probability"), "prob")
-ONE_COLUMN: dict[str, ScoreType] = SCORE_WORDS | {
-    "logits": "logit",
-    "logprobs": "logprob",
-    "log_probs": "logprob",
-}
-ONE_COLUMN |= dict.fromkeys(("probs", "probas", "probabilities", "y_prob", "y_proba", "y_probs"), "prob")
+# The names of a column that holds all of a row's scores, or a binary classifier's one score.
+ONE_COLUMN = SCORE_WORDS | {word + "s": kind for word, kind in SCORE_WORDS.items()}
+ONE_COLUMN |= dict.fromkeys(("probabilities", "y_prob", "y_proba", "y_probs"), "prob")
 CONFIDENCE = ("confidence",), ("conf", "stated_confidence", "confidence_score")
 
 _NAMES_A_LIST = re.compile("label|class|name|token")  # in the header of a list that may name the scores
@@ -36,18 +33,6 @@ _PREFIXED = re.compile(rf"(?P<word>{_WORDS})[\s_-](?P<name>.+)", re.IGNORECASE |
 _SUFFIXED = re.compile(rf"(?P<name>.+?)[\s_-]+(?P<word>{_WORDS})", re.IGNORECASE | re.DOTALL)
 _SUMMARIES = "margin|max|min|mean|sum|top|gap|diff|entropy|score|chosen|pred(icted|iction)?|conf(idence)?"
 _SUMMARY = re.compile(rf"(?<![a-z])({_SUMMARIES})(?![a-z])")
-
-
-def with_remembered(settings: SourceSettings, remembered: dict[str, Any], table: Table) -> SourceSettings:
-    """Adds the column flags that a calibrator remembers, where the table has those columns."""
-    found: dict[str, Any] = {}
-    for flag, value in remembered.items():
-        names = value if isinstance(value, list) else [value]
-        if flag.endswith(("_column", "_columns")) and all(table.column([name]) for name in names):
-            found[flag] = value
-    if "score_columns" in found:
-        found["score_type"] = remembered.get("score_type")
-    return cast(SourceSettings, {**settings, **found, **changed(settings, SourceSettings)})
 
 
 @dataclass(frozen=True)
@@ -70,7 +55,9 @@ def is_header(keys: list[str], named: list[str]) -> bool:
 def score_columns(table: Table, settings: SourceSettings) -> ScoreColumns | None:
     """Reads the options' scores. Returns None for a table that has none, and may have a confidence."""
     keys = [table.required(name, "--score-columns") for name in settings["score_columns"] or ()]
-    if not keys and (settings["confidence_column"] or not (keys := _usual_columns(table))):
+    if not keys and not settings["confidence_column"]:
+        keys = _usual_columns(table)
+    if not keys:
         return None
     types, names = map(list, zip(*(_type_and_name(table, key) for key in keys), strict=True))
     names_key, has_positions = None, True
@@ -111,12 +98,9 @@ def are_probabilities(values: np.ndarray) -> bool:
 
 
 def _usual_columns(table: Table) -> list[str]:
+    candidates = [key for key in table.names if key not in ONE_COLUMN]
     for pattern in (_PREFIXED, _SUFFIXED):
-        keys = [
-            key
-            for key in table.names
-            if pattern.fullmatch(table.names[key]) and key not in ONE_COLUMN and table.column([key])
-        ]
+        keys = [key for key in candidates if pattern.fullmatch(table.names[key]) and table.column([key])]
         if len(keys) > 1:
             return _without_summaries(table, keys)
     single = [key for key in table.names if _type_and_name(table, key)[0]]
@@ -134,13 +118,13 @@ def _usual_columns(table: Table) -> list[str]:
 def from_one_column(table: Table, key: str, names_key: str | None = None) -> tuple[np.ndarray, list[str]]:
     """Returns the scores, with their names if the cells or a list beside them give any."""
     if names_key:
-        labels, scores = (map(structured, table.cells(one)) for one in (names_key, key))
-        rows = [_by_label({"labels": row[0], "scores": row[1]}) for row in zip(labels, scores, strict=True)]
+        cells = zip(table.cells(names_key), table.cells(key), strict=True)
+        rows = [_by_label({"labels": structured(names), "scores": structured(row)}) for names, row in cells]
     elif _by_label(first_cell(table, key)):
         rows = list(map(_by_label, table.cells(key)))
     else:
         return from_lists(table, key), []
-    table.flag(np.array([not row for row in rows]), f"its {table.names[key]} must give each label one score")
+    table.flag([not row for row in rows], f"its {table.names[key]} must give each label one score")
     table.refuse_problems()
     orders = {tuple(row) for row in rows}
     names = list(rows[0]) if len(orders) == 1 else sorted(set().union(*orders))
@@ -212,7 +196,9 @@ def _without_summaries(table: Table, keys: list[str]) -> list[str]:
     others = [key for key in keys if key not in doubtful]
     if len(others) > 2 and are_positions([names[key] for key in others[:-1]]) and len(names[others[-1]]) > 2:
         doubtful.append(others[-1])
-    doubtful = [key for key in doubtful if not _is_label(table, names[key])]
+    if doubtful and (label := table.find(None, LABEL, "--label-column")):
+        classes = set(map(str.casefold, table.texts(label)))
+        doubtful = [key for key in doubtful if names[key].casefold() not in classes]
     sound = [key for key in keys if key not in doubtful]
     if doubtful and len(sound) > 1:
         raise LlmcalError(
@@ -222,11 +208,6 @@ def _without_summaries(table: Table, keys: list[str]) -> list[str]:
     return [] if doubtful else keys
 
 
-def _is_label(table: Table, name: str) -> bool:
-    label = table.find(None, LABEL, "--label-column")
-    return label is not None and name.casefold() in map(str.casefold, table.texts(label))
-
-
 def from_options(
     table: Table, columns: ScoreColumns, written: list[str], settings: SourceSettings, tasks: Any
 ) -> Scores:
@@ -234,8 +215,8 @@ def from_options(
     values, names = columns.values, columns.names
     if values.shape[1] == 1:
         values, names = _both_classes(table, columns, values[:, 0], written)
-    elif any(written) and not settings["answer_format"]:
-        _refuse_doubtful_positions(table, columns, Counter(map(whole, filter(None, written))))
+    elif written and not settings["answer_format"]:
+        _refuse_doubtful_positions(table, columns, Counter(map(whole, written)))
     if columns.type == "prob":
         values = _checked_probabilities(table, values)
     table.flag((values != EMPTY).sum(axis=1) < 2, "it has fewer than two options")
@@ -256,7 +237,7 @@ def _both_classes(
         other = np.log(np.maximum(-np.expm1(np.minimum(score, 0)), 1e-12))
     else:
         other = 1 - score if columns.type == "prob" else np.zeros(len(score))
-    seen = {caseless(whole(text)): whole(text) for text in written if text}
+    seen = {caseless(whole(text)): whole(text) for text in written}
     name = columns.names[0] if columns.names else "1"
     if caseless(name) in seen and len(seen) == 2 and truth(name) is None:
         return np.column_stack([other, score]), [*(seen.keys() - {caseless(name)}), name]
@@ -317,10 +298,9 @@ def compare_with_top(table: Table, predicted: str, scores: Scores, columns: Scor
         f"of {len(table):,} rows ({table.unit} {first_few(table.numbers[row] for row in differing)})"
     )
     if len(differing) > is_read.sum() / 4 or max(never_top, default=0) >= (1 if is_single else 3):
-        cause = f"If the score is that answer's, pass --confidence-column {table.quoted(columns.keys)}"
-        cause = (
-            cause if is_single and columns.type == "prob" else "The scores may be misnamed: mend their names"
-        )
+        cause = "The scores may be misnamed: mend their names"
+        if is_single and columns.type == "prob":
+            cause = f"If the score is that answer's, pass --confidence-column {table.quoted(columns.keys)}"
         raise LlmcalError(f"{said}. {cause}. To judge the scores as they are, pass --prediction-column none")
     warn(f"{said}. It is the top score that is judged")
 
@@ -328,17 +308,15 @@ def compare_with_top(table: Table, predicted: str, scores: Scores, columns: Scor
 def _checked_probabilities(table: Table, values: np.ndarray) -> np.ndarray:
     present = (values != EMPTY) & ~np.isnan(values)
     totals = np.where(present, values, 0).sum(axis=1)
-    if values.shape[1] > 1 and (np.abs(totals - 100) <= 100 * PROBABILITY_SUM_SLACK).all():
+    if (np.abs(totals - 100) <= 100 * PROBABILITY_SUM_SLACK).all():
         warn(f"{table.path}: each row sums to 100, so its probabilities are read as per cent")
         values, totals = values / 100, totals / 100
     outside = (present & ((values < -ROUNDING) | (values > 1 + ROUNDING))).any(axis=1)
     advice = "name the columns logit_* or pass --score-type logit for logits, or write percentages as 72%"
     table.flag(outside, f"its values lie outside 0 to 1: {advice}")
     sound = outside | np.isnan(values).any(axis=1) | ((totals > 0) & (totals <= 1 + PROBABILITY_SUM_SLACK))
-    table.problems += [
-        (table.numbers[row], f"its probabilities sum to {totals[row]:.3g}")
-        for row in np.flatnonzero(~sound).tolist()
-    ]
+    for row in np.flatnonzero(~sound).tolist():
+        table.problems.append((table.numbers[row], f"its probabilities sum to {totals[row]:.3g}"))
     return values
 
 

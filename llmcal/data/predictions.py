@@ -4,16 +4,17 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from scipy.special import softmax
 
 from llmcal.data.columns import holds_lists, numbers_in, refuse_rivals, with_gaps
-from llmcal.data.keys import CORRECT, DRAWN, ID, LABEL, Key, LabelColumn
+from llmcal.data.keys import CORRECT, DRAWN, ID, LABEL, TEXT, Key, LabelColumn
 from llmcal.data.option_scores import (
     CONFIDENCE,
     ScoreColumns,
@@ -25,11 +26,9 @@ from llmcal.data.option_scores import (
     is_header,
     score_columns,
     with_bounds,
-    with_remembered,
 )
-from llmcal.data.questions import ColumnUse
 from llmcal.data.reading import InMemory, NoHeaderError, read_table
-from llmcal.data.table import Ranks, Roles, Table, column_key, comparable, truth
+from llmcal.data.table import ColumnUse, Ranks, Roles, Table, column_key, comparable, truth
 from llmcal.data.writing import written_texts
 from llmcal.errors import LlmcalError, first_few, tell, warn
 from llmcal.record.features import ROUNDING, SIGNAL, Truth
@@ -49,127 +48,202 @@ FLAGS = (
 )
 
 
-@dataclass(frozen=True)
+def prediction_table(path: PathLike | InMemory, flags: dict[str, Any]) -> Table:
+    """Reads the table below a header that has well-known names, or those that these flags give."""
+    named = [*flags.get("score_columns", []), *flags.get("confidence_column", [])]
+    try:
+        return read_table(path, lambda keys: is_header(keys, named), EXPECTED)
+    except NoHeaderError as error:
+        raise NoHeaderError(f"{error}. {FLAGS}") from None
+
+
+def with_remembered(settings: SourceSettings, remembered: dict[str, Any], table: Table) -> SourceSettings:
+    """Adds the column flags that a calibrator remembers, where the table has those columns."""
+    found: dict[str, Any] = {}
+    for flag, value in remembered.items():
+        names = value if isinstance(value, list) else [value]
+        if flag.endswith(("_column", "_columns")) and all(table.column([name]) for name in names):
+            found[flag] = value
+    if "score_columns" in found:
+        found["score_type"] = remembered.get("score_type")
+    return cast(SourceSettings, {**settings, **found, **changed(settings, SourceSettings)})
+
+
 class PredictionTable:
-    scores: Scores  # without labels
-    table: Table
-    settings: SourceSettings  # with the remembered names that were found in it
-    score_columns: ScoreColumns | None  # None for confidence alone
-    predicted: str | None  # the column of the answers that were given
-    roles: Roles  # of its columns, apart from the labels
-    unused: list[str]  # the keys of its other columns
+    """A table whose columns have been given their roles. `scores` has what the model said, and no labels.
+
+    `keys` are the answer keys: None if no labels are wanted, and empty if the table must have its own.
+    """
+
+    def __init__(self, table: Table, settings: SourceSettings, keys: list[Key] | None) -> None:
+        self.table, self.settings = table, settings
+        task_keys = [table.required(name, "--task-column") for name in settings["task_column"] or ()]
+        if not task_keys and table.holds("task"):
+            task_keys = ["task"]
+        names = zip(*(_filled(table, key) for key in task_keys), strict=True)
+        tasks = [" / ".join(parts) for parts in names] or table.stem
+        self.id_key, question_key = table.id_column(settings["id_column"], ID), table.column(["question"])
+        ids = _filled(table, self.id_key) if self.id_key else None
+
+        self.options = options = score_columns(table, settings)  # None for confidence alone
+        self.score_keys = options.keys if options else _confidence_columns(table, settings)
+        self.predicted = self._predicted_column(needs_own_labels=keys == [])
+        if self.predicted == "label":  # a calibrator remembers that, as later tables have no truth to show it
+            self.settings = settings | {"prediction_column": table.names["label"]}
+        own = None if keys is None else self.own_labels
+        if options:
+            scores = self._from_options(options, [key.labels for key in keys or ()] or [own], tasks)
+        else:
+            scores = self._from_confidence(tasks)
+        if own and not (
+            settings["label_column"] or table.problems or any(key.is_sheet for key in keys or ())
+        ):
+            others = table.unused([*self.score_keys, own.column, self.predicted, *task_keys])
+            _refuse_own_answers(own, scores, self.predicted, others)
+
+        scores = replace(scores, run=Provenance(columns=changed(self.settings, TableColumns, LabelFlags)))
+        if ids:
+            scores = replace(scores, ids=np.array(ids, object))
+        if question_key:
+            scores = scores.with_features(question=written_texts(table, question_key))
+        described = [*task_keys, self.id_key, question_key, self.predicted]
+        labels = filter(
+            None, [*chain(*LABEL, *CORRECT), settings["label_column"], settings["correct_column"]]
+        )
+        taken = [*self.score_keys, *described, question_key or "text", DRAWN, *map(column_key, labels)]
+        self.scores = scores.with_columns(table.kept(taken))
+        # `predict` copies every column except the scores, and those that it writes under the same name.
+        rewritten = {"task", "id", "question", "answer"}.intersection(described)
+        self.unused = table.unused([*self.score_keys, *rewritten])
+        self.roles: Roles = {
+            KINDS[options.type] if options else "confidence": self.score_keys,
+            "scores' labels": [options.names_key if options else None],
+            "prediction": [self.predicted],
+            "question": [question_key],
+            "id": [self.id_key],
+            "task": task_keys,
+        }
+        if keys == [] and not own:
+            self._refuse_as_unlabelled()
 
     @property
     def questions(self) -> list[str] | None:
-        column = self.table.find(None, (("question",), ("text",)))
+        column = self.table.find(None, TEXT)
         return written_texts(self.table, column) if column else None
 
-    @property
-    def has_ids(self) -> bool:
-        return any(self.roles["id"])
-
+    @cached_property
     def own_labels(self) -> LabelColumn | None:
-        return _own_labels(self.table, self.settings, self.score_columns, self.predicted)
-
-    def without_labels(self) -> LlmcalError:
-        self.table.refuse_problems()
-        if self.score_columns:
-            spare = [key for key in self.unused if key not in (self.predicted, *CORRECT[0], *CORRECT[1])]
-            readings = {key: against_top(self.table, key, self.scores) for key in spare}
-            fitting = [
-                key for key, (is_read, is_top) in readings.items() if is_read.all() and not is_top.all()
-            ]
-            return LlmcalError(
-                f"{self.table.path} has no column named label; it has {self.table.listing}. Name the right "
-                f"answers' column, as in --label-column {_one_of(self.table, fitting)}, or give "
-                "--answer-key FILE"
+        """The column of right answers, or beside a confidence one that says right or wrong."""
+        table, predicted, options = self.table, self.predicted, self.options
+        given, given_marks = self.settings["label_column"], self.settings["correct_column"]
+        if not options and not given and (correct := table.find(given_marks, CORRECT, "--correct-column")):
+            if given_marks:
+                return LabelColumn.beside(table, correct, are_marks=True)
+            refuse_rivals(table, correct, [*chain(*CORRECT)], "--correct-column")
+            holds_key = predicted and _holds_the_key(table, correct, predicted)
+            return LabelColumn.beside(table, correct, are_marks=not holds_key)
+        taken = [*options.keys, options.names_key, predicted] if options else [predicted]
+        ranks = _without(LABEL, taken)
+        key = table.find(given, ranks, "--label-column")
+        if key and key in taken:
+            raise LlmcalError(
+                f"{table.path}: {table.names[key]} cannot be both the truth and the model's output"
             )
-        return LlmcalError(
-            f"{self.table.path} does not say which answers are right; it has {self.table.listing}. Name a "
-            "column of true or false with --correct-column, or the right and the given answers with "
-            "--label-column and --prediction-column. Or draw rows with `llmcal label`, and give --answer-key"
-        )
+        if key and not given:
+            refuse_rivals(table, key, ranks[1], "--label-column")
+        return LabelColumn.beside(table, key) if key and (options or predicted) else None
 
     def finished(self, scores: Scores, own: LabelColumn | None = None) -> Scores:
         """Says what was read, and adds what depends on the labels: absent options' bounds, and duplicates."""
         roles = {own.role: [own.column], **self.roles} if own else self.roles
         tell(f"{Path(self.table.path).name} {ColumnUse.of(self.table, roles)}")
         self.table.refuse_problems()
-        if self.score_columns:
-            scores = with_bounds(scores, self.table, self.score_columns)
+        if self.options:
+            scores = with_bounds(scores, self.table, self.options)
         texts = scores.questions
         if texts is None or not all(texts) or not _tell_questions_apart(list(texts), scores.labels):
             return scores
         keys = {text: fold_key(text, []) for text in set(texts)}
         return scores.with_features(fold_key=[keys[text] for text in texts])
 
+    def _predicted_column(self, needs_own_labels: bool) -> str | None:
+        """Finds the model's answers. transformers' pipelines call them `label`."""
+        given, truth_key = self.settings["prediction_column"], column_key(self.settings["label_column"] or "")
+        if column_key(given or "") == "none":
+            return None
+        if self.options:
+            ranks = [[name] for name in PREDICTED if name not in self.score_keys]
+        else:
+            ranks = [[self.score_keys[0].removesuffix(".score") + ".label"], list(PREDICTED)]
+            if not needs_own_labels:  # or else `answer` may as well be the right one
+                ranks.append(["answer"])
+            has_other_truth = truth_key or any(key in self.table.names for key in LABEL[1])
+            if has_other_truth and not self.table.find(None, CORRECT):
+                ranks.append(["label"])
+        return self.table.find(given, _without(ranks, [truth_key]), "--prediction-column")
 
-def read_predictions(
-    path: PathLike | InMemory, settings: SourceSettings, keys: list[Key] | None, remembered: dict[str, Any]
-) -> PredictionTable:
-    """`keys` are None if no labels are wanted. `remembered` are a calibrator's column flags."""
-    flags = remembered | changed(settings, SourceSettings)
-    named = [*flags.get("score_columns", []), *flags.get("confidence_column", [])]
-    try:
-        table = read_table(path, lambda keys: is_header(keys, named), EXPECTED)
-    except NoHeaderError as error:
-        raise NoHeaderError(f"{error}. {FLAGS}") from None
-    settings = with_remembered(settings, remembered, table)
-    task_keys = [table.required(name, "--task-column") for name in settings["task_column"] or ()]
-    task_keys = task_keys or [key for key in [table.column(["task"])] if key]
-    names = zip(*(_filled(table, key) for key in task_keys), strict=True)
-    tasks = [" / ".join(parts) for parts in names] or table.stem
-    id_key, question_key = table.id_column(settings["id_column"], ID), table.column(["question"])
-    ids = _filled(table, id_key) if id_key else None
-
-    found = score_columns(table, settings)
-    used = found.keys if found else _confidence_columns(table, settings)
-    if found:
-        ranks: Ranks = [[name] for name in PREDICTED if name not in used]
-    else:
-        ranks = _names_of_answers(table, settings, used[0], labels_itself=keys == [])
-    predicted = _predicted_column(table, settings, ranks)
-    if predicted == "label":  # a calibrator remembers that, as its later tables have no truth to show it
-        settings = settings | {"prediction_column": table.names[predicted]}
-    own = None if keys is None else _own_labels(table, settings, found, predicted)
-    if found:
-        _mind_flags(settings, ["correct_column", "confidence_column"], "each option's score")
-        written = _written([key.labels for key in keys or ()] or [own], found.names)
-        if not settings["score_columns"] and _may_be_a_confidence(table, found, set(written)):
+    def _from_options(self, options: ScoreColumns, labels: list[LabelColumn | None], tasks: Any) -> Scores:
+        table, settings = self.table, self.settings
+        idle = [name for name in ("correct_column", "confidence_column") if settings.get(name)]
+        without_effect(idle, "on a table of each option's score")
+        written = []
+        for column in filter(None, labels):
+            classes = column.table.classes(column.column, options.names)
+            written += [classes.get(text, text) for text in column.texts if text]
+        if not settings["score_columns"] and _may_be_a_confidence(table, options, set(written)):
             raise LlmcalError(f"{table.path} has only one score. {_advice(table)}")
-        scores = from_options(table, found, written, settings, tasks)
-    else:
-        _mind_flags(settings, ["score_type"], "confidence alone")
-        if predicted and not settings["confidence_column"]:
-            _refuse_a_class_score(table, used[0], predicted)
-        scores = _from_confidence(table, used, predicted, tasks)
-    if found and predicted and not table.problems:
-        compare_with_top(table, predicted, scores, found)
-    if own and not (settings["label_column"] or table.problems or any(key.is_sheet for key in keys or ())):
-        _refuse_own_answers(own, scores, predicted, table.unused([*used, own.column, predicted, *task_keys]))
-    roles: Roles = {
-        KINDS[found.type] if found else "confidence": used,
-        "scores' labels": [found.names_key if found else None],
-        "prediction": [predicted],
-        "question": [question_key],
-        "id": [id_key],
-        "task": task_keys,
-    }
+        scores = from_options(table, options, written, settings, tasks)
+        if self.predicted and not table.problems:
+            compare_with_top(table, self.predicted, scores, options)
+        return scores
 
-    scores = replace(scores, run=Provenance(columns=changed(settings, TableColumns, LabelFlags)))
-    if ids:
-        scores = replace(scores, ids=np.array(ids, object))
-    if question_key:
-        scores = scores.with_features(question=written_texts(table, question_key))
-    labels = [*chain(*LABEL, *CORRECT), settings["label_column"], settings["correct_column"]]
-    taken = [*used, *task_keys, id_key, question_key or "text", predicted, DRAWN]
-    scores = scores.with_columns(table.kept([*taken, *map(column_key, filter(None, labels))]))
-    ours = [
-        key
-        for key in (*task_keys, id_key, question_key, predicted)
-        if key in ("task", "id", "question", "answer")
-    ]
-    return PredictionTable(scores, table, settings, found, predicted, roles, table.unused([*used, *ours]))
+    def _from_confidence(self, tasks: Any) -> Scores:
+        """The first score column is the confidence. Where there are several, each is also a signal."""
+        table, (first, *others) = self.table, self.score_keys
+        if self.settings["score_type"]:
+            without_effect(["score_type"], "on a table of confidence alone")
+        if self.predicted and not self.settings["confidence_column"]:
+            _refuse_a_class_score(table, first, self.predicted)
+        signals = {key: _confidence(table, key, FEW_STRAYS if key == first else 0) for key in self.score_keys}
+        # A table with problems is refused later, once its labels' faults are known too.
+        confidence = np.full(len(table), 0.5) if table.problems else signals[first]
+        if np.isnan(confidence).all():
+            raise LlmcalError(f"{table.path}: the column {table.names[first]} is empty")
+        scores = Scores.of(
+            {"correct": np.full(len(table), Truth.UNLABELLED), "confidence": confidence}, tasks
+        )
+        if others:
+            scores = scores.with_features(**{SIGNAL + key: values for key, values in signals.items()})
+        if self.predicted:
+            scores = scores.with_features(answer=written_texts(table, self.predicted))
+        if missing := {row: table.numbers[row] for row in np.flatnonzero(np.isnan(confidence)).tolist()}:
+            warn(
+                f"{table.path}: {len(missing):,} row(s) have no confidence that can be read, and count as "
+                f"abstentions ({table.unit} {first_few(missing.values())})"
+            )
+            reasons = {row: f"{table.unit} {number} has no confidence" for row, number in missing.items()}
+            scores = scores.with_features(set_aside=[reasons.get(row) for row in range(len(table))])
+        return scores
+
+    def _refuse_as_unlabelled(self) -> None:
+        table = self.table
+        table.refuse_problems()
+        if not self.options:
+            raise LlmcalError(
+                f"{table.path} does not say which answers are right; it has {table.listing}. Name a column "
+                "of true or false with --correct-column, or the right and the given answers with "
+                "--label-column and --prediction-column. Or draw rows with `llmcal label`, and give "
+                "--answer-key"
+            )
+        candidates = []
+        for key in self.unused:
+            is_read, is_top = against_top(table, key, self.scores)
+            if is_read.all() and not is_top.all() and key not in (self.predicted, *chain(*CORRECT)):
+                candidates.append(key)
+        raise LlmcalError(
+            f"{table.path} has no column named label; it has {table.listing}. Name the right answers' "
+            f"column, as in --label-column {_one_of(table, candidates)}, or give --answer-key FILE"
+        )
 
 
 def read_past_answers(path: PathLike | InMemory, settings: SourceSettings) -> Scores:
@@ -183,9 +257,8 @@ def read_past_answers(path: PathLike | InMemory, settings: SourceSettings) -> Sc
     features = {"correct": np.full(len(table), Truth.UNLABELLED), "confidence": np.ones(len(table))}
     question = "question" if "question" in table.names else "text"
     tell(f"{Path(table.path).name} {ColumnUse.of(table, {'question': [question], 'prediction': [answer]})}")
-    return Scores.of(features, table.stem).with_features(
-        question=written_texts(table, question), answer=written_texts(table, answer)
-    )
+    scores = Scores.of(features, table.stem)
+    return scores.with_features(question=written_texts(table, question), answer=written_texts(table, answer))
 
 
 def _confidence_columns(table: Table, settings: SourceSettings) -> list[str]:
@@ -196,23 +269,18 @@ def _confidence_columns(table: Table, settings: SourceSettings) -> list[str]:
     raise NoHeaderError(f"{table.path} needs {EXPECTED}; it has {table.listing}. {_advice(table)}")
 
 
-def _written(columns: Sequence[LabelColumn | None], names: list[str]) -> list[str]:
-    """Returns the labels that are filled in, with a ClassLabel's names in place of its numbers."""
-    written = []
-    for column in filter(None, columns):
-        classes = column.table.classes(column.column, names)
-        written += [classes.get(text, text) for text in column.texts if text]
-    return written
+def _without(ranks: Ranks, taken: Sequence[str | None]) -> Ranks:
+    return [[name for name in names if name not in taken] for names in ranks]
 
 
 def _may_be_a_confidence(table: Table, columns: ScoreColumns, labels: set[str]) -> bool:
     """One score is that of class 1, unless there are more classes, or class 0 never wins."""
+    if columns.values.shape[1] != 1:
+        return False
     score = columns.values[:, 0]
-    never_below_half = (
-        columns.type == "prob" and labels and score.min() >= 0.5 and len(set(score[:1000])) >= 10
-    )
-    is_doubtful = len(set(map(comparable, labels))) > 2 or never_below_half or table.find(None, CORRECT)
-    return columns.values.shape[1] == 1 and bool(is_doubtful)
+    never_below_half = columns.type == "prob" and score.min() >= 0.5 and len(set(score[:1000])) >= 10
+    has_more_classes = len(set(map(comparable, labels))) > 2
+    return bool(has_more_classes or (labels and never_below_half) or table.find(None, CORRECT))
 
 
 def _advice(table: Table) -> str:
@@ -238,37 +306,14 @@ def _advice(table: Table) -> str:
     )
 
 
-def _predicted_column(table: Table, settings: SourceSettings, ranks: Ranks) -> str | None:
-    given, truth = settings["prediction_column"], column_key(settings["label_column"] or "")
-    if given and column_key(given) == "none":
-        return None
-    return table.find(
-        given, [[name for name in names if name != truth] for names in ranks], "--prediction-column"
-    )
-
-
-def _names_of_answers(table: Table, settings: SourceSettings, confidence: str, labels_itself: bool) -> Ranks:
-    """Besides the usual names there is `label`, as transformers' pipelines call the model's answer."""
-    ranks = [[confidence.removesuffix(".score") + ".label"], list(PREDICTED)]
-    if not labels_itself:  # or else `answer` may as well be the right one
-        ranks.append(["answer"])
-    has_other_truth = settings["label_column"] or any(key in table.names for key in LABEL[1])
-    return [*ranks, ["label"]] if has_other_truth and not table.find(None, CORRECT) else ranks
-
-
 def _one_of(table: Table, keys: list[str]) -> str:
     """Writes the columns among which the user must choose as the value of a flag."""
     return "|".join(table.quoted([key]) for key in keys[:5]) or "NAME"
 
 
-def _mind_flags(settings: SourceSettings, idle: list[str], content: str) -> None:
-    without_effect([name for name in idle if settings.get(name)], f"on a table of {content}")
-
-
 def _filled(table: Table, key: str) -> list[str]:
     texts = written_texts(table, key)
-    empty = [number for number, text in zip(table.numbers, texts, strict=True) if not text]
-    table.problems += [(number, f"its {table.names[key]} is empty") for number in empty]
+    table.flag([not text for text in texts], f"its {table.names[key]} is empty")
     return texts
 
 
@@ -285,35 +330,6 @@ def _tell_questions_apart(texts: list[str], labels: np.ndarray) -> bool:
     return len(counts) >= 10 and bool(agree or len(set(counts.values())) == 1)
 
 
-def _from_confidence(table: Table, keys: list[str], predicted: str | None, tasks: object) -> Scores:
-    """Returns unlabelled scores. The first key is the confidence; with several, each is also a signal."""
-    columns = [_confidence(table, key, FEW_STRAYS if key == keys[0] else 0) for key in keys]
-    if table.problems:  # it is refused once its labels' faults are known too
-        columns = [np.full(len(table), 0.5)] * len(keys)
-    missing = np.isnan(columns[0])
-    if missing.all():
-        raise LlmcalError(f"{table.path}: the column {table.names[keys[0]]} is empty")
-    scores = Scores.of({"correct": np.full(len(table), Truth.UNLABELLED), "confidence": columns[0]}, tasks)
-    if len(keys) > 1:
-        scores = scores.with_features(
-            **{SIGNAL + key: values for key, values in zip(keys, columns, strict=True)}
-        )
-    if predicted:
-        scores = scores.with_features(answer=written_texts(table, predicted))
-    if missing.any():
-        places = first_few(table.numbers[row] for row in np.flatnonzero(missing).tolist())
-        warn(
-            f"{table.path}: {missing.sum():,} row(s) have no confidence that can be read, and count as "
-            f"abstentions ({table.unit} {places})"
-        )
-        reasons = [
-            f"{table.unit} {number} has no confidence" if gap else None
-            for number, gap in zip(table.numbers, missing, strict=True)
-        ]
-        scores = scores.with_features(set_aside=reasons)
-    return scores
-
-
 def _refuse_a_class_score(table: Table, key: str, predicted: str) -> None:
     """With two classes, a column named confidence may hold the probability of one, whichever is predicted."""
     answers = np.array(table.texts(predicted))
@@ -327,28 +343,6 @@ def _refuse_a_class_score(table: Table, key: str, predicted: str) -> None:
             f"the probability of class 1, pass --score-columns {header} --score-type prob. If it is the "
             f"confidence in the answer that was given, pass --confidence-column {header}"
         )
-
-
-def _own_labels(
-    table: Table, settings: SourceSettings, scores: ScoreColumns | None, predicted: str | None
-) -> LabelColumn | None:
-    """Finds the right answers, or beside a confidence a column that says right or wrong."""
-    given = settings["label_column"]
-    correct = None if scores or given else table.find(settings["correct_column"], CORRECT, "--correct-column")
-    if correct and settings["correct_column"]:
-        return LabelColumn.beside(table, correct, are_marks=True)
-    if correct:
-        refuse_rivals(table, correct, sum(CORRECT, ()), "--correct-column")
-        holds_key = predicted and _holds_the_key(table, correct, predicted)
-        return LabelColumn.beside(table, correct, are_marks=not holds_key)
-    taken = [*scores.keys, scores.names_key, predicted] if scores else [predicted]
-    ranks = [[name for name in names if name not in taken] for names in LABEL]
-    key = table.find(given, ranks, "--label-column")
-    if key and key in taken:
-        raise LlmcalError(f"{table.path}: {table.names[key]} cannot be both the truth and the model's output")
-    if key and not given:
-        refuse_rivals(table, key, ranks[1], "--label-column")
-    return LabelColumn.beside(table, key) if key and (scores or predicted) else None
 
 
 def _holds_the_key(table: Table, correct: str, predicted: str) -> bool:
@@ -405,12 +399,8 @@ def _confidence(table: Table, key: str, most_strays: float) -> np.ndarray:
     values = with_gaps(faults, key)
     stated = values[values <= 100]
     # A scale of 1 to 10 is not per cent, and a fraction among whole numbers is neither.
-    if (
-        len(stated)
-        and stated.max() > 10
-        and np.median(stated) > 1
-        and not ((stated > 0) & (stated < 1)).any()
-    ):
+    has_fractions = ((stated > 0) & (stated < 1)).any()
+    if stated.max(initial=0) > 10 and np.median(stated) > 1 and not has_fractions:
         warn(f"{table.path}: {table.names[key]} runs up to {stated.max():g}, so it is read as per cent")
         values = values / 100
     cause = f"its {table.names[key]} lies outside 0 to 1: write a percentage as 72%"

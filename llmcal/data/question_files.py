@@ -4,7 +4,8 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from llmcal.data.columns import (
@@ -17,6 +18,7 @@ from llmcal.data.columns import (
     label_texts,
     refuse_rivals,
 )
+from llmcal.data.grids import Reformatted
 from llmcal.data.keys import DRAWN, LABEL
 from llmcal.data.matching import READINGS
 from llmcal.data.questions import (
@@ -60,7 +62,6 @@ NUMBERED = re.compile(r"(?:option|choice|ans|sol|ending)_?([0-9]{1,3})")
 
 REVEALING = re.compile("answer|annotat|expla|rationale|solution|analysis|reasoning|justif")
 
-NO_HEADER = "If it has no header, pass --no-header"
 # Given the labels in a file, returns the model's own if it is a classifier whose labels should be used.
 ModelLabels = Callable[[list[str]], list[str] | None]
 
@@ -101,15 +102,15 @@ def open_table(path: str | InMemory, settings: TaskSettings, also: str | None = 
     """`also` is one more name that the question's column may have."""
     if settings["no_header"]:
         return read_table(path, None)
-    usual = [[*QUESTION[0], *filter(None, [also])], *QUESTION[1:]]
-    errors = []
-    for names in [[settings["question_column"]]] if settings["question_column"] else usual:
-        wanted = {key for name in names for key in (column_key(name), column_key(name).partition(".")[0])}
-        try:
-            return read_table(path, wanted.intersection, f"a column named {' or '.join(names)}")
-        except NoHeaderError as error:
-            errors.append(error)
-    raise NoHeaderError(f"{errors[0]}. Name the question's column with --question-column. {NO_HEADER}")
+    given = settings["question_column"]
+    names = [given] if given else [*QUESTION[0], *filter(None, [also])]
+    keys = map(column_key, names if given else chain(names, *QUESTION))
+    wanted = {one for key in keys for one in (key, key.partition(".")[0])}
+    try:
+        return read_table(path, wanted.intersection, f"a column named {' or '.join(names)}")
+    except NoHeaderError as error:
+        advice = "Name the question's column with --question-column. If it has no header, pass --no-header"
+        raise NoHeaderError(f"{error}. {advice}") from None
 
 
 def find_layout(table: Table, settings: TaskSettings) -> Layout:
@@ -250,16 +251,7 @@ def to_questions(
         _refuse_unused_options(table, layout, layout.answer)
     if not layout.options and not labels and settings["style"] != "open":
         labels = _find_labels(table, layout, settings, model_labels)
-    # A choice of sentences may have no stem, but then no row has.
-    stemless = bool(layout.options) and not any(table.texts(layout.question))
-    rows, others = [], table.kept([*layout.used, DRAWN])
-    for position, (number, cells) in enumerate(table.rows()):
-        try:
-            question, listed = _row(table, layout, cells, str(position), labels, stemless)
-            question = replace(question, columns={name: texts[position] for name, texts in others.items()})
-            rows.append(Row(number, question, listed, cells.get(layout.answer or "")))
-        except LlmcalError as error:
-            table.problems.append((number, str(error)))
+    rows = _rows(table, layout, labels)
     column = table.quoted([layout.answer] if layout.answer else [])
     questions = merged(table, rows, with_answers(table, rows, settings, labels, column), merges)
     if layout.right_comes_first:
@@ -270,26 +262,32 @@ def to_questions(
     return file
 
 
-def _row(
-    table: Table,
-    layout: Layout,
-    cells: dict[str, Any],
-    position: str,
-    labels: list[str] | None,
-    stemless: bool,
-) -> tuple[Question, Choices]:
+def _rows(table: Table, layout: Layout, labels: list[str] | None) -> list[Row]:
+    """Reads each row's question and options. A row that cannot be read becomes a problem of the table."""
+
     def text(key: str, may_be_empty: bool = False) -> str:
         return text_of(cells[key], f"its {table.names[key]}", may_be_empty)
 
-    question, option_cells = text(layout.question, stemless), [cells[key] for key in layout.options]
-    if layout.right_comes_first:
-        listed = from_right_and_wrong(option_cells[0], option_cells[1:])
-    else:
-        listed = from_cells(option_cells) if option_cells else Choices(labels or [])
-    context = {key: _passage(cells[key]) for key in layout.context}
-    name = text(layout.id) if layout.id else position
-    group = text(layout.group) if layout.group else None
-    return Question(name, question, listed.texts, None, group, context), listed
+    # A choice of sentences may have no stem, but then no row has.
+    stemless = bool(layout.options) and not any(table.texts(layout.question))
+    rows, others = [], table.kept([*layout.used, DRAWN])
+    for position, (number, cells) in enumerate(table.rows()):
+        try:
+            stem, options = text(layout.question, stemless), [cells[key] for key in layout.options]
+            if layout.right_comes_first:
+                listed = from_right_and_wrong(options[0], options[1:])
+            else:
+                listed = from_cells(options) if options else Choices(labels or [])
+            name = text(layout.id) if layout.id else str(position)
+            group = text(layout.group) if layout.group else None
+        except LlmcalError as error:
+            table.problems.append((number, str(error)))
+            continue
+        context = {key: _passage(cells[key]) for key in layout.context}
+        columns = {header: texts[position] for header, texts in others.items()}
+        question = Question(name, stem, listed.texts, group=group, context=context, columns=columns)
+        rows.append(Row(number, question, listed, cells.get(layout.answer or "")))
+    return rows
 
 
 def _spare_columns(table: Table, layout: Layout) -> list[str]:
@@ -322,7 +320,8 @@ def _notices(file: QuestionFile) -> list[str]:
             f"an option is repeated in the questions with ids {first_few(twins)}. The copies share its "
             "probability"
         )
-    if lost := [cell for key in file.layout.used if key for cell in table.lost_formats.get(key, [])]:
+    cells = chain(*(table.cells(key) for key in file.layout.used if key and table.worksheet))
+    if lost := [cell.coordinate for cell in cells if isinstance(cell, Reformatted)]:
         notices.append(
             f"the cells {first_few(lost, 12)} are read as their bare values, without the format that the "
             "sheet shows, such as $5.00 or 1/3. Save the sheet as CSV to keep that"
@@ -337,9 +336,8 @@ def _notices(file: QuestionFile) -> list[str]:
         if question.label is not None:
             answers[question.group, question.key].add(question.right_option)
     if clashes := sum(len(found) > 1 for found in answers.values()):
-        wordy = [
-            key for key in _spare_columns(table, file.layout) if not "".join(table.texts(key)).isdecimal()
-        ]
+        spare = _spare_columns(table, file.layout)
+        wordy = [key for key in spare if not "".join(table.texts(key)).isdecimal()]
         flag = f"--context-columns {table.quoted([*file.layout.context, *wordy])}"
         hint = f". If the answer depends on a column that is left out, pass {flag}" if wordy else ""
         notices.append(f"{clashes} prompt(s) stand in several rows with different answers{hint}")
@@ -349,12 +347,10 @@ def _notices(file: QuestionFile) -> list[str]:
 def _name_classes(table: Table, key: str, settings: TaskSettings) -> None:
     """Put a file's own names in place of its classes' numbers, unless --labels gives them other names."""
     names, given = table.class_names.get(key, []), set(map(caseless, settings["labels"] or ()))
-    if not names or (
-        given and not all(caseless(name) in given or is_other(name, settings) for name in names)
-    ):
-        return
-    by_number = dict(enumerate(names))
-    table.columns[key] = [by_number.get(cell, cell) for cell in table.cells(key)]
+    are_given = all(caseless(name) in given or is_other(name, settings) for name in names)
+    if names and (are_given or not given):
+        by_number = dict(enumerate(names))
+        table.columns[key] = [by_number.get(cell, cell) for cell in table.cells(key)]
 
 
 def _refuse_unused_options(table: Table, layout: Layout, answer: str) -> None:
@@ -407,10 +403,10 @@ def _find_labels(
     if layout.question == "question" and not (unused or are_repeated or letters or settings["style"]):
         warn(f"{table.path} has no options, so the model writes its own answers (--style open)")
         return None
-    no_answers = (
-        "" if layout.answer else ". If a column holds the right answers, name it with --answer-column"
-    )
-    raise LlmcalError(_no_options(table, labels, _spare_columns(table, layout)) + no_answers)
+    advice = _no_options(table, labels, _spare_columns(table, layout))
+    if not layout.answer:
+        advice += ". If a column holds the right answers, name it with --answer-column"
+    raise LlmcalError(advice)
 
 
 def _no_options(table: Table, labels: list[str], spare: list[str]) -> str:

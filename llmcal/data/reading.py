@@ -20,10 +20,7 @@ from llmcal.data.table import (
     Number,
     Numbered,
     Table,
-    check_archive,
-    check_length,
-    check_unpacked,
-    check_width,
+    check_limits,
     column_key,
     column_keys,
 )
@@ -97,29 +94,41 @@ def _from_file(path: PathLike, is_header: IsHeader | None) -> Table:
     if is_header is None and suffix not in GRID_SUFFIXES:
         raise LlmcalError(f"{path} names its own fields: leave out --no-header")
     check_size(path, MAX_MEGABYTES)
-    if suffix in GRID_SUFFIXES:
-        return (from_workbook if suffix == ".xlsx" else from_delimited)(path, is_header)
     if "json" in suffix:
-        return _from_records(path, json_records(path))
-    return _from_parquet(path) if suffix == ".parquet" else _from_arrays(path)
+        unit, records, beside = json_records(path)
+        filled = ((number, record) for number, record in records if not _is_blank(record))
+        return _from_records(Table(path, unit, beside=beside), filled)
+    if suffix in (".csv", ".tsv", ".txt"):
+        return from_delimited(path, is_header)
+    try:
+        if suffix == ".parquet":
+            return _from_parquet(path)
+        with zipfile.ZipFile(path) as archive:
+            check_limits(path, unpacked_bytes=sum(member.file_size for member in archive.infolist()))
+        return from_workbook(path, is_header) if suffix == ".xlsx" else _from_arrays(path)
+    except LlmcalError:
+        raise
+    except Exception as error:  # Arrow, zip and XML have errors of many kinds
+        raise LlmcalError(f"{path} is not a readable {suffix[1:]} file: {first_line(error)}") from error
 
 
 def _from_memory(source: InMemory, is_header: IsHeader | None) -> Table:
     """Python objects are kept out of Arrow, which refuses mixed types and gives all dicts the same keys."""
-    content, schema = source.content, pa.schema([])
-    check_length(source.name, len(content))
+    content = source.content
+    check_limits(source.name, rows=len(content))
     if isinstance(content, list | tuple):
-        names = dict.fromkeys(name for row in content for name in row)
-        columns = [(name, [_plain(row.get(name)) for row in content]) for name in names]
-    elif hasattr(content, "iloc"):  # pandas, whose index counts only if it has a name of its own
+        return _from_records(Table(source.name, "row"), enumerate(map(_plain, content)))
+    if hasattr(content, "iloc"):  # pandas, whose index counts only if it has a name of its own
         levels = [name for name in content.index.names if name is not None and name not in content]
         columns = [(name, _pandas_cells(column)) for name, column in content.reset_index(levels).items()]
+        class_names = {}
     else:
         arrow = content.with_format("arrow")[:] if hasattr(content, "features") else pa.table(content)
-        columns, schema = list(zip(arrow.column_names, arrow.columns, strict=True)), arrow.schema
+        columns = list(zip(arrow.column_names, arrow.columns, strict=True))
+        class_names = _class_names(arrow.schema)
     named = [(str(name if is_header else place), cells) for place, (name, cells) in enumerate(columns, 1)]
     table = from_columns(source.name, named, first_row=0)
-    table.class_names = _class_names(schema)
+    table.class_names = class_names
     for cells in (cells for _, cells in columns if isinstance(cells, list)):
         table.problems += [(row, cause) for row, cell in enumerate(cells) if (cause := _fault({"": cell}))]
     return table
@@ -142,7 +151,7 @@ def _plain(cell: Any) -> Any:
 
 
 def from_columns(path: PathLike, columns: list[tuple[str, Any]], first_row: int = 1) -> Table:
-    check_width(path, len(columns))
+    check_limits(path, columns=len(columns))
     table = Table(path, "row")
     for key, (name, cells) in zip(column_keys([name for name, _ in columns]), columns, strict=True):
         table.names[key], table.columns[key] = name, cells
@@ -151,14 +160,11 @@ def from_columns(path: PathLike, columns: list[tuple[str, Any]], first_row: int 
 
 
 def _from_parquet(path: PathLike) -> Table:
-    try:
-        with pq.ParquetFile(path) as file:
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            check_unpacked(path, sum(group.total_byte_size for group in groups))
-            check_length(path, file.metadata.num_rows)
-            content = file.read()
-    except (OSError, pa.ArrowException) as error:
-        raise LlmcalError(f"{path} is truncated, or not a Parquet file: {first_line(error)}") from error
+    with pq.ParquetFile(path) as file:
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        size = sum(group.total_byte_size for group in groups)
+        check_limits(path, rows=file.metadata.num_rows, unpacked_bytes=size)
+        content = file.read()
     table = from_columns(path, list(zip(content.column_names, content.columns, strict=True)))
     table.class_names = _class_names(content.schema)
     return table
@@ -176,21 +182,14 @@ def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
 
 def _from_arrays(path: PathLike) -> Table:
     try:
-        check_archive(path)
         with np.load(path, allow_pickle=False) as content:
             arrays = {name: content[name] for name in content.files}
-    except LlmcalError:
-        raise
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        if "allow_pickle" in str(error):
-            raise LlmcalError(
-                f"{path} holds Python objects, which are never unpickled: save plain arrays"
-            ) from error
-        raise LlmcalError(f"{path} is not a readable .npz file: {first_line(error)}") from error
+    except ValueError as error:
+        raise LlmcalError(f"{path} must hold plain arrays: Python objects are never unpickled") from error
     # An array of another length, such as the classes' names, is no column.
     rows = max((len(array) for array in arrays.values() if array.ndim == 2), default=None)
     rows = rows or max((len(array) for array in arrays.values() if array.ndim), default=0)
-    check_length(path, rows)
+    check_limits(path, rows=rows)
     return from_columns(path, [(name, array) for name, array in arrays.items() if array.shape[:1] == (rows,)])
 
 
@@ -210,29 +209,32 @@ def json_records(path: PathLike, max_megabytes: int = MAX_MEGABYTES) -> Records:
         return Records("record", enumerate(content, 1), beside)
     if Path(path).suffix.lower() == ".json" and getattr(content, "msg", "") != "Extra data" and text.strip():
         raise LlmcalError(f"{path} is not a JSON list of records: {content}")
-    check_length(path, text.count("}\n"))  # before any line is parsed
+    check_limits(path, rows=text.count("}\n"))  # before any line is parsed
     lines = enumerate(text.split("\n"), 1)
     return Records("line", ((number, _parsed(line)) for number, line in lines if line.strip()), {})
 
 
-def _from_records(path: PathLike, records: Records) -> Table:
-    table = Table(path, records.unit, beside=records.beside)
-    keys: dict[str, str] = {}
+def _is_blank(record: Any) -> bool:
+    return isinstance(record, dict) and all(value in (None, "") for value in record.values())
+
+
+def _from_records(table: Table, records: Numbered) -> Table:
+    """Fills the empty table. A field is one column, though its letter case may change between records."""
+    keys: dict[str, str] = {}  # by each field's name as it was written
     numbers, rows = [], []
-    for number, record in records.numbered:
-        check_length(path, number)
+    for number, record in records:
+        check_limits(table.path, rows=number)
         if problem := _fault(record):
             table.problems.append((number, problem))
             continue
         if len({keys[name] for name in record if name in keys}) < len(record):  # a new or repeated key
-            check_width(path, len(keys | record))
+            check_limits(table.path, columns=len(keys | record))
             keys |= zip(sorted(record), column_keys(sorted(record)), strict=True)
             table.names |= {keys[name]: name.strip() for name in record}
-        row = {keys[name]: value for name, value in record.items()}
-        if any(value not in (None, "") for value in row.values()):
-            numbers.append(number)
-            rows.append(row)
-    table.numbers, table.columns = numbers, {key: [row.get(key) for row in rows] for key in table.names}
+        numbers.append(number)
+        rows.append({keys[name]: value for name, value in record.items()})
+    table.numbers = numbers
+    table.columns = {key: [row.get(key) for row in rows] for key in table.names}
     return table
 
 
@@ -254,19 +256,14 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _records_in(content: dict[str, Any]) -> list[Any]:
     """One JSON object may wrap the records, hold them by column, or be the only one."""
     values = list(content.values())
-    if isinstance(content.get("columns"), list) and isinstance(content.get("data"), list):
-        return [
-            dict(zip(content["columns"], row, strict=False)) if isinstance(row, list) else row
-            for row in content["data"]
-        ]
     several = len(values) > 1
     if several and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
         return [dict(zip(content, row, strict=True)) for row in zip(*values, strict=True)]
-    if several and all(isinstance(value, dict) and value.keys() == values[0].keys() for value in values):
-        if all(name.isdecimal() for name in content):  # by row number
-            return values
-        if all(index.isdecimal() for index in values[0]):  # by column, then by row number
-            return [{name: column[index] for name, column in content.items()} for index in values[0]]
+    are_alike = all(isinstance(value, dict) and value.keys() == values[0].keys() for value in values)
+    if (
+        several and are_alike and all(map(str.isdecimal, values[0]))
+    ):  # pandas' default: by column, then by row
+        return [{name: column[index] for name, column in content.items()} for index in values[0]]
     lists = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
     wraps = len(lists) == 1 and "choices" not in content and "options" not in content
     return lists[0] if wraps else [content]

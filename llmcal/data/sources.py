@@ -1,6 +1,7 @@
 """Tell what kind of SOURCE a path is, and read it."""
 
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,7 +14,7 @@ import pyarrow as pa
 from llmcal.data import tool_logs
 from llmcal.data.keys import Key, LabelColumn, Rows, read_keys
 from llmcal.data.marking import with_labels
-from llmcal.data.predictions import PredictionTable, read_past_answers, read_predictions
+from llmcal.data.predictions import PredictionTable, prediction_table, read_past_answers, with_remembered
 from llmcal.data.reading import InMemory, NoHeaderError, wrapped
 from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.keywords import public
@@ -27,11 +28,8 @@ from llmcal.record.scores import Scores
 from llmcal.settings import LabelFlags, SourceSettings, TableColumns, changed, without_effect
 
 Source = Scores | PathLike | Any  # or a table in memory, of one of several libraries
-# Tools whose results hold what a model wrote and no score for each option, by words that their files have.
-WITHOUT_OPTION_SCORES: dict[str, list[tuple[bytes, ...]]] = {
-    "inspect": [(b'"eval"', b'"task_id"'), (b'"eval"', b'"plan"'), (b'"eval"', b'"samples"')],
-    "HELM": [(b'"adapter_spec"',), (b'"request_states"',), (b'"instance_id"', b'"train_trial_index"')],
-}
+# The fields by which the results of inspect and of HELM are known.
+_OTHER_TOOLS = re.compile(rb'"eval":\s*\{[^{]*"task_id":|"(adapter_spec|request_states|train_trial_index)":')
 CALIBRATED_ALREADY = (
     "holds answers that are calibrated already, and would be calibrated twice. Give the model's own scores, "
     "or judge these with `llmcal check`"
@@ -58,13 +56,10 @@ def load_scores(source: Source, *, labelled: bool = True, **settings: Unpack[Sou
     --------
     >>> scores = llmcal.load_scores("predictions.csv", label_column="truth")
     """
-    if settings["answer_key"] is not None and not labelled:
+    if labelled:
+        return labelled_scores(source, settings)
+    if settings["answer_key"] is not None:
         without_effect(["answer_key"], "with labelled=False")
-    return labelled_scores(source, settings) if labelled else unlabelled_scores(source, settings)
-
-
-def unlabelled_scores(source: Source, settings: SourceSettings) -> Scores:
-    """A table's labels are not read. Stored scores keep theirs."""
     found = read_source(source, settings, None)
     return found if isinstance(found, Scores) else found.finished(found.scores)
 
@@ -85,25 +80,21 @@ def pooled_scores(sources: Sequence[Source], settings: SourceSettings, needs_lab
     """Reads one run, or several as one, with their own labels and those of any answer keys."""
     keys = read_keys(settings)
     found = [read_source(source, settings, keys if keys or needs_labels else None) for source in sources]
-    parts = with_keys(found, keys, settings, needs_labels and not keys)
+    parts = with_keys(found, keys, settings)
     del found
     pa.default_memory_pool().release_unused()  # Arrow would keep the file's room, which NumPy cannot use
     return parts[0] if len(parts) == 1 else pool(parts)
 
 
 def with_keys(
-    found: Sequence[Scores | PredictionTable], keys: list[Key], settings: LabelFlags, needs_own: bool = False
+    found: Sequence[Scores | PredictionTable], keys: list[Key], settings: LabelFlags
 ) -> list[Scores]:
     """Joins labels to each source: first its own, and then each key's, which corrects those before it."""
-    own = [one.own_labels() if isinstance(one, PredictionTable) else None for one in found]
-    lacking = [
-        not one.labelled.all() if isinstance(one, Scores) else not (column and all(column.texts))
-        for one, column in zip(found, own, strict=True)
-    ]
-    for one, lacks in zip(found, lacking, strict=True):
-        if isinstance(one, Scores) or one.has_ids or one.settings["id_column"]:
+    lacking = [_lacks_labels(one) for one in found]
+    for one, lacks_labels in zip(found, lacking, strict=True):
+        if isinstance(one, Scores) or one.id_key or one.settings["id_column"]:
             continue
-        if (lacks or len(found) == 1) and not all(key.is_sheet for key in keys):
+        if (lacks_labels or len(found) == 1) and not all(key.is_sheet for key in keys):
             raise LlmcalError(
                 f"--answer-key matches rows by id, and {one.table.path} has no id column: pass --id-column "
                 "NAME, or --id-column none to number its rows from 0"
@@ -113,23 +104,48 @@ def with_keys(
     parts = []
     for place, one in enumerate(found):
         columns = [key.as_sample(rows[place], each[place]) for key, each in zip(keys, matched, strict=True)]
-        scores = one if isinstance(one, Scores) else _with_own_labels(one, own[place], columns, needs_own)
-        if replaces_all(scores.labelled, columns):
-            scores = scores.without_labels()
-        for column in columns:
-            scores = with_labels(scores, column, settings)
-        if (
-            scores.questions is None and one.questions is not None
-        ):  # a table's column `text` shows its repeats
-            scores = scores.with_features(question=one.questions)
-        parts.append(scores if isinstance(one, Scores) else one.finished(scores, own[place]))
+        if isinstance(one, Scores):
+            parts.append(_corrected(one, columns, settings))
+            continue
+        scores = _with_own_labels(one, columns)
+        if scores.questions is None and (texts := one.questions):  # a column `text` shows the repeats
+            scores = scores.with_features(question=texts)
+        parts.append(one.finished(_corrected(scores, columns, settings), one.own_labels))
     return parts
+
+
+def _lacks_labels(found: Scores | PredictionTable) -> bool:
+    if isinstance(found, Scores):
+        return not found.labelled.all()
+    return not (found.own_labels and all(found.own_labels.texts))
+
+
+def _with_own_labels(found: PredictionTable, keyed: list[LabelColumn]) -> Scores:
+    if not (own := found.own_labels):
+        return found.scores
+    if keyed:
+        found.table.refuse_problems()  # so that only the labels' problems are cleared below
+        with suppress(LlmcalError):
+            return with_labels(found.scores, own, found.settings)
+        # A label that cannot be read does no harm where a key replaces it.
+        found.table.problems.clear()
+        is_replaced = np.any([column.is_filled for column in keyed], axis=0)
+        own = replace(own, places=[None if replaced else row for row, replaced in enumerate(is_replaced)])
+    return with_labels(found.scores, own, found.settings)
+
+
+def _corrected(scores: Scores, columns: list[LabelColumn], settings: LabelFlags) -> Scores:
+    if replaces_all(scores.labelled, columns):
+        scores = scores.without_labels()
+    for column in columns:
+        scores = with_labels(scores, column, settings)
+    return scores
 
 
 def replaces_all(known: np.ndarray, columns: Sequence[LabelColumn]) -> bool:
     """A sheet of rows that all have labels already is there to stand in for those, not to correct a few."""
     has_sheet = any(column.draws and any(column.texts) for column in columns)
-    return has_sheet and bool((known | _covered(columns)).all())
+    return has_sheet and bool(np.any([known, *(column.is_filled for column in columns)], axis=0).all())
 
 
 def rows_of(found: Scores | PredictionTable) -> Rows:
@@ -152,7 +168,7 @@ def read_source(
     if isinstance(source, Scores):
         return _as_stored(source, settings)
     if isinstance(table := wrapped(source), InMemory):
-        return _from_table(table, settings, keys, remembered)
+        return _from_table(table, settings, keys, remembered or {})
     if not isinstance(source, str | os.PathLike):
         raise LlmcalError("give Scores, a table or a path: see load_scores and Scores.from_logits")
     path = Path(source).expanduser()
@@ -174,28 +190,27 @@ def read_source(
             )
         written = [text for key in keys or () for text in key.labels.texts if text]
         return tool_logs.read_batch(path, settings["score_columns"] or known_options, written)
-    _refuse_other_tools(path, start)
-    return _from_table(path, settings, keys, remembered)
+    if path.suffix.lower() == ".eval" or _OTHER_TOOLS.search(start):
+        raise LlmcalError(
+            f"{path} is a result of inspect or HELM, which keep the answer that the model wrote and no score "
+            "for each option. Score its questions with `llmcal score`, or export confidence and correct"
+        )
+    return _from_table(path, settings, keys, remembered or {})
 
 
 def _from_table(
-    path: PathLike | InMemory,
-    settings: SourceSettings,
-    keys: list[Key] | None,
-    remembered: dict[str, Any] | None,
+    path: PathLike | InMemory, settings: SourceSettings, keys: list[Key] | None, remembered: dict[str, Any]
 ) -> PredictionTable:
     try:
-        found = read_predictions(path, settings, keys, remembered or {})
+        table = prediction_table(path, remembered | changed(settings, SourceSettings))
+        if table.holds(CALIBRATOR_COLUMN) and table.holds("confidence"):
+            raise LlmcalError(
+                f"{path} {CALIBRATED_ALREADY}. If it does not, rename its column {CALIBRATOR_COLUMN}"
+            )
+        return PredictionTable(table, with_remembered(settings, remembered, table), keys)
     except NoHeaderError as error:
-        advice = (
-            "add --model, or a server's --base-url" if keys is None else "run `llmcal score` on them first"
-        )
-        raise NoHeaderError(f"{error}. If these are questions, {advice}") from error
-    if found.table.column([CALIBRATOR_COLUMN]) and found.table.column(["confidence"]):
-        raise LlmcalError(
-            f"{path} {CALIBRATED_ALREADY}. If it does not, rename its column {CALIBRATOR_COLUMN}"
-        )
-    return found
+        step = "add --model, or a server's --base-url" if keys is None else "run `llmcal score` on them first"
+        raise NoHeaderError(f"{error}. If these are questions, {step}") from error
 
 
 def load_runs(sources: Sequence[PathLike], settings: SourceSettings) -> dict[str, LoadedRun]:
@@ -210,34 +225,8 @@ def load_runs(sources: Sequence[PathLike], settings: SourceSettings) -> dict[str
     numbered = [f"{source} ({place})" for place, source in enumerate(sources, 1)]
     namings = [[path.name for path in paths], list(map(str, sources)), numbered]
     names = next(names for names in namings if len(set(names)) == len(names))
-    return {
-        name: LoadedRun(scores, [source]) for name, scores, source in zip(names, loaded, sources, strict=True)
-    }
-
-
-def _covered(columns: Sequence[LabelColumn]) -> np.ndarray:
-    return np.any([np.array(column.texts, object) != "" for column in columns], axis=0)
-
-
-def _with_own_labels(
-    found: PredictionTable, own: LabelColumn | None, keyed: Sequence[LabelColumn], needs_own: bool
-) -> Scores:
-    if own is None and needs_own:
-        raise found.without_labels()
-    if own is None:
-        return found.scores
-    headers = found.table.headers(found.score_columns.keys) if found.score_columns else []
-    if keyed:  # the labels' problems may be cleared below, and no others must be
-        found.table.refuse_problems()
-    try:
-        return with_labels(found.scores, own, found.settings, headers)
-    except LlmcalError:
-        if not keyed:
-            raise
-    # A label that cannot be read does no harm where a key replaces it.
-    found.table.problems.clear()
-    places = [None if is_covered else row for row, is_covered in enumerate(_covered(keyed))]
-    return with_labels(found.scores, replace(own, places=places), found.settings, headers)
+    runs = [LoadedRun(scores, [source]) for scores, source in zip(loaded, sources, strict=True)]
+    return dict(zip(names, runs, strict=True))
 
 
 def _runs_in(source: PathLike) -> list[PathLike]:
@@ -267,21 +256,11 @@ def _as_stored(scores: Scores, settings: SourceSettings) -> Scores:
 
 
 def _start(path: Path) -> bytes:
-    """Of a JSON file: enough to tell what wrote it."""
+    """Returns enough of a JSON file to tell what wrote it, and nothing of any other file."""
     if path.suffix.lower() not in (".json", ".jsonl"):
         return b""
     with path.open("rb") as file:
         return file.read(2**20)
-
-
-def _refuse_other_tools(path: Path, start: bytes) -> None:
-    for tool, signs in WITHOUT_OPTION_SCORES.items():
-        is_archive = tool == "inspect" and path.suffix.lower() == ".eval"
-        if is_archive or any(all(word in start for word in words) for words in signs):
-            raise LlmcalError(
-                f"{path} is a result of {tool}, which keeps the answer that the model wrote and no score for "
-                "each option. Score its questions with `llmcal score`, or export confidence and correct"
-            )
 
 
 def _from_folder(path: Path) -> Scores:
@@ -302,10 +281,8 @@ def _from_folder(path: Path) -> Scores:
 
 def _logs(path: Path) -> list[Scores]:
     # The harness puts its logs in a subfolder named after the model.
-    files = [
-        file for pattern in ("*.json*", "*/*.json*") for file in visible(path, pattern) if file.is_file()
-    ]
-    logs = [file for file in files if tool_logs.is_log(file, _start(file))]
+    files = [*visible(path, "*.json*"), *visible(path, "*/*.json*")]
+    logs = [file for file in files if file.is_file() and tool_logs.is_log(file, _start(file))]
     logs = [log for log in logs if log.parent == path] or logs
     if len(folders := sorted({log.parent for log in logs})) > 1:
         raise LlmcalError(f"{path} holds several runs: name one or more of {first_few(folders)}")
@@ -318,7 +295,5 @@ def _logs(path: Path) -> list[Scores]:
                 raise
             warn(f"{error}. It is left out")
     if not parts:
-        for file in [*files, *visible(path, "*.eval")]:
-            _refuse_other_tools(file, _start(file))
         raise LlmcalError(f"{path} holds no scores of llmcal's and no usable logs of lm-eval's")
     return parts

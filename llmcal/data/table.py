@@ -4,7 +4,6 @@ import ast
 import json
 import re
 import unicodedata
-import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -129,7 +128,6 @@ class Table:
     problems: list[tuple[int, str]] = field(default_factory=list)  # a row's number, and what is wrong
     beside: dict[str, Any] = field(default_factory=dict)  # what a JSON file holds beside its records
     class_names: dict[str, list[str]] = field(default_factory=dict)  # of the columns that are ClassLabels
-    lost_formats: dict[str, list[str]] = field(default_factory=dict)  # cells that Excel shows differently
     # The file's layout is kept so that rows can be added to it.
     header_keys: Sequence[str] = ()  # from the left, and empty where a column has no header
     separator: str = ""  # of a CSV or TSV
@@ -241,7 +239,7 @@ class Table:
     def listing(self) -> str:
         return first_few(self.names.values(), 12)
 
-    def flag(self, rows: np.ndarray, cause: str) -> None:
+    def flag(self, rows: np.ndarray | Sequence[bool], cause: str) -> None:
         """Note one problem for each row under this boolean mask."""
         self.problems += [(self.numbers[row], cause) for row in np.flatnonzero(rows).tolist()]
 
@@ -283,12 +281,10 @@ class ColumnUse:
         return cls(used, table.headers(unused), context_flag)
 
     def __str__(self) -> str:
-        roles = "; ".join(
-            f"{first_few(names, 8)} as the {role}" for role, names in self.used.items() if names
-        )
+        roles = [f"{first_few(names, 8)} as the {role}" for role, names in self.used.items() if names]
         hint = f". If the model must see that text, pass {self.context_flag}" if self.context_flag else ""
         unused = f"; gives no role to {first_few(self.unused, 12)}" if self.unused else ""
-        return f"uses {roles}{unused}{hint}"
+        return f"uses {'; '.join(roles)}{unused}{hint}"
 
 
 def _field(cell: Any, key: str) -> Any:
@@ -309,21 +305,10 @@ def _is_skipped(item: Any) -> bool:
     return isinstance(item, dict) and bool(item.get("was_cancelled") or item.get("status") == "discarded")
 
 
-def check_length(path: PathLike, rows: int) -> None:
+def check_limits(path: PathLike, *, rows: int = 0, columns: int = 0, unpacked_bytes: int = 0) -> None:
     if rows > MAX_ROWS:
         raise LlmcalError(f"{path} is over the limit of {MAX_ROWS:,} rows")
-
-
-def check_width(path: PathLike, columns: int) -> None:
     if columns > MAX_COLUMNS:
         raise LlmcalError(f"{path} is over the limit of {MAX_COLUMNS:,} columns")
-
-
-def check_unpacked(path: PathLike, size: int) -> None:
-    if size > MAX_MEGABYTES * 2**20:
+    if unpacked_bytes > MAX_MEGABYTES * 2**20:
         raise LlmcalError(f"{path} unpacks to more than the limit of {MAX_MEGABYTES} MB")
-
-
-def check_archive(path: PathLike) -> None:
-    with zipfile.ZipFile(path) as archive:
-        check_unpacked(path, sum(member.file_size for member in archive.infolist()))

@@ -4,8 +4,7 @@ import glob
 import json
 import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,8 @@ from llmcal.record.top_lists import Unread, first_token, fitting, read_options
 
 MAX_MEGABYTES = 4000
 _NAME = re.compile(r"(?:samples_)?(.*?)(?:_(\d{4}-\d\d-\d\dT.*))?", re.DOTALL)
+# The ways in which a log may give the right option. Where several fit equally well, the first one counts.
+TARGET_READINGS = ("text", "position", "answer from 1", "label", "gold", "answer", "verdict")
 Top = dict[str, float]  # the likeliest first tokens of a reply, with their log-probabilities
 
 
@@ -30,31 +31,65 @@ class UnsuitableLog(LlmcalError):
     """A sound log of a task that has no single right option."""
 
 
-@dataclass(frozen=True)
 class _LogRow:
     """One question in a log of lm-evaluation-harness."""
 
-    number: int
-    doc_id: int
-    doc: dict[str, Any]
-    target: str
-    contexts: list[str]
-    continuations: list[str]
-    logprobs: np.ndarray
-    top: int  # the option that the harness took as the answer
-    right: bool | None  # whether it counted that as right
+    def __init__(self, number: int, record: dict[str, Any]) -> None:
+        responses, arguments = record["filtered_resps"], record["arguments"]
+        if not all(isinstance(response, list) and len(response) == 2 for response in responses):
+            raise UnsuitableLog("it is a generation or perplexity task, which scores no options")
+        count = len(responses) // 2 if "acc_mutual_info" in record else len(responses)
+        if count < 2:
+            raise UnsuitableLog("its questions have one continuation, not a choice of options")
+        self.logprobs = np.array([float(response[0]) for response in responses[:count]])
+        if not np.isfinite(self.logprobs).all():
+            raise LlmcalError("a log-probability is NaN or infinite")
+        if isinstance(arguments, dict):
+            arguments = [(pair["arg_0"], pair["arg_1"]) for pair in arguments.values()]
+        # A log may hold half of a character, which could not be stored.
+        self.contexts = [arguments[index][0].encode(errors="replace").decode() for index in range(count)]
+        self.continuations = [arguments[index][1].encode(errors="replace").decode() for index in range(count)]
+        self.options = [text.removeprefix(" ") for text in self.continuations]
+        self.lengths = [max(1, len(option)) for option in self.options]
+        self.fills_blank = len(set(self.contexts)) > 1
 
-    @property
-    def options(self) -> list[str]:
-        return [text.removeprefix(" ") for text in self.continuations]
+        accuracy, ranked = record.get("acc"), self.logprobs
+        if accuracy is None and "acc_norm" in record:
+            accuracy, ranked = record["acc_norm"], self.logprobs / self.lengths
+        targets = _targets(record["target"], self.options)
+        # truthfulqa_mc2's `acc` is the probability on its several true answers.
+        if len(targets) != 1 or float(accuracy or 0) not in (0, 1):
+            raise UnsuitableLog("its questions have several right answers")
+        self.target = str(targets[0]).strip()
+        self.top = int(ranked.argmax())  # the option that the harness took as the answer
+        self.is_right = None if accuracy is None else bool(float(accuracy))  # as the harness counted it
+        self.number, self.doc_id = number, int(record["doc_id"])
+        self.doc = record["doc"] if isinstance(record["doc"], dict) else {}
 
-    @property
-    def fills_blank(self) -> bool:
-        return len(set(self.contexts)) > 1
+    def readings(self) -> dict[str, int]:
+        """Returns the label that each of TARGET_READINGS gives, if it gives one."""
+        found, texts = {}, [option.strip() for option in self.options]
+        if re.fullmatch("[A-Z]", self.target):
+            found["position"] = LETTERS.index(self.target)
+        if not self.fills_blank:
+            if self.target in texts:
+                found["text"] = texts.index(self.target)
+            if self.target.isdecimal():
+                found["position"] = int(self.target)
+            return found
+        # Where the options fill a blank, the target is their shared ending, and the label is in the row.
+        for name in ("label", "gold", "answer"):
+            if str(self.doc.get(name)).isdecimal():
+                found[name] = int(self.doc[name])
+        if "answer" in found:
+            found["answer from 1"] = found["answer"] - 1
+        # With two options, the label follows from whether the harness counted its answer as right.
+        if len(texts) == 2 and self.is_right is not None and "answer" not in self.doc:
+            found["verdict"] = self.top if self.is_right else 1 - self.top
+        return found
 
     def agrees(self, label: int | None) -> bool:
-        exists = label is not None and 0 <= label < len(self.logprobs)
-        return exists and self.right in (None, self.top == label)
+        return label in range(len(self.options)) and self.is_right in (None, self.top == label)
 
 
 def is_log(path: Path, start: bytes) -> bool:
@@ -68,7 +103,7 @@ def read_log(path: Path) -> Scores:
         try:
             if isinstance(record, Exception):
                 raise LlmcalError("it is not valid JSON; the log may be truncated")
-            row = _row(number, record)
+            row = _LogRow(number, record)
             found[row.doc_id] = row  # several processes log in turn, and pad the last batch with repeats
         except UnsuitableLog as error:
             raise UnsuitableLog(f"{path} cannot be calibrated: {error}") from None
@@ -82,117 +117,33 @@ def read_log(path: Path) -> Scores:
     if not rows:
         raise LlmcalError(f"{path} has no rows")
     task, run = _task_and_run(path)
-    described = [
-        {
-            "task": task,
-            "id": str(row.doc_id),
-            "label": label,
-            "logprobs": row.logprobs,
-            "lengths": [max(1, len(option)) for option in row.options],
-            **texts,
-        }
-        for row, label, texts in zip(rows, labels, _texts(rows), strict=True)
-    ]
+    described = _texts(rows)
+    for features, row, label in zip(described, rows, labels, strict=True):
+        features.update(
+            task=task, id=str(row.doc_id), label=label, logprobs=row.logprobs, lengths=row.lengths
+        )
     return from_rows(described, {task: None}, run)
 
 
-def _row(number: int, record: dict[str, Any]) -> _LogRow:
-    responses, arguments = record["filtered_resps"], record["arguments"]
-    if not all(isinstance(response, list) and len(response) == 2 for response in responses):
-        raise UnsuitableLog("it is a generation or perplexity task, with no log-probability for each option")
-    if isinstance(arguments, dict):
-        arguments = [(pair["arg_0"], pair["arg_1"]) for pair in arguments.values()]
-    count = len(responses) // 2 if "acc_mutual_info" in record else len(responses)
-    if count < 2:
-        raise UnsuitableLog("its questions have one continuation, not a choice of options")
-    logprobs = np.array([float(response[0]) for response in responses[:count]])
-    if not np.isfinite(logprobs).all():
-        raise LlmcalError("a log-probability is NaN or infinite")
-    if len(arguments) < count:
-        raise LlmcalError("it has more responses than requests")
-    contexts, continuations = (
-        [pair[side].encode(errors="replace").decode() for pair in arguments[:count]] for side in (0, 1)
-    )
-    accuracy, ranked = record.get("acc"), logprobs
-    if accuracy is None and "acc_norm" in record:
-        accuracy = record["acc_norm"]
-        ranked = logprobs / [max(1, len(text.removeprefix(" "))) for text in continuations]
-    # truthfulqa_mc2's `acc` is the probability on its several true answers.
-    if accuracy is not None and float(accuracy) not in (0, 1):
-        raise UnsuitableLog("its questions have several right answers")
-    target = _single_target(record["target"], continuations)
-    right = None if accuracy is None else bool(float(accuracy))
-    doc = record["doc"] if isinstance(record["doc"], dict) else {}
-    return _LogRow(
-        number,
-        int(record["doc_id"]),
-        doc,
-        target,
-        contexts,
-        continuations,
-        logprobs,
-        int(ranked.argmax()),
-        right,
-    )
-
-
-def _single_target(target: Any, continuations: list[str]) -> str:
-    is_option = str(target).strip() in map(str.strip, continuations)
+def _targets(target: Any, options: list[str]) -> list[Any]:
+    """A target may be a list of positions, which newer logs write as text."""
+    is_option = str(target).strip() in map(str.strip, options)
     if not is_option and re.fullmatch(r"\[\d+(, \d+)*\]", str(target)):
-        target = re.findall(r"\d+", str(target))
-    if isinstance(target, list) and len(target) != 1:
-        raise UnsuitableLog("its questions have several right answers")
-    return str(target[0] if isinstance(target, list) else target).strip()
-
-
-def _by_text(row: _LogRow) -> int | None:
-    texts = [option.strip() for option in row.options]
-    return texts.index(row.target) if row.target in texts and not row.fills_blank else None
-
-
-def _by_position(row: _LogRow) -> int | None:
-    if re.fullmatch("[A-Z]", row.target):
-        return ord(row.target) - ord("A")
-    return int(row.target) if row.target.isdecimal() and not row.fills_blank else None
-
-
-def _by_field(name: str, first: int) -> Callable[[_LogRow], int | None]:
-    """Where the options fill a blank, the target is their shared ending, and the label is in the row."""
-
-    def read(row: _LogRow) -> int | None:
-        written = str(row.doc.get(name, ""))
-        return int(written) - first if row.fills_blank and written.isdecimal() else None
-
-    return read
-
-
-def _by_verdict(row: _LogRow) -> int | None:
-    """With two options, the label follows from whether the harness counted its answer as right."""
-    if not row.fills_blank or len(row.logprobs) != 2 or row.right is None or "answer" in row.doc:
-        return None
-    return row.top if row.right else 1 - row.top
-
-
-_TARGET_READINGS = [
-    _by_text,
-    _by_position,
-    _by_field("answer", 1),
-    *(_by_field(name, 0) for name in ("label", "gold", "answer")),
-    _by_verdict,
-]
+        return re.findall(r"\d+", str(target))
+    return target if isinstance(target, list) else [target]
 
 
 def _labels(rows: list[_LogRow], problems: list[tuple[int, str]]) -> list[int | None]:
     """One reading must fit the whole log: a target of 2 may be an index, or the option that reads 2."""
-    readings = [[read(row) for row in rows] for read in _TARGET_READINGS]
-    labels = max(readings, key=lambda found: (sum(map(_LogRow.agrees, rows, found)), -found.count(None)))
+    readings = [row.readings() for row in rows]
+    candidates = [[found.get(name) for found in readings] for name in TARGET_READINGS]
+    labels = max(candidates, key=lambda found: (sum(map(_LogRow.agrees, rows, found)), -found.count(None)))
     for row, label in zip(rows, labels, strict=True):
-        if label is None or not 0 <= label < len(row.logprobs):
-            problems.append((row.number, f"its target {row.target[:40]!r} is none of its options"))
+        target = f"its target {row.target[:40]!r}"
+        if label not in range(len(row.options)):
+            problems.append((row.number, f"{target} is none of its options"))
         elif not row.agrees(label):
-            problems.append(
-                (row.number, f"its target {row.target[:40]!r} does not agree with its own acc, {row.right:d}")
-            )
+            problems.append((row.number, f"{target} does not agree with its own acc, {row.is_right:d}"))
     return labels
 
 
@@ -208,9 +159,8 @@ def _texts(rows: list[_LogRow]) -> list[dict[str, Any]]:
         options = row.options
         if row.fills_blank:
             options = [start + end for start, end in zip(questions, row.continuations, strict=True)]
-        texts.append(
-            {"question": questions[0], "options": options, "fold_key": fold_key(questions[0], options)}
-        )
+        key = fold_key(questions[0], options)
+        texts.append({"question": questions[0], "options": options, "fold_key": key})
     # Where that paragraph is not all of a question, the data set's own row is.
     docs = [digest(row.doc) for row in rows]
     if len({text["fold_key"] for text in texts}) < 0.9 * len(set(docs)):
@@ -222,29 +172,25 @@ def _task_and_run(path: Path) -> tuple[str, Provenance]:
     """The harness names the model in a results file beside the logs."""
     match = _NAME.fullmatch(path.stem)
     assert match
-    task, details = match[1], {"imported_from": "lm-evaluation-harness"}
+    task, date = match.groups()
+    run = Provenance(raw=True, details={"imported_from": "lm-evaluation-harness"})
     # With `--output_path out.json`, that file is out_DATE.json in place of results_DATE.json.
-    beside = visible(path.parent, f"*_{glob.escape(match[2])}.json" if match[2] else "results.json")
+    beside = visible(path.parent, f"*_{glob.escape(date)}.json" if date else "results.json")
     if not (results := next((file for file in beside if not file.name.startswith("samples_")), None)):
-        return task, Provenance(raw=True, details=details)
+        return task, run
     try:
         content = json.loads(read_text(results, MAX_MEGABYTES))
         config = content["config"]
-        model = (
-            content["model_name"] if match[2] else _model_argument(config["model_args"]) or config["model"]
-        )
-        if not match[2]:  # 0.4.0 to 0.4.2 put the model's arguments before the task's name
-            task = max(
-                (name for name in content["results"] if task.endswith(f"_{name}")), key=len, default=task
-            )
-        return task, Provenance(model, config.get("model_sha") or None, raw=True, details=details)
+        if date:
+            model = content["model_name"]
+        else:  # 0.4.0 to 0.4.2 name the model among its arguments, and put those before the task's name
+            argument = re.search(r"(?:pretrained|model)=([^,]+)", str(config["model_args"]))
+            model = argument[1] if argument else config["model"]
+            names = [name for name in content["results"] if task.endswith(f"_{name}")]
+            task = max(names, key=len, default=task)
+        return task, replace(run, model=model, revision=config.get("model_sha") or None)
     except (json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
         raise LlmcalError(f"{results} does not name the model ({first_line(error)}): move it away") from error
-
-
-def _model_argument(arguments: Any) -> str | None:
-    match = re.search(r"(?:pretrained|model)=([^,]+)", str(arguments))
-    return match[1] if match else None
 
 
 def is_batch(start: bytes) -> bool:
@@ -260,16 +206,21 @@ def read_batch(path: Path, names: list[str] | None, labels: list[str]) -> Scores
             f"{path} has no reply with top log-probabilities: ask for logprobs and top_logprobs"
         )
     names = names or _option_names(path, labels, tops)
-    rows = [
-        {
-            "task": path.stem,
-            "id": name,
-            "label": Truth.UNLABELLED,
-            "options": names,
-            **_features(path, reply, names),
-        }
-        for name, reply in replies.items()
-    ]
+    rows = []
+    for name, reply in replies.items():
+        row: dict[str, Any] = {"task": path.stem, "id": name, "label": Truth.UNLABELLED, "options": names}
+        found = reply if isinstance(reply, str) else read_options(names, reply)
+        if found in (Unread.NOT_LOGPROBS, Unread.SHARED_TOKEN):  # to set those aside would bias the rest
+            raise LlmcalError(f"{path}: {found}")
+        if isinstance(found, str):
+            row["set_aside"] = str(found)
+        else:
+            row["logprobs"], row["bounded"] = found
+        rows.append(row)
+    if all("set_aside" in row for row in rows):
+        raise LlmcalError(
+            f"{path}: no reply has any of the options {first_few(names)}. Name them with --score-columns"
+        )
     if len(models) > 1:
         raise LlmcalError(f"{path} mixes the models {', '.join(sorted(models))}: give each a file of its own")
     run = Provenance(min(models, default=None), raw=True, details={"imported_from": "OpenAI batch output"})
@@ -292,7 +243,9 @@ def _replies(path: Path) -> tuple[dict[str, Top | str], set[str]]:
                 replies[name] = _top_list(body)
                 models |= {body["model"]} if body.get("model") else set()
             except (LookupError, TypeError, ValueError, AttributeError):
-                replies[name] = _failure(record)
+                replies[name] = "its reply has no top log-probabilities"
+                if record.get("error"):
+                    replies[name] = f"its request failed: {first_line(ValueError(record['error']))[:100]}"
     refuse_rows(path, problems, records.unit)
     return replies, models
 
@@ -312,19 +265,12 @@ def _top_list(body: dict[str, Any]) -> Top | Unread:
     return first_token(logprobs | {"content": tokens})
 
 
-def _failure(record: dict[str, Any]) -> str:
-    if record.get("error"):
-        return f"its request failed: {first_line(ValueError(record['error']))[:100]}"
-    return "its reply has no top log-probabilities"
-
-
 def _option_names(path: Path, labels: list[str], tops: list[Top]) -> list[str]:
     """Returns the key's labels, or letters from A. A missing option would inflate the others."""
     given = {max(top, key=top.__getitem__).strip() for top in tops}
     # Labels that differ in case are one, unless they are single characters that the model gives.
-    names = sorted(
-        {text if len(text) == 1 and text in given else caseless(text): text for text in labels}.values()
-    )
+    spellings = {text if len(text) == 1 and text in given else caseless(text): text for text in labels}
+    names = sorted(spellings.values())
     if labels and all(re.fullmatch("[A-Za-z]", text) for text in labels):
         count = max(LETTERS.index(max(map(str.upper, labels))) + 1, 2)
         while count < len(LETTERS) and LETTERS[count] in given:
@@ -337,12 +283,3 @@ def _option_names(path: Path, labels: list[str], tops: list[Top]) -> list[str]:
         beyond = f", and the model gave {first_few(strays)} beside the key's labels" if strays else ""
         raise LlmcalError(f"{path} does not list the options{beyond}: name them, as in --score-columns A,B,C")
     return names
-
-
-def _features(path: Path, top: Top | str, names: list[str]) -> dict[str, Any]:
-    found = top if isinstance(top, str) else read_options(names, top)
-    if found in (Unread.NOT_LOGPROBS, Unread.SHARED_TOKEN):  # setting those rows aside would bias the rest
-        raise LlmcalError(f"{path}: {found}")
-    return (
-        {"set_aside": str(found)} if isinstance(found, str) else {"logprobs": found[0], "bounded": found[1]}
-    )

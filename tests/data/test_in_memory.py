@@ -111,6 +111,11 @@ def test_a_class_label_in_a_key_is_matched_by_its_name():
         assert llmcal.load_scores(table, answer_key=key).labels.tolist() == expected
 
 
+def test_a_field_is_one_column_in_whatever_letter_case():
+    respelt = {"Passage" if name == "passage" else name: cell for name, cell in QUESTIONS[1].items()}
+    assert all("It is dark." in row["prompt"] for row in llmcal.preview([QUESTIONS[1], respelt]))
+
+
 def test_an_index_counts_only_if_it_has_a_name():
     frame = pd.DataFrame({"text": ["a", "b"], "label": pd.Categorical(["up", "down"])}, index=[9, 4])
     assert [row["id"] for row in llmcal.preview(frame)] == ["0", "1"]

@@ -47,6 +47,13 @@ def test_a_second_key_corrects_the_first_and_erases_nothing(tmp_path):
     assert scores.labels.tolist() == [0, 1, 3, 0, -1]
 
 
+def test_a_key_mends_a_label_that_cannot_be_read():
+    table = [{"id": name, "prob_A": 0.6, "prob_B": 0.4, "label": label} for name, label in enumerate("BZ")]
+    assert llmcal.load_scores(table, answer_key=[{"id": 1, "label": "A"}]).labels.tolist() == [1, 0]
+    with pytest.raises(LlmcalError, match="row 1: .*'Z'"):
+        llmcal.load_scores(table, answer_key=[{"id": 0, "label": "A"}])
+
+
 def test_an_id_that_fits_two_unlabelled_rows_is_refused_with_the_way_out(runs, tmp_path):
     paths = [stored(tmp_path / f"{place}.parquet", run, False) for place, run in enumerate(runs)]
     with pytest.raises(LlmcalError, match="0 fits a row of each of new, old.*needs a task column"):

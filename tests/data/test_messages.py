@@ -35,11 +35,15 @@ def read(*texts, options=COLOURS, chosen=None, **flags):
         (["B", "C"], {"options": ("0", "1", "2"), "allowed": table_readings(("0", "1", "2"))}, [1, 2]),
         (["-1", "1.0"], {"options": ("-1", "1", "7")}, [0, 1]),
         (["red", "Misc", "blue"], {"other_label": "misc"}, [0, -2, 2]),
-        (["red", "pink", "-1"], {"takes_unknown": True}, [0, -2, -2]),
     ],
 )
 def test_ways_to_write_a_label(texts, flags, indexes):
     assert read(*texts, **flags) == indexes
+
+
+def test_unknown_labels_that_are_taken_are_counted():
+    with pytest.warns(LlmcalWarning, match=r"2 label\(s\) are outside .*: pink, -1$"):
+        assert read("red", "pink", "misc", "-1", takes_unknown=True, other_label="misc") == [0, -2, -2, -2]
 
 
 @pytest.mark.parametrize(
@@ -50,7 +54,6 @@ def test_ways_to_write_a_label(texts, flags, indexes):
         (["1", "3", "9"], {}, "4: the answer is '9', but there are 3 options, 1 to 3"),
         (["red", "pink"], {}, "3: the answer 'pink' is none of its 3 options (red, green, blue)"),
         (["pink"], {}, "2: the answer 'pink' is none of its 3 options (red, green, blue)"),
-        (["red", ""], {}, "3: it has no answer"),
         (["red", "-1"], {}, "3: it has no answer (-1 hides a label)"),
         (["us", "Us"], {"options": ("US", "us")}, "3: the answer 'Us' matches more than one option"),
         (["1", "3"], {"allowed": table_readings(COLOURS)}, "counted from 1, pass --answer-format index1"),

@@ -78,6 +78,11 @@ def test_what_cannot_be_told_is_refused(tmp_path, body, labels, cause):
         load(tmp_path, [body, *sound], labels)
 
 
+def test_replies_that_hold_none_of_the_options_are_refused(tmp_path):
+    with pytest.raises(LlmcalError, match="batch.jsonl: no reply has any of the options A, B"):
+        load(tmp_path, [chat({"Sure": 0.9})] * 2, "AB", score_columns="A,B")
+
+
 def test_files_as_users_bring_them(shared):
     def figures(name):
         folder = shared / "inputs/predictions"

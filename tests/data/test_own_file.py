@@ -124,7 +124,7 @@ def test_all_bad_rows_are_reported_before_the_model_loads(tmp_path):
         ("q.json", b"[" * 100_000, "nested"),
         ("q.jsonl", json.dumps(RECORDS[0] | {"choices": ["x"] * 1001}).encode(), "1,000"),
         ("q.xlsx", b"not a zip", "not a readable xlsx"),
-        ("q.parquet", b"PAR1", "not a Parquet"),
+        ("q.parquet", b"PAR1", "not a readable parquet"),
         ("q.xls", b"", "Save it as"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -39,7 +39,7 @@ def test_tables_as_people_save_them(tmp_path, name):
         ("prob_A,prob_B,label\n2,-1,A\nx,0.5,A\n", "(?s)line 2.*logit_.*line 3.*not a number"),
         ("prob_A,prob_B,label\n0.9,0.9,A\n", "sum to 1.8"),
         ("logit_A,logit_B,label\nnan,1,A\n", "not a number"),
-        ("logit_A,logit_B,logit_C,label\n1,2,,C\n", "logit_C is empty"),
+        ("logit_A,logit_B,logit_C,label\n1,2,,C\n", "line 2: the label is C.*is empty"),
         ("logit_1,logit_2,label\n1,2,1\n", "answer_format="),
         ("logit_A,prob_B,label\n1,0.5,A\n", "one kind"),
         ("confidence,correct\n72,1\n0.5,maybe\n", "(?s)line 2.*72%.*line 3.*true or false"),

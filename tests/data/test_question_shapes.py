@@ -92,6 +92,12 @@ def test_a_file_without_a_header_needs_its_flag(tmp_path):
     assert_read(llmcal.preview(path, no_header=True))
 
 
+def test_a_class_named_like_a_column_does_not_make_its_row_the_header(tmp_path):
+    rows = [["sentence", "label"], ["Why so?", "question"], ["Go.", "order"], ["Sit.", "order"]]
+    shown = llmcal.preview(write_csv(tmp_path / "q.csv", rows), labels="order,question", unlabelled=True)
+    assert [row["prompt"].split("Text: ")[1] for row in shown] == [f"{text}\nLabel:" for text, _ in rows[1:]]
+
+
 def test_dotted_names_reach_nested_fields(tmp_path):
     path = saved(
         tmp_path, "q.jsonl", lines(lambda q, o, i: {"item": {"ask": q, "list": o}, "meta": {"key": o[i]}})
