@@ -82,7 +82,7 @@ class Grader:
     def outcomes(
         self, labels: LabelColumn, answers: np.ndarray | None, options: Sequence[Options] | None = None
     ) -> tuple[np.ndarray, list[list[str] | None]]:
-        """For answers that are text: (n,) 0 if right and 1 if wrong, and the answers that would be right."""
+        """Grades answers that are text. Returns (n,) 0 if right and 1 if wrong, and the accepted answers."""
         # With no answer to hold it against, a label can only say whether the answer was right.
         only_marks = answers is None and all(truth(text) is not None for text in set(labels.texts) if text)
         if labels.are_marks or only_marks:
@@ -191,7 +191,8 @@ def option_texts(options: np.ndarray | None, shape: tuple[int, ...]) -> list[Opt
         return [letters] * shape[0]
     # Equal lists become one tuple, for which each distinct label is read only once.
     known: dict[Options, Options] = {}
-    return [known.setdefault(texts := tuple(listed or letters), texts) for listed in options]
+    tuples = (tuple(listed or letters) for listed in options)
+    return [known.setdefault(texts, texts) for texts in tuples]
 
 
 def _laid_over(earlier: Any, accepted: list[list[str] | None], labels: LabelColumn) -> np.ndarray:
@@ -204,7 +205,7 @@ def comparables(texts: Iterable[str | None]) -> np.ndarray:
 
 
 def accepted_names(accepted: np.ndarray | None, known: np.ndarray) -> np.ndarray | None:
-    """The right answer beside each bare confidence, unless some labelled row says only right or wrong."""
+    """Returns each row's right answer, or None if some labelled row says only right or wrong."""
     if accepted is None or not all(accepted[known]):
         return None
     return comparables(texts and texts[0] for texts in accepted)

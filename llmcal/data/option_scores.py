@@ -44,6 +44,11 @@ class ScoreColumns:
     names_key: str | None = None  # a column of lists beside the scores that names them
     has_positions: bool = True  # the file lists the options in one order, so that a label may be an index
 
+    @property
+    def single_class(self) -> str:
+        """The class that a binary classifier's one score is for."""
+        return self.names[0] if self.names else "1"
+
 
 def is_header(keys: list[str], named: list[str]) -> bool:
     """A table with labels is read even if no scores are known in it, so that its refusal can give advice."""
@@ -238,7 +243,7 @@ def _both_classes(
     else:
         other = 1 - score if columns.type == "prob" else np.zeros(len(score))
     seen = {caseless(whole(text)): whole(text) for text in written}
-    name = columns.names[0] if columns.names else "1"
+    name = columns.single_class
     if caseless(name) in seen and len(seen) == 2 and truth(name) is None:
         return np.column_stack([other, score]), [*(seen.keys() - {caseless(name)}), name]
     if len(seen) > 2 or any(truth(text) is None and text != "-1" for text in seen):

@@ -48,17 +48,17 @@ FLAGS = (
 )
 
 
-def prediction_table(path: PathLike | InMemory, flags: dict[str, Any]) -> Table:
-    """Reads the table below a header that has well-known names, or those that these flags give."""
+def prediction_table(
+    path: PathLike | InMemory, settings: SourceSettings, remembered: dict[str, Any]
+) -> tuple[Table, SourceSettings]:
+    """Returns the table, and the settings with those of a calibrator's column flags that fit it."""
+    given = changed(settings, SourceSettings)
+    flags = remembered | given
     named = [*flags.get("score_columns", []), *flags.get("confidence_column", [])]
     try:
-        return read_table(path, lambda keys: is_header(keys, named), EXPECTED)
+        table = read_table(path, lambda keys: is_header(keys, named), EXPECTED)
     except NoHeaderError as error:
         raise NoHeaderError(f"{error}. {FLAGS}") from None
-
-
-def with_remembered(settings: SourceSettings, remembered: dict[str, Any], table: Table) -> SourceSettings:
-    """Adds the column flags that a calibrator remembers, where the table has those columns."""
     found: dict[str, Any] = {}
     for flag, value in remembered.items():
         names = value if isinstance(value, list) else [value]
@@ -66,16 +66,24 @@ def with_remembered(settings: SourceSettings, remembered: dict[str, Any], table:
             found[flag] = value
     if "score_columns" in found:
         found["score_type"] = remembered.get("score_type")
-    return cast(SourceSettings, {**settings, **found, **changed(settings, SourceSettings)})
+    return table, cast(SourceSettings, {**settings, **found, **given})
 
 
 class PredictionTable:
     """A table whose columns have been given their roles. `scores` has what the model said, and no labels.
 
-    `keys` are the answer keys: None if no labels are wanted, and empty if the table must have its own.
+    The reading is checked against the labels of the answer `keys`, or else against the table's own. `keys`
+    are None if no labels will be read. `known_options` are those that a calibrator was fitted on.
     """
 
-    def __init__(self, table: Table, settings: SourceSettings, keys: list[Key] | None) -> None:
+    def __init__(
+        self,
+        table: Table,
+        settings: SourceSettings,
+        keys: list[Key] | None,
+        needs_own_labels: bool,
+        known_options: list[str],
+    ) -> None:
         self.table, self.settings = table, settings
         task_keys = [table.required(name, "--task-column") for name in settings["task_column"] or ()]
         if not task_keys and table.holds("task"):
@@ -87,17 +95,17 @@ class PredictionTable:
 
         self.options = options = score_columns(table, settings)  # None for confidence alone
         self.score_keys = options.keys if options else _confidence_columns(table, settings)
-        self.predicted = self._predicted_column(needs_own_labels=keys == [])
+        self.predicted = self._predicted_column(needs_own_labels)
         if self.predicted == "label":  # a calibrator remembers that, as later tables have no truth to show it
             self.settings = settings | {"prediction_column": table.names["label"]}
         own = None if keys is None else self.own_labels
         if options:
-            scores = self._from_options(options, [key.labels for key in keys or ()] or [own], tasks)
+            columns = [key.labels for key in keys] if keys else [own]
+            scores = self._from_options(options, _written(columns, options), known_options, tasks)
         else:
             scores = self._from_confidence(tasks)
-        if own and not (
-            settings["label_column"] or table.problems or any(key.is_sheet for key in keys or ())
-        ):
+        has_sheet = any(key.is_sheet for key in keys or ())
+        if own and not (settings["label_column"] or table.problems or has_sheet):
             others = table.unused([*self.score_keys, own.column, self.predicted, *task_keys])
             _refuse_own_answers(own, scores, self.predicted, others)
 
@@ -107,9 +115,7 @@ class PredictionTable:
         if question_key:
             scores = scores.with_features(question=written_texts(table, question_key))
         described = [*task_keys, self.id_key, question_key, self.predicted]
-        labels = filter(
-            None, [*chain(*LABEL, *CORRECT), settings["label_column"], settings["correct_column"]]
-        )
+        labels = [*chain(*LABEL, *CORRECT), settings["label_column"] or "", settings["correct_column"] or ""]
         taken = [*self.score_keys, *described, question_key or "text", DRAWN, *map(column_key, labels)]
         self.scores = scores.with_columns(table.kept(taken))
         # `predict` copies every column except the scores, and those that it writes under the same name.
@@ -123,7 +129,7 @@ class PredictionTable:
             "id": [self.id_key],
             "task": task_keys,
         }
-        if keys == [] and not own:
+        if needs_own_labels and not own:
             self._refuse_as_unlabelled()
 
     @property
@@ -182,16 +188,16 @@ class PredictionTable:
                 ranks.append(["label"])
         return self.table.find(given, _without(ranks, [truth_key]), "--prediction-column")
 
-    def _from_options(self, options: ScoreColumns, labels: list[LabelColumn | None], tasks: Any) -> Scores:
+    def _from_options(
+        self, options: ScoreColumns, written: list[str], known: list[str], tasks: Any
+    ) -> Scores:
         table, settings = self.table, self.settings
         idle = [name for name in ("correct_column", "confidence_column") if settings.get(name)]
         without_effect(idle, "on a table of each option's score")
-        written = []
-        for column in filter(None, labels):
-            classes = column.table.classes(column.column, options.names)
-            written += [classes.get(text, text) for text in column.texts if text]
         if not settings["score_columns"] and _may_be_a_confidence(table, options, set(written)):
             raise LlmcalError(f"{table.path} has only one score. {_advice(table)}")
+        if not written and options.values.shape[1] == 1 and options.single_class in known:
+            written = known  # so that the other class keeps the name that it had in the fit
         scores = from_options(table, options, written, settings, tasks)
         if self.predicted and not table.problems:
             compare_with_top(table, self.predicted, scores, options)
@@ -209,14 +215,13 @@ class PredictionTable:
         confidence = np.full(len(table), 0.5) if table.problems else signals[first]
         if np.isnan(confidence).all():
             raise LlmcalError(f"{table.path}: the column {table.names[first]} is empty")
-        scores = Scores.of(
-            {"correct": np.full(len(table), Truth.UNLABELLED), "confidence": confidence}, tasks
-        )
+        scores = _bare_scores(confidence, tasks)
         if others:
             scores = scores.with_features(**{SIGNAL + key: values for key, values in signals.items()})
         if self.predicted:
             scores = scores.with_features(answer=written_texts(table, self.predicted))
-        if missing := {row: table.numbers[row] for row in np.flatnonzero(np.isnan(confidence)).tolist()}:
+        missing = {row: table.numbers[row] for row in np.flatnonzero(np.isnan(confidence)).tolist()}
+        if missing:
             warn(
                 f"{table.path}: {len(missing):,} row(s) have no confidence that can be read, and count as "
                 f"abstentions ({table.unit} {first_few(missing.values())})"
@@ -254,11 +259,14 @@ def read_past_answers(path: PathLike | InMemory, settings: SourceSettings) -> Sc
     if not answer:
         raise LlmcalError(f"{table.path} has {table.listing}: name its answers with --prediction-column")
     table.refuse_problems()
-    features = {"correct": np.full(len(table), Truth.UNLABELLED), "confidence": np.ones(len(table))}
     question = "question" if "question" in table.names else "text"
     tell(f"{Path(table.path).name} {ColumnUse.of(table, {'question': [question], 'prediction': [answer]})}")
-    scores = Scores.of(features, table.stem)
+    scores = _bare_scores(np.ones(len(table)), table.stem)
     return scores.with_features(question=written_texts(table, question), answer=written_texts(table, answer))
+
+
+def _bare_scores(confidence: np.ndarray, tasks: Any) -> Scores:
+    return Scores.of({"correct": np.full(len(confidence), Truth.UNLABELLED), "confidence": confidence}, tasks)
 
 
 def _confidence_columns(table: Table, settings: SourceSettings) -> list[str]:
@@ -267,6 +275,15 @@ def _confidence_columns(table: Table, settings: SourceSettings) -> list[str]:
     if key := table.find(None, CONFIDENCE, "--confidence-column"):
         return [key]
     raise NoHeaderError(f"{table.path} needs {EXPECTED}; it has {table.listing}. {_advice(table)}")
+
+
+def _written(columns: Sequence[LabelColumn | None], options: ScoreColumns) -> list[str]:
+    """Returns the labels that are filled in, with a ClassLabel's names in place of its numbers."""
+    written = []
+    for column in filter(None, columns):
+        classes = column.table.classes(column.column, options.names)
+        written += [classes.get(text, text) for text in column.texts if text]
+    return written
 
 
 def _without(ranks: Ranks, taken: Sequence[str | None]) -> Ranks:
@@ -389,7 +406,7 @@ def _refuse_own_answers(own: LabelColumn, scores: Scores, predicted: str | None,
         raise LlmcalError(
             f"{table.path}: {header} is the model's answer in all {len(table):,} rows, so it may not be the "
             f"truth. Name that, as in --label-column {_one_of(table, rivals)}. If it is the "
-            f"truth, pass --label-column {header}. Beside an answer key, pass --prediction-column {header}"
+            f"truth, pass --label-column {header}. If no column is, pass --prediction-column {header}"
         )
 
 

@@ -102,10 +102,11 @@ def open_table(path: str | InMemory, settings: TaskSettings, also: str | None = 
     """`also` is one more name that the question's column may have."""
     if settings["no_header"]:
         return read_table(path, None)
+    # All names are tried at once. Else a row whose label is `question` could outrank the header `sentence`.
     given = settings["question_column"]
     names = [given] if given else [*QUESTION[0], *filter(None, [also])]
-    keys = map(column_key, names if given else chain(names, *QUESTION))
-    wanted = {one for key in keys for one in (key, key.partition(".")[0])}
+    wanted = set(map(column_key, names if given else chain(names, *QUESTION)))
+    wanted |= {key.partition(".")[0] for key in wanted}
     try:
         return read_table(path, wanted.intersection, f"a column named {' or '.join(names)}")
     except NoHeaderError as error:
@@ -204,10 +205,10 @@ def _option_columns(table: Table, taken: set[str | None]) -> list[str]:
         return [listed]
     by_place: dict[int, str] = {}
     for key in table.names:
-        letter, number = LETTERED.fullmatch(key), NUMBERED.fullmatch(key)
-        if key in taken or not (letter or number) or not table.column([key]):
+        match = LETTERED.fullmatch(key) or NUMBERED.fullmatch(key)
+        if not match or key in taken or not table.column([key]):
             continue
-        place = ord(letter[1]) - ord("a") + 1 if letter else int(number[1])  # type: ignore[index]
+        place = int(match[1]) if match[1].isdecimal() else ord(match[1]) - ord("a") + 1
         if by_place.setdefault(place, key) != key:
             raise LlmcalError(f"{table.path} has both {by_place[place]} and {key}: use --option-columns")
     if len(by_place) < 2:

@@ -29,6 +29,7 @@ from llmcal.record.files import PathLike, check_size, check_version, read_text
 
 GRID_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
 SUFFIXES = (*GRID_SUFFIXES, ".json", ".jsonl", ".ndjson", ".parquet", ".npz")
+HAS_NAMES = "names its own fields: leave out --no-header"
 MAX_NESTING = 20
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 FORMAT_VERSION = 1  # of configs and task definitions
@@ -92,7 +93,7 @@ def _from_file(path: PathLike, is_header: IsHeader | None) -> Table:
     if suffix not in SUFFIXES:
         raise LlmcalError(f"{path}: llmcal reads {', '.join(SUFFIXES)} files. Save it as one of those")
     if is_header is None and suffix not in GRID_SUFFIXES:
-        raise LlmcalError(f"{path} names its own fields: leave out --no-header")
+        raise LlmcalError(f"{path} {HAS_NAMES}")
     check_size(path, MAX_MEGABYTES)
     if "json" in suffix:
         unit, records, beside = json_records(path)
@@ -114,23 +115,32 @@ def _from_file(path: PathLike, is_header: IsHeader | None) -> Table:
 
 def _from_memory(source: InMemory, is_header: IsHeader | None) -> Table:
     """Python objects are kept out of Arrow, which refuses mixed types and gives all dicts the same keys."""
-    content = source.content
-    check_limits(source.name, rows=len(content))
+    path, content = source.name, source.content
+    check_limits(path, rows=len(content))
     if isinstance(content, list | tuple):
-        return _from_records(Table(source.name, "row"), enumerate(map(_plain, content)))
-    if hasattr(content, "iloc"):  # pandas, whose index counts only if it has a name of its own
-        levels = [name for name in content.index.names if name is not None and name not in content]
-        columns = [(name, _pandas_cells(column)) for name, column in content.reset_index(levels).items()]
-        class_names = {}
+        if is_header is None:
+            raise LlmcalError(f"{path} {HAS_NAMES}")
+        return _from_records(Table(path, "row"), enumerate(map(_plain, content)))
+    if hasattr(content, "iloc"):
+        table = _from_pandas(path, content)
     else:
         arrow = content.with_format("arrow")[:] if hasattr(content, "features") else pa.table(content)
-        columns = list(zip(arrow.column_names, arrow.columns, strict=True))
-        class_names = _class_names(arrow.schema)
-    named = [(str(name if is_header else place), cells) for place, (name, cells) in enumerate(columns, 1)]
-    table = from_columns(source.name, named, first_row=0)
-    table.class_names = class_names
-    for cells in (cells for _, cells in columns if isinstance(cells, list)):
-        table.problems += [(row, cause) for row, cell in enumerate(cells) if (cause := _fault({"": cell}))]
+        table = _from_arrow(path, arrow, first_row=0)
+    if is_header is None:
+        table.columns = {str(place): cells for place, cells in enumerate(table.columns.values(), 1)}
+        table.names = {key: key for key in table.columns}
+    return table
+
+
+def _from_pandas(path: str, frame: Any) -> Table:
+    """The index is a column only if it has a name of its own."""
+    levels = [name for name in frame.index.names if name is not None and name not in frame]
+    columns = [(str(name), _pandas_cells(column)) for name, column in frame.reset_index(levels).items()]
+    table = from_columns(path, columns, first_row=0)
+    for _, cells in columns:
+        if isinstance(cells, list):
+            faults = [_fault({"": cell}) for cell in cells]
+            table.problems += [(row, cause) for row, cause in enumerate(faults) if cause]
     return table
 
 
@@ -164,20 +174,17 @@ def _from_parquet(path: PathLike) -> Table:
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         size = sum(group.total_byte_size for group in groups)
         check_limits(path, rows=file.metadata.num_rows, unpacked_bytes=size)
-        content = file.read()
-    table = from_columns(path, list(zip(content.column_names, content.columns, strict=True)))
-    table.class_names = _class_names(content.schema)
+        return _from_arrow(path, file.read(), first_row=1)
+
+
+def _from_arrow(path: PathLike, content: pa.Table, first_row: int) -> Table:
+    table = from_columns(path, list(zip(content.column_names, content.columns, strict=True)), first_row)
+    # The `datasets` library stores a ClassLabel as numbers, and its names in the schema.
+    info = json.loads((content.schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
+    for name, feature in info.get("features", {}).items():
+        if isinstance(feature, dict) and feature.get("names"):
+            table.class_names[column_key(name)] = feature["names"]
     return table
-
-
-def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
-    """The `datasets` library stores a ClassLabel as numbers, and its names in the schema."""
-    info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
-    return {
-        column_key(name): feature["names"]
-        for name, feature in info.get("features", {}).items()
-        if isinstance(feature, dict) and feature.get("names")
-    }
 
 
 def _from_arrays(path: PathLike) -> Table:
@@ -260,9 +267,8 @@ def _records_in(content: dict[str, Any]) -> list[Any]:
     if several and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
         return [dict(zip(content, row, strict=True)) for row in zip(*values, strict=True)]
     are_alike = all(isinstance(value, dict) and value.keys() == values[0].keys() for value in values)
-    if (
-        several and are_alike and all(map(str.isdecimal, values[0]))
-    ):  # pandas' default: by column, then by row
+    # By default, pandas saves a map from row number to cell for each column.
+    if several and are_alike and all(map(str.isdecimal, values[0])):
         return [{name: column[index] for name, column in content.items()} for index in values[0]]
     lists = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
     wraps = len(lists) == 1 and "choices" not in content and "options" not in content

@@ -14,7 +14,7 @@ import pyarrow as pa
 from llmcal.data import tool_logs
 from llmcal.data.keys import Key, LabelColumn, Rows, read_keys
 from llmcal.data.marking import with_labels
-from llmcal.data.predictions import PredictionTable, prediction_table, read_past_answers, with_remembered
+from llmcal.data.predictions import PredictionTable, prediction_table, read_past_answers
 from llmcal.data.reading import InMemory, NoHeaderError, wrapped
 from llmcal.errors import LlmcalError, first_few, warn
 from llmcal.keywords import public
@@ -79,7 +79,8 @@ def fallback_answers(source: Source, settings: SourceSettings) -> Scores:
 def pooled_scores(sources: Sequence[Source], settings: SourceSettings, needs_labels: bool = True) -> Scores:
     """Reads one run, or several as one, with their own labels and those of any answer keys."""
     keys = read_keys(settings)
-    found = [read_source(source, settings, keys if keys or needs_labels else None) for source in sources]
+    needs_own = needs_labels and not keys
+    found = [read_source(source, settings, keys, needs_own_labels=needs_own) for source in sources]
     parts = with_keys(found, keys, settings)
     del found
     pa.default_memory_pool().release_unused()  # Arrow would keep the file's room, which NumPy cannot use
@@ -163,54 +164,57 @@ def read_source(
     keys: list[Key] | None,
     remembered: dict[str, Any] | None = None,
     known_options: list[str] | None = None,
+    *,
+    needs_own_labels: bool = False,
 ) -> Scores | PredictionTable:
-    """`keys` are None if no labels are wanted. The last two are a calibrator's column flags and options."""
+    """`keys` are None if no labels will be read. `remembered` and `known_options` are a calibrator's."""
     if isinstance(source, Scores):
         return _as_stored(source, settings)
-    if isinstance(table := wrapped(source), InMemory):
-        return _from_table(table, settings, keys, remembered or {})
-    if not isinstance(source, str | os.PathLike):
-        raise LlmcalError("give Scores, a table or a path: see load_scores and Scores.from_logits")
-    path = Path(source).expanduser()
-    if not path.exists():
-        raise LlmcalError(f"{source}: no such file or folder")
+    path = wrapped(source)
+    if not isinstance(path, InMemory):
+        if not isinstance(source, str | os.PathLike):
+            raise LlmcalError("give Scores, a table or a path: see load_scores and Scores.from_logits")
+        path = Path(source).expanduser()
+        if not path.exists():
+            raise LlmcalError(f"{source}: no such file or folder")
+        if (stored := _stored_or_logged(path)) is not None:
+            return _as_stored(stored, settings)
+        if tool_logs.is_batch(_start(path)):
+            if needs_own_labels:
+                raise LlmcalError(
+                    f"{path} is OpenAI batch output, which does not say what is right. Pass --answer-key "
+                    "FILE, a table of id (the custom_id) and label"
+                )
+            written = [text for key in keys or () for text in key.labels.texts if text]
+            return tool_logs.read_batch(path, settings["score_columns"] or known_options, written)
+    try:
+        table, settings = prediction_table(path, settings, remembered or {})
+        if table.holds(CALIBRATOR_COLUMN) and table.holds("confidence"):
+            raise LlmcalError(
+                f"{path} {CALIBRATED_ALREADY}. If it does not, rename its column {CALIBRATOR_COLUMN}"
+            )
+        return PredictionTable(table, settings, keys, needs_own_labels, known_options or [])
+    except NoHeaderError as error:
+        step = "add --model, or a server's --base-url" if keys is None else "run `llmcal score` on them first"
+        raise NoHeaderError(f"{error}. If these are questions, {step}") from error
+
+
+def _stored_or_logged(path: Path) -> Scores | None:
+    """Reads llmcal's own scores or lm-eval's logs. Returns None for a file of another kind."""
     if path.is_dir():
-        return _as_stored(_from_folder(path), settings)
+        return _from_folder(path)
     if path.suffix.lower() == ".parquet":
         with suppress(NotScoresError):
-            return _as_stored(read_scores(path), settings)
+            return read_scores(path)
     start = _start(path)
     if tool_logs.is_log(path, start):
-        return _as_stored(tool_logs.read_log(path), settings)
-    if tool_logs.is_batch(start):
-        if keys == []:
-            raise LlmcalError(
-                f"{path} is OpenAI batch output, which does not say what is right. Pass --answer-key FILE, a "
-                "table of id (the custom_id) and label"
-            )
-        written = [text for key in keys or () for text in key.labels.texts if text]
-        return tool_logs.read_batch(path, settings["score_columns"] or known_options, written)
+        return tool_logs.read_log(path)
     if path.suffix.lower() == ".eval" or _OTHER_TOOLS.search(start):
         raise LlmcalError(
             f"{path} is a result of inspect or HELM, which keep the answer that the model wrote and no score "
             "for each option. Score its questions with `llmcal score`, or export confidence and correct"
         )
-    return _from_table(path, settings, keys, remembered or {})
-
-
-def _from_table(
-    path: PathLike | InMemory, settings: SourceSettings, keys: list[Key] | None, remembered: dict[str, Any]
-) -> PredictionTable:
-    try:
-        table = prediction_table(path, remembered | changed(settings, SourceSettings))
-        if table.holds(CALIBRATOR_COLUMN) and table.holds("confidence"):
-            raise LlmcalError(
-                f"{path} {CALIBRATED_ALREADY}. If it does not, rename its column {CALIBRATOR_COLUMN}"
-            )
-        return PredictionTable(table, with_remembered(settings, remembered, table), keys)
-    except NoHeaderError as error:
-        step = "add --model, or a server's --base-url" if keys is None else "run `llmcal score` on them first"
-        raise NoHeaderError(f"{error}. If these are questions, {step}") from error
+    return None
 
 
 def load_runs(sources: Sequence[PathLike], settings: SourceSettings) -> dict[str, LoadedRun]:

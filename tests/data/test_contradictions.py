@@ -51,6 +51,15 @@ def test_a_perfect_label_is_doubted_only_where_the_model_expects_many_errors():
     assert accuracy_of(llmcal.load_scores(scores.assign(label=top)[:10])) == 1
 
 
+@pytest.mark.parametrize("guarantee", [{"max_error": 0.1}, {"agreement": 0.8}])
+def test_a_cascade_s_tables_are_held_to_the_same_checks(guarantee):
+    scores, _, top, _ = table()
+    fallback = scores.assign(id=range(60), label=top)
+    for primary in (fallback, fallback.drop(columns="label")):
+        with pytest.raises(LlmcalError, match="label is the model's answer"):
+            llmcal.fit(primary, fallback=fallback, **guarantee)
+
+
 def test_a_column_of_another_kind_is_no_rival():
     scores, true, _, accuracy = table()
     frame = scores.assign(label=true, target=[f"Sentence {row}" for row in range(60)], gold=true)

@@ -112,8 +112,14 @@ def test_a_class_label_in_a_key_is_matched_by_its_name():
 
 
 def test_a_field_is_one_column_in_whatever_letter_case():
-    respelt = {"Passage" if name == "passage" else name: cell for name, cell in QUESTIONS[1].items()}
-    assert all("It is dark." in row["prompt"] for row in llmcal.preview([QUESTIONS[1], respelt]))
+    first = QUESTIONS[1] | {"answer": "B"}
+    respelt = {"Passage" if name == "passage" else name: cell for name, cell in first.items()}
+    assert all("It is dark." in row["prompt"] for row in llmcal.preview([first, respelt]))
+
+
+def test_dicts_name_their_own_fields():
+    with pytest.raises(LlmcalError, match="names its own fields"):
+        llmcal.preview([{0: "Why?", 1: "so", 2: "no", 3: "A"}], no_header=True)
 
 
 def test_an_index_counts_only_if_it_has_a_name():

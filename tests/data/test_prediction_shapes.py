@@ -145,6 +145,16 @@ def test_predict_matches_columns_by_name_and_keeps_the_others(tmp_path, cli):
     assert row["prob_spam"] == pytest.approx(calibrator.predict_proba([2, 1, -2])[1])
 
 
+@pytest.mark.parametrize(
+    ("column", "classes"), [("prob_ham", ["spam", "ham"]), ("prob_-1", ["1", "-1"]), ("prob", ["-1", "1"])]
+)
+def test_one_score_keeps_its_classes_in_a_table_without_labels(column, classes):
+    logits, labels = planted(60, options=2)
+    fitted = pd.DataFrame({column: expit(logits[:, 1] - logits[:, 0]), "label": np.array(classes)[labels]})
+    answers = llmcal.predict(llmcal.fit(fitted), pd.DataFrame({column: [0.1, 0.9]}))
+    assert [row["answer"] for row in answers] == classes
+
+
 def test_a_calibrator_remembers_the_user_s_column_names(tmp_path):
     logits, labels = planted(60, 2, options=2)
     table = pd.DataFrame({"u": logits[:, 0], "v": logits[:, 1], "gold": np.array(["u", "v"])[labels]})
