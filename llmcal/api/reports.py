@@ -13,7 +13,7 @@ from llmcal.data.sources import Source, labelled_scores, load_runs
 from llmcal.errors import LlmcalError, require_choice, warn
 from llmcal.evaluation import pairing
 from llmcal.evaluation.runs import MAX_TASKS, RunEvaluation
-from llmcal.evaluation.schema import Settings
+from llmcal.evaluation.schema import Run, Settings, overall
 from llmcal.evaluation.temperatures import observe
 from llmcal.keywords import public, settled
 from llmcal.record import provenance
@@ -76,16 +76,16 @@ def evaluate(
         raise LlmcalError("a calibrator belongs to one model: give --calibrator one run")
     stored = None if calibrator is None else as_calibrator(calibrator)
     runs = {name: RunEvaluation(one, settings, own, known["by"] or [], stored) for name, one in named.items()}
-    for name, words in sources.items():
-        runs[name].content["source"] = words
+    for name, paths in sources.items():
+        _add_source(runs[name].content, paths, known)
     report = Report(format_version=FORMAT_VERSION, settings=settings)
-    report._calibrations = {name: run.whole for name, run in runs.items()}
+    report._calibrations = [run.whole for run in runs.values()]
     first, *others = runs
     if not others:
         report.update(runs[first].content)
         return report
     report["runs"] = {name: run.content for name, run in runs.items()}
-    pairs = {name: pairing.paired(runs[first], runs[name], settings) for name in others}
+    pairs = {name: pairing.paired(runs[first], runs[name]) for name in others}
     report["paired"] = {name: by_task for name, (by_task, _) in pairs.items()}
     report["paired_pooled"] = {name: pooled for name, (_, pooled) in pairs.items() if pooled}
     report["ranking"] = pairing.ranking(runs, settings)
@@ -106,8 +106,10 @@ def evaluate_run(scores: Scores, folder: PathLike) -> Report:
     return report
 
 
-def _read_runs(given: Any, settings: SourceSettings) -> tuple[Mapping[str, Scores], dict[str, list[str]]]:
-    """Returns the runs by name, and for runs from files the words that name them to `llmcal fit`."""
+def _read_runs(
+    given: Any, settings: SourceSettings
+) -> tuple[Mapping[str, Scores], dict[str, list[PathLike]]]:
+    """Returns the runs by name, and the paths of those that come from files."""
     paths = as_sources(given)
     if any(isinstance(one, InMemory) for one in paths):
         given = {str(one): one for one in paths}
@@ -121,16 +123,13 @@ def _read_runs(given: Any, settings: SourceSettings) -> tuple[Mapping[str, Score
         )
     loaded = load_runs(paths, settings)
     runs = {name: run.scores for name, run in loaded.items()}
-    if not _keys_are_files(settings):
-        return runs, {}
-    return runs, {
-        name: arguments(run.paths, changed(settings, SourceSettings)) for name, run in loaded.items()
-    }
+    return runs, {name: run.paths for name, run in loaded.items()}
 
 
-def _keys_are_files(settings: SourceSettings) -> bool:
-    """A command line cannot name an answer key that is in memory."""
-    return all(isinstance(key, str | os.PathLike) for key in as_sources(settings["answer_key"] or []))
+def _add_source(run: Run | Report, paths: Sequence[Any], settings: SourceSettings) -> None:
+    """Adds the words that name a run to `llmcal fit`. A command line cannot name a table in memory."""
+    if all(isinstance(one, str | os.PathLike) for one in [*paths, *as_sources(settings["answer_key"] or [])]):
+        run["source"] = arguments(paths, changed(settings, SourceSettings))
 
 
 @public
@@ -162,17 +161,15 @@ def compare(
     if not settings["sample"] and (settings["top_k"] or settings["top_p"] or model is not None or options):
         raise LlmcalError("--top-k, --top-p and the model's flags apply to real samples: add --sample")
     report = evaluate(record, votes=settings["votes"])
-    if isinstance(scores, str | os.PathLike) and _keys_are_files(settings):
-        report["source"] = arguments([scores], changed(settings, SourceSettings))
+    _add_source(report, [scores], settings)
     if not settings["sample"]:
         return report
-    if inexact := [
-        name for name, task in report["tasks"].items() if not task["sampling"]["whole_vocabulary"]
-    ]:
-        raise LlmcalError(
-            f"--sample needs a local model's scores with the grid of sampling temperatures, which "
-            f"{inexact[0]} lacks: score it in letter style, or with --store-grid"
-        )
+    for name, task in report["tasks"].items():
+        if not task["sampling"]["whole_vocabulary"]:
+            raise LlmcalError(
+                f"--sample needs a local model's scores with the grid of sampling temperatures, which {name} "
+                "lacks: score it in letter style, or with --store-grid"
+            )
     scorer = _scorer(record, model, tokenizer, options)
     for name, part in record.take(record.answered & (record.labels >= 0)).by_task().items():
         first = part.take(np.arange(min(settings["limit"], len(part))))
@@ -182,17 +179,14 @@ def compare(
 
 def _scorer(scores: Scores, model: Any, tokenizer: Any, options: dict[str, Any]) -> Scorer:
     """Opens the model to sample from, and refuses one that is not the model that was scored."""
-    run, prompt = scores.run, [prompt for prompt in scores.prompts.values() if prompt][0]
-    for asked_with in filter(None, scores.prompts.values()):
-        asked_with.require_own()
+    run, prompts = scores.run, [prompt for prompt in scores.prompts.values() if prompt]
+    for prompt in prompts:
+        prompt.require_own()
     if model is None or isinstance(model, str):
         options = {"dtype": run.dtype, "revision": None if model else run.revision} | options
-    settings = settled(ModelSettings, options)
-    scorer = Scorer(
-        open_adapter(
-            run.model if model is None else model, tokenizer, prompt, settings, run.settings.get("max_length")
-        )
-    )
+    model = run.model if model is None else model
+    prompt, settings = prompts[0], settled(ModelSettings, options)
+    scorer = Scorer(open_adapter(model, tokenizer, prompt, settings, run.settings.get("max_length")))
     found = provenance.differences(run, scorer.provenance(prompt), prompt.chat)
     if problems := provenance.APPLYING.refusals(found):
         raise LlmcalError(f"this is not the run's model: {problems[0]}")
@@ -231,9 +225,8 @@ def sweep(
     if not swept.scores:
         raise LlmcalError(f"every run failed. The first: {next(iter(swept.failures.values()))}")
     report = evaluate(swept.scores)
-    for name in swept.scores:
-        run = report["runs"][name] if "runs" in report else report
-        run["source"] = [str(folder / name)]
+    for name, entry in zip(swept.scores, overall(report.content), strict=True):
+        entry.run_content["source"] = [str(folder / name)]
     for name, values in varied(report.content).items():
         report["runs"][name]["label"] = ", ".join(values.values())
     report["failures"] = swept.failures

@@ -38,6 +38,7 @@ from llmcal.stats.intervals import (
     mean_interval,
     prediction_powered,
     widened,
+    wilson,
 )
 from llmcal.stats.metrics import Bins
 from llmcal.stats.significance import p_mean, p_same_shares
@@ -86,6 +87,11 @@ def stage(batch: Batch, settings: Settings) -> Stage:
     }
 
 
+def interval_of_accuracy(batch: Batch) -> list[float]:
+    interval = wilson(batch.correct[batch.once].sum(), batch.once.sum()).tolist()
+    return widened(interval, float(batch.correct.mean())) or interval
+
+
 def interval_of_ece(batch: Batch, settings: Settings) -> list[float] | None:
     return widened(ece_interval(bins_of(batch.distinct(), settings)), bins_of(batch, settings).ece)
 
@@ -100,36 +106,33 @@ def risk_coverage(ranks: np.ndarray, correct: np.ndarray, most_answered: float =
     return {"coverage": (most_answered * coverage).round(4).tolist(), "risk": risk.round(4).tolist()}
 
 
-def gain(before: Batch, after: Batch) -> Gain:
-    """How much calibration lowers each loss, paired by question."""
-    nll, brier = before.log_losses() - after.log_losses(), before.brier_scores() - after.brier_scores()
-
-    def interval(differences: np.ndarray) -> list[float] | None:
-        # Pairing alone misses the noise of the fit, which moves a mean loss by about 1 / n.
-        paired = mean_interval(differences[before.once], extra_variance=int(before.once.sum()) ** -2.0)
-        return widened(paired, float(differences.mean()))
-
-    intervals = {"nll": interval(nll), "brier": interval(brier)}
-    return {"nll": float(nll.mean()), "brier": float(brier.mean()), "intervals": intervals}
-
-
-def paired_test(first: Batch, second: Batch, settings: Settings, with_ece: bool) -> dict[str, Difference]:
-    """The second method's losses less the first's, on the same questions."""
-    found: dict[str, Difference] = {}
-    fit_variance = int(first.once.sum()) ** -2.0  # as in `gain`
+def paired_tests(first: Batch, second: Batch, with_p_values: bool = True) -> dict[str, Difference]:
+    """Tests the second method's losses against the first's, on the same questions."""
+    # Pairing alone misses the noise of the fit, which moves a mean loss by about 1 / n.
+    fit_variance = int(first.once.sum()) ** -2.0
+    found = {}
     for name, changes in (
         ("nll", second.log_losses() - first.log_losses()),
         ("brier", second.brier_scores() - first.brier_scores()),
     ):
         mean, distinct = float(changes.mean()), changes[first.once]
         interval = widened(mean_interval(distinct, extra_variance=fit_variance), mean)
-        found[name] = Difference(difference=mean, interval=interval, p_value=p_mean(distinct, fit_variance))
-    return found | {"ece": ece_change(first, second, settings)} if with_ece else found
+        found[name] = Difference(difference=mean, interval=interval)
+        if with_p_values:
+            found[name]["p_value"] = p_mean(distinct, fit_variance)
+    return found
+
+
+def gain(before: Batch, after: Batch) -> Gain:
+    """How much calibration lowers each loss."""
+    tests = paired_tests(after, before, with_p_values=False)
+    intervals = {name: test["interval"] for name, test in tests.items()}
+    return Gain(nll=tests["nll"]["difference"], brier=tests["brier"]["difference"], intervals=intervals)
 
 
 def ece_change(first: Batch, second: Batch, settings: Settings) -> Difference:
-    distinct = first.take(first.once), second.take(first.once)
-    ece, interval = ece_difference(*distinct, settings["bins"], settings["binning"])
+    once = first.once
+    ece, interval = ece_difference(first.take(once), second.take(once), settings["bins"], settings["binning"])
     return {"difference": ece, "interval": interval}
 
 
@@ -150,12 +153,13 @@ def blind_sheet(scores: Scores, suspected: list[WrongAnswer]) -> list[dict[str, 
     generator = np.random.default_rng(0)
     others = generator.permutation(np.flatnonzero(scores.labelled & ~is_suspect))[: len(names)]
     rows = generator.permutation(np.concatenate([np.flatnonzero(is_suspect), others]))
-    texts = ["question", "context"] if scores.option_names else ["question", "context", "options"]
-    return [
-        {"task": scores.tasks[row], "id": str(scores.ids[row])}
-        | {name: scores.features[name][row] for name in texts if name in scores.features}
-        for row in rows
-    ]
+    wanted = ["question", "context"] if scores.option_names else ["question", "context", "options"]
+    columns = {name: scores.features[name] for name in wanted if name in scores.features}
+    sheet = []
+    for row in rows:
+        texts = {name: column[row] for name, column in columns.items()}
+        sheet.append({"task": scores.tasks[row], "id": str(scores.ids[row]), **texts})
+    return sheet
 
 
 def _errors(scores: Scores, batch: Batch, severity: np.ndarray, most: int) -> list[WrongAnswer]:
@@ -193,16 +197,14 @@ def errors_by_label(batch: Batch, names: list[str] | None) -> ByLabel:
     if not isinstance(batch, OptionBatch) or not names or all(len(n) == 1 and n.isalpha() for n in names):
         return {}
     batch = batch.on_topic()
-    missed_labels, wrongly_given = batch.labels[~batch.correct], batch.answers[~batch.correct]
-    n, missed, given, wrongly = (
-        np.bincount(classes, minlength=len(names)).tolist()
-        for classes in (batch.labels, missed_labels, batch.answers, wrongly_given)
-    )
-    pairs = Counter(zip(missed_labels, wrongly_given, strict=True)).most_common(CONFUSIONS_SHOWN)
+    truths, answers = batch.labels[~batch.correct].tolist(), batch.answers[~batch.correct].tolist()
+    n, given = Counter(batch.labels.tolist()), Counter(batch.answers.tolist())
+    missed, wrongly = Counter(truths), Counter(answers)
     labels = [
         LabelErrors(label=names[k], n=n[k], missed=missed[k], given=given[k], wrongly_given=wrongly[k])
         for k in sorted(range(len(names)), key=lambda k: -missed[k])
     ]
+    pairs = Counter(zip(truths, answers, strict=True)).most_common(CONFUSIONS_SHOWN)
     confusions = [Confusion(label=names[right], answer=names[said], count=c) for (right, said), c in pairs]
     return {"labels": labels, "confusions": confusions}
 
@@ -225,12 +227,13 @@ def signals(batch: Batch, with_logits: bool, settings: Settings) -> list[Signal]
     named |= {key.removeprefix(SIGNAL): p for key, p in batch.features.items() if key.startswith(SIGNAL)}
     if len(named) < 2:
         return []
-    keys = {key: batch.features[key] for key in (GROUP,) if key in batch.features}
+    groups = {GROUP: batch.groups}
     is_wrong = (~batch.correct).astype(int)
     found: list[Signal] = []
     for name, p in named.items():
-        alone = ConfidenceBatch(p=p, labels=is_wrong, folds=batch.folds, rows=batch.rows, features=keys)
-        if not len(alone := alone.take(~np.isnan(p))):
+        alone = ConfidenceBatch(p=p, labels=is_wrong, folds=batch.folds, rows=batch.rows, features=groups)
+        alone = alone.take(~np.isnan(p))
+        if not len(alone):
             continue
         after = Fitter(alone).out_of_fold(Recipe("platt")) if can_cross_fit(alone) else None
         found.append(
@@ -268,19 +271,15 @@ def estimates(pool: Pool) -> tuple[Estimates | None, list[str]]:
     if p_same_shares(scores.answered[labelled], scores.answered[~labelled]) < 1e-3:
         return None, ["no estimate is given: label the rows that got no answer as often as the others"]
     keys = scores.question_keys()
-    distinct = labelled.sum() if keys is None else len(set(keys[labelled]))
+    distinct = 1.0 if keys is None else len(set(keys[labelled])) / labelled.sum()  # a share of the labels
     skipped = float(pool.labels.skipped.sum() / (pool.labels.skipped.sum() + labelled.sum()))
 
     def estimate(truth: np.ndarray, of_answered: np.ndarray) -> Estimate:
         # A row without an answer counts too. Any prediction for it leaves the estimate unbiased.
         predicted = np.zeros(len(scores))
         predicted[scores.answered] = of_answered
-        value, (low, high) = prediction_powered(
-            truth[labelled].astype(float),
-            predicted[labelled],
-            predicted[~labelled],
-            distinct / labelled.sum(),
-        )
+        sample = truth[labelled].astype(float)
+        value, (low, high) = prediction_powered(sample, predicted[labelled], predicted[~labelled], distinct)
         # A skipped row could have had any label.
         return Estimate(value=value, interval=[low * (1 - skipped), high * (1 - skipped) + skipped])
 
@@ -293,9 +292,9 @@ def _label_predictions(pool: Pool) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """For each label: which rows have it, and the model's probability of it in each row that it answered."""
     scores, batch = pool.scores, pool.batch
     if scores.kind is Kind.OPTIONS:
-        names = scores.option_names or (
-            list(map(str, range(scores.mask.shape[1]))) if scores.options is None else []
-        )
+        names = scores.option_names or []
+        if not names and scores.options is None:
+            names = [str(index) for index in range(scores.mask.shape[1])]
         probabilities = batch.probabilities()
         found = {name: (scores.labels == k, probabilities[:, k]) for k, name in enumerate(names)}
         if (scores.labels == Truth.OTHER).any():
@@ -308,9 +307,9 @@ def _label_predictions(pool: Pool) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     # A label is named by its commonest spelling, among the answer key's if it is there.
     by_frequency = [*Counter(written).most_common(), *Counter(answers).most_common()]
     spellings = {comparable(text): text for text, _ in reversed(by_frequency) if text}
-    has_label = scores.labelled
-    are_open_answers = len(spellings) > min(MOST_LABEL_NAMES, has_label.sum() / 2)
-    if are_open_answers or not all(np.array(written, object)[has_label]):  # or only marked right and wrong
+    are_open_answers = len(spellings) > min(MOST_LABEL_NAMES, scores.labelled.sum() / 2)
+    are_only_marked = not all(np.array(written, object)[scores.labelled])  # as right or wrong
+    if are_open_answers or are_only_marked:
         return {}
     given, right = (np.array([comparable(text or "") for text in texts]) for texts in (answers, written))
     rest = (1 - batch.confidence) / max(len(spellings) - 1, 1)

@@ -1,7 +1,8 @@
 """Compares runs on the questions that they share: paired differences, a ranking, and the release gate."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from math import comb
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
@@ -19,75 +20,79 @@ from llmcal.record.scores import Kind, Scores
 from llmcal.risk.pool import Pool, refuse_first_part
 from llmcal.stats.batch import Batch, once_each
 from llmcal.stats.intervals import mean_interval
-from llmcal.stats.metrics import binned
+from llmcal.stats.metrics import headline
 
 # The gate makes two tests. Each fails an equally good run with this chance, so together they stay below 5%.
 ACCURACY_LEVEL, NLL_LEVEL = 0.035, 0.01
 
 
-def paired(
-    first: RunEvaluation, second: RunEvaluation, settings: Settings
-) -> tuple[dict[str, Paired], Paired | None]:
+class _Shared(NamedTuple):
+    """Questions that two runs share: their task and their rows in each. No task means several, pooled."""
+
+    tasks: tuple[str, str] | None
+    ours: np.ndarray
+    theirs: np.ndarray
+
+
+def paired(first: RunEvaluation, second: RunEvaluation) -> tuple[dict[str, Paired], Paired | None]:
     """The second run's metrics less the first's: on each task that they share, and on several pooled.
 
     A question without an answer counts as wrong. The losses are of the questions that both runs answered.
     """
-    right, once = [_right(first), _right(second)], once_each(first.pool.labels.groups)
+    once, settings = once_each(first.whole.pool.labels.groups), first.whole.settings
+    our_answers, their_answers = (run.scores.answered & run.scores.labelled for run in (first, second))
 
-    def on_rows(tasks: Sequence[str | None], ours: np.ndarray, theirs: np.ndarray) -> Paired:
-        accuracy = _difference(right[0][ours], right[1][theirs], once[ours])
+    def compared(shared: _Shared) -> Paired:
+        tasks, ours, theirs = shared
+        accuracy = _difference(first.whole.is_right[ours], second.whole.is_right[theirs], once[ours])
         metrics = Paired(n=len(ours), accuracy=accuracy, before=None, after=None)
-        in_both = first.scores.answered[ours] & second.scores.answered[theirs]
-        in_both &= first.scores.labelled[ours] & second.scores.labelled[theirs]
+        in_both = our_answers[ours] & their_answers[theirs]
         if first.scores.kind is not second.scores.kind or not in_both.any():
             return metrics  # the two kinds define their losses differently
-        old, new = (
-            run.whole if task is None else run.tasks[task].calibration
-            for run, task in zip((first, second), tasks, strict=True)
-        )
+        old = first.tasks[tasks[0]] if tasks else first.whole
+        new = second.tasks[tasks[1]] if tasks else second.whole
         ours, theirs = ours[in_both], theirs[in_both]
         metrics["before"] = _losses(old.before.at_rows(ours), new.before.at_rows(theirs), settings)
         if old.after and new.after:
             metrics["after"] = _losses(old.after.at_rows(ours), new.after.at_rows(theirs), settings)
         return metrics
 
-    shared = list(_shared(first.scores, second.scores))
-    by_task = {names[1]: on_rows(names, ours, theirs) for names, ours, theirs in shared}
-    if len(shared) < 2:
-        return by_task, None
-    _, our_rows, their_rows = zip(*shared, strict=True)
-    return by_task, on_rows((None, None), np.concatenate(our_rows), np.concatenate(their_rows))
+    by_task, pooled = _shared(first.scores, second.scores)
+    found = {task: compared(shared) for task, shared in by_task.items()}
+    return found, compared(pooled) if len(found) > 1 else None
 
 
 def ranking(runs: Mapping[str, RunEvaluation], settings: Settings) -> list[Rank]:
     """Ranks runs by accuracy, on the tasks that they all have. The intervals allow for every pair of runs."""
     rows, are_paired = _ranked_rows(runs)
-    correct = {name: _right(run)[rows[name]] for name, run in runs.items()}
+    correct = {name: run.whole.is_right[rows[name]] for name, run in runs.items()}
     order = sorted(runs, key=lambda name: -correct[name].mean())
-    tail = ALPHA / 2 / max(comb(len(order), 2), 1)
+    tail = ALPHA / 2 / comb(len(order), 2)
 
     def behind(ahead: str, name: str) -> Difference:
         if not are_paired:
             return _unpaired_difference(correct[ahead], correct[name], tail)
-        once = once_each(runs[ahead].pool.labels.groups[rows[ahead]])
+        once = once_each(runs[ahead].whole.pool.labels.groups[rows[ahead]])
         return _difference(correct[ahead], correct[name], once, tail)
 
     ranks: list[Rank] = []
     for place, name in enumerate(order):
-        final = [task.calibration.after or task.batch for task in runs[name].tasks.values()]
-        # A run that answered none of the ranked questions shows the losses of its own answers.
-        final = [one for batch in final if (one := batch.take(np.isin(batch.rows, rows[name])))] or final
-        before = runs[name].whole.before.at_rows(np.concatenate([batch.rows for batch in final]))
-        confidence = np.concatenate([batch.confidence for batch in final])
-        right = np.concatenate([batch.correct for batch in final])
+        # The whole run's batch holds those of its tasks, one after the other.
+        before = runs[name].whole.before
+        values = [(task.after or task.before).values for task in runs[name].tasks.values()]
+        after = before.with_values(np.concatenate(values))
+        is_ranked = np.isin(before.rows, rows[name])
+        if is_ranked.any():  # a run that answered none of those shows the losses of its own answers
+            before, after = before.take(is_ranked), after.take(is_ranked)
+        losses = headline(after, settings["bins"], settings["binning"])
         gap = behind(order[0], name) if place else None
         ranks.append(
             {
                 "run": name,
                 "n": len(correct[name]),
                 "accuracy": float(correct[name].mean()),
-                "nll": float(np.concatenate([batch.log_losses() for batch in final]).mean()),
-                "ece": binned(confidence, right, settings["bins"], settings["binning"]).ece,
+                "nll": losses["nll"],
+                "ece": losses["ece"],
                 "ece_before": details.bins_of(before, settings).ece,
                 "behind": gap,
                 "within_noise": gap is None or _holds_zero(gap),
@@ -110,11 +115,12 @@ def _ranked_rows(runs: Mapping[str, RunEvaluation]) -> tuple[dict[str, np.ndarra
     partners = np.full((len(runs), len(first)), -1)  # each run's row for each row of the first
     partners[0] = np.arange(len(first))
     for found, other in zip(partners[1:], others, strict=True):
-        for _, ours, theirs in _shared(first, other):
-            found[ours] = theirs
+        _, pooled = _shared(first, other)
+        found[pooled.ours] = pooled.theirs
     shared = partners[:, (partners >= 0).all(axis=0)]
     are_paired = shared.shape[1] > min(map(len, own.values())) / 2
-    if len(counts := dict.fromkeys(f"{len(rows):,}" for rows in own.values())) > 1:
+    counts = dict.fromkeys(f"{len(rows):,}" for rows in own.values())
+    if len(counts) > 1:
         how = f"on the {shared.shape[1]:,} that they share" if are_paired else "as independent random samples"
         warn(f"the runs have different numbers of questions ({first_few(counts)}), and are ranked {how}")
     return dict(zip(runs, shared, strict=True)) if are_paired else own, are_paired
@@ -123,14 +129,6 @@ def _ranked_rows(runs: Mapping[str, RunEvaluation]) -> tuple[dict[str, np.ndarra
 def _judged(scores: Scores) -> np.ndarray:
     """(n,): the rows with a label. Where every answer has one, a row without an answer needs none."""
     return scores.labelled | scores.labelled[scores.answered].all()
-
-
-def _right(run: RunEvaluation) -> np.ndarray:
-    """(n,): the run gave an answer, and that is the label."""
-    right = np.zeros(len(run.scores), bool)
-    for task in run.tasks.values():
-        right[task.batch.rows] = task.batch.correct
-    return right
 
 
 def _holds_zero(gap: Difference) -> bool:
@@ -158,33 +156,30 @@ def _difference(first: np.ndarray, second: np.ndarray, once: np.ndarray, tail: f
     return {"difference": float(differences.mean()), "interval": mean_interval(differences[once], tail=tail)}
 
 
-def _shared(first: Scores, second: Scores) -> Iterator[tuple[tuple[str, str], np.ndarray, np.ndarray]]:
-    """For each task that two runs share: its name in each, and the rows on which both can be judged."""
-    judged = _judged(first), _judged(second)
-    for names, ours, theirs in same_questions(first, second):
-        if (in_both := judged[0][ours] & judged[1][theirs]).any():
-            yield names, ours[in_both], theirs[in_both]
+def _shared(first: Scores, second: Scores) -> tuple[dict[str, _Shared], _Shared]:
+    """The questions on which both runs can be judged: by the second run's task, and all together."""
+    we_judge, they_judge = _judged(first), _judged(second)
+    by_task = {}
+    for tasks, ours, theirs in same_questions(first, second):
+        in_both = we_judge[ours] & they_judge[theirs]
+        if in_both.any():
+            by_task[tasks[1]] = _Shared(tasks, ours[in_both], theirs[in_both])
+    ours = np.concatenate([np.zeros(0, int), *(one.ours for one in by_task.values())])
+    theirs = np.concatenate([np.zeros(0, int), *(one.theirs for one in by_task.values())])
+    return by_task, _Shared(None, ours, theirs)
 
 
 def gate(old: Scores, new: Scores, settings: Settings) -> Gate:
     """Whether the new run is clearly worse. A question that a run set aside counts as wrong there."""
-    pools = [Pool.join(scores, settings["normalize"]) for scores in (old, new)]
-    rows = _gate_rows(*pools)
-    correct, losses = np.zeros((2, 2, len(rows[0])))
-    for side, pool in enumerate(pools):
-        calibration = Calibration(Fitter(labelled(pool.scores).pooled), pool, None, settings, {})
-        values = np.full((2, len(pool.scores)), [[0], [np.nan]])
-        values[0, calibration.before.rows] = calibration.before.correct
-        if after := calibration.after:
-            values[1, after.rows] = after.log_losses()
-        correct[side], losses[side] = values[:, rows[side]]
+    old_pool, new_pool = (Pool.join(scores, settings["normalize"]) for scores in (old, new))
+    _, ours, theirs = _gate_rows(old_pool, new_pool)
+    old_right, old_losses = _outcomes(old_pool.scores, ours, settings)
+    new_right, new_losses = _outcomes(new_pool.scores, theirs, settings)
     # The repeats of a question are averaged, and count as one.
     keys = old.question_keys()
-    groups = np.unique(rows[0] if keys is None or not all(keys) else keys[rows[0]], return_inverse=True)[1]
-    falls, rises = (
-        np.bincount(groups, change) / np.bincount(groups)
-        for change in (correct[0] - correct[1], losses[1] - losses[0])
-    )
+    groups = np.unique(ours if keys is None or not all(keys) else keys[ours], return_inverse=True)[1]
+    falls = np.bincount(groups, old_right - new_right) / np.bincount(groups)
+    rises = np.bincount(groups, new_losses - old_losses) / np.bincount(groups)
     accuracy, gain = _worsening(falls, ACCURACY_LEVEL), _worsening(-falls, ACCURACY_LEVEL)
     # With confidence alone, NLL is that of being right, which rises as accuracy grows towards a half.
     is_misleading = old.kind is Kind.CONFIDENCE and gain is not None and gain["is_clear"]
@@ -198,7 +193,16 @@ def gate(old: Scores, new: Scores, settings: Settings) -> Gate:
     }
 
 
-def _gate_rows(*pools: Pool) -> list[np.ndarray]:
+def _outcomes(scores: Scores, rows: np.ndarray, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
+    """For each of these rows: 1 if its answer is right, and its log-loss after calibration, or else NaN."""
+    run = Calibration(scores, scores, Fitter(labelled(scores).pooled), settings, {})
+    losses = np.full(len(scores), np.nan)
+    if run.after:
+        losses[run.after.rows] = run.after.log_losses()
+    return run.is_right[rows].astype(float), losses[rows]
+
+
+def _gate_rows(*pools: Pool) -> _Shared:
     """The rows of each run that the gate pairs. The new run must have all of the old one's questions."""
     for pool in pools:
         refuse_first_part(pool.scores)
@@ -208,16 +212,15 @@ def _gate_rows(*pools: Pool) -> list[np.ndarray]:
                 "rows to label with `llmcal label`"
             )
     old, new = (pool.scores for pool in pools)
-    pairs = list(_shared(old, new))
-    rows = [np.concatenate([np.zeros(0, int), *(pair[side] for pair in pairs)]) for side in (1, 2)]
-    lacking = np.setdiff1d(np.flatnonzero(_judged(old)), rows[0])
-    if len(rows[0]) < 2:
+    _, rows = _shared(old, new)
+    lacking = np.setdiff1d(np.flatnonzero(_judged(old)), rows.ours)
+    if len(rows.ours) < 2:
         problem = "these share none"
     elif len(lacking):
         tasks, ids = first_few(dict.fromkeys(old.tasks[lacking])), first_few(old.ids[lacking])
         problem = f"{len(lacking):,} of the old run's have no match in the new one (in {tasks}; ids {ids})"
-    elif (differ := other_labels(old, new, *rows)).any():
-        problem = f"{differ.sum():,} have another label now (ids {first_few(old.ids[rows[0][differ]])})"
+    elif (differ := other_labels(old, new, rows.ours, rows.theirs)).any():
+        problem = f"{differ.sum():,} have another label now (ids {first_few(old.ids[rows.ours[differ]])})"
     else:
         return rows
     raise LlmcalError(

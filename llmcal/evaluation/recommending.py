@@ -4,7 +4,7 @@ The rule for recommending is fixed. It never looks for the method, or the kind o
 answer most, because that search would void the guarantee.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, cast
 
@@ -30,9 +30,9 @@ from llmcal.risk.evidence import Evidence
 from llmcal.risk.pool import Pool
 from llmcal.risk.rare_labels import neglected, protected, rare_labels, recalls_of, standing
 from llmcal.risk.splits import Plan, split_labels
+from llmcal.scoring.collecting import progress_bar
 from llmcal.stats import metrics
 from llmcal.stats.batch import Batch, OptionBatch
-from llmcal.stats.metrics import headline
 
 TARGETS = (0.05, 0.1, 0.2)  # of the error among the answers
 OFFERED = (0.01, 0.02, 0.03, 0.05, 0.1, 0.15, 0.2)  # the page lets a reader pick among these
@@ -40,50 +40,60 @@ DELTA = 0.05
 WORTH_IT = 0.1  # the share answered from which a target is the one to suggest
 MOST_VECTOR_SCORES = 2_000_000  # with more, five fits of vector scaling would take minutes
 
-Tick = Callable[[float], object]  # is told of each share of a task's work that is done
+
+def with_progress(items: list[Any], unit: str, is_shown: bool) -> Iterable[Any]:
+    """Work that takes under two seconds shows no progress bar."""
+    return progress_bar(items, "statistics", unit=unit, delay=2, leave=False, disable=not is_shown)
 
 
 class Calibration:
-    """Cross-fits each method on one task. Every metric after calibration in report.json is written here."""
+    """One task, or a whole run, before calibration and after each method is cross-fitted on it.
+
+    Every metric after calibration in report.json is written here.
+    """
 
     def __init__(
-        self,
-        fitter: Fitter,
-        pool: Pool,
-        option_names: list[str] | None,
-        settings: Settings,
-        own: Mapping[str, Recipe],
+        self, record: Scores, part: Scores, fitter: Fitter, settings: Settings, own: Mapping[str, Recipe]
     ) -> None:
+        """`part` has the task's rows of the run's `record`, and the fitter has their labelled answers."""
+        self.record, self.fitter, self.settings = record, fitter, settings
         self.own = own  # the user's methods, by name
-        self.fitter, self.pool, self.option_names, self.settings = fitter, pool, option_names, settings
-        self.raw = raw = fitter.batch
-        self.before = apply_all(NORMALIZATIONS[settings["normalize"]], raw)
+        self.is_whole_run = part is record
+        self.pool = Pool(part, settings["normalize"])
+        self.labelled = part if part.labelled.all() else part.take(part.labelled)
+        self.raw = fitter.batch
+        self.before = apply_all(NORMALIZATIONS[settings["normalize"]], self.raw)
         self.given = {"none": self.before}  # the batches that no fit of this report makes
-        self.simplest = simplest_method(raw)
-        self.by_default: Batch | None = None  # every question after the default calibrator, out of fold
-        self.judged: Batch | None = None  # after a default calibrator that is no T; `add_metrics` sets it
+        self.simplest, self.default = simplest_method(self.raw), default_method(self.raw)
 
     @cached_property
     def after(self) -> Batch | None:
         """The batch after the simplest method, on which tasks and runs are compared. Too few have none."""
         return self.fitter.out_of_fold(self._method(self.simplest)) if can_cross_fit(self.raw) else None
 
-    def add_metrics(self, content: Metrics, record: Scores, is_whole_run: bool, tick: Tick) -> None:
-        """Adds each method's metrics, and the recommended one's in full. A whole run also gets decisions."""
+    @cached_property
+    def is_right(self) -> np.ndarray:
+        """For each row of the record: the model gave an answer, and that is the label."""
+        is_right = np.zeros(len(self.record), bool)
+        is_right[self.before.rows] = self.before.correct
+        return is_right
+
+    def add_methods(self, content: Metrics) -> None:
+        """Adds each method's main metrics, and those of temperature scaling in full."""
         if not self.after:
             return
-        names = self._suitable_methods(is_whole_run)
+        names = [name for name in method_names() if not self._method(name).obstacle(self.raw)]
+        if not self.is_whole_run:
+            names = [name for name in names if not Recipe(name).main_step(self.raw).reads_states]
+        elif self.default == AUTO or "prior_logprobs" in self.raw.features:
+            names.append(AUTO)
         if "vector" in names and self.raw.values.size > MOST_VECTOR_SCORES:
             names.remove("vector")
-            content["notes"].append(
-                "vector scaling is left out of the comparison, as it is slow on so many scores"
-            )
-        if is_whole_run and (default_method(self.raw) == AUTO or "prior_logprobs" in self.raw.features):
-            names.append(AUTO)
-        for name in [*names, *self.own]:
-            content["calibrators"][name] = self._method_metrics(name, is_whole_run)
-            tick(0.5 / (len(names) + len(self.own)))
+            note = "vector scaling is left out of the comparison, as it is slow on so many scores"
+            content["notes"].append(note)
         methods = content["calibrators"]
+        for name in with_progress([*names, *self.own], "method", self.is_whole_run):
+            methods[name] = self._method_metrics(name)
         if self.simplest == "temperature":
             content["after"] = details.stage(self.after, self.settings)
             content["gain"] = methods["temperature"]["gain"]
@@ -91,45 +101,47 @@ class Calibration:
             lifts = methods["vector"]["accuracy"] > content["accuracy_interval"][1]
             content["favours_options"] = lifts and methods["vector"]["nll"] < methods["temperature"]["nll"]
 
-        chosen = default_method(self.raw) if is_whole_run else self.simplest
-        self.by_default = after = self._out_of_fold(chosen)
-        if is_whole_run:
-            content["suspects"] = details.suspects(record, after)
-            content["blind_sheet"] = details.blind_sheet(record, content["suspects"])
-            after = self._add_decisions(content, names, chosen) or after
-        if is_whole_run and chosen != "temperature":
-            self.judged, content["corrected"] = after, self._corrected(chosen, after, self)
+    def add_default(self, content: Metrics, parts: list[tuple["Calibration", Metrics]]) -> Batch:
+        """Adds what the run's default calibrator does, and returns every question after it, out of fold.
 
-    def add_to_task(self, content: Metrics, task: "Calibration") -> None:
-        """Adds to one of the run's tasks what the run's default calibrator does there, if that is no T."""
-        if self.judged and len(after := self.judged.take(np.isin(self.judged.rows, task.raw.rows))):
-            content["corrected"] = self._corrected(default_method(self.raw), after, task)
+        If that is no T, each of the `parts`, which are the run and its tasks, gets its metrics too.
+        """
+        after = self._out_of_fold(self.default)
+        content["suspects"] = details.suspects(self.record, after)
+        content["blind_sheet"] = details.blind_sheet(self.record, content["suspects"])
+        judged = self._add_decisions(content) or after
+        if self.default != "temperature":
+            for part, of_part in parts:
+                if questions := part.own_questions(judged):
+                    of_part["corrected"] = self._corrected(self.default, questions, part)
+        return after
 
     def add_stored(self, content: Metrics, whole: Batch) -> None:
         """Puts a stored calibrator in the default's place. `whole` has the run's questions after it."""
         content["after"] = content["gain"] = None
         content.pop("corrected", None)
-        if not len(after := whole.take(np.isin(whole.rows, self.raw.rows))):
-            return
-        self.given[STORED] = after
-        content["corrected"] = found = self._corrected(STORED, after, self)
-        content["after"], content["gain"] = found["figures"], found["gain"]
-        changes_answer = bool(np.any(after.answers != self.before.at_rows(after.rows).answers))
-        content["calibrators"][STORED] = self._metrics(after, changes_answer)
+        if after := self.own_questions(whole):
+            self.given[STORED] = after
+            content["corrected"] = found = self._corrected(STORED, after, self)
+            content["after"], content["gain"] = found["figures"], found["gain"]
+            content["calibrators"][STORED] = self._method_metrics(STORED)
+
+    def own_questions(self, whole: Batch) -> Batch:
+        return whole if self.is_whole_run else whole.take(np.isin(whole.rows, self.raw.rows))
 
     def mend(self, column: str) -> dict[str, Any]:
         """The settings of `fit` that calibrate each group apart. A probe on each would lose too much."""
         by: dict[str, Any] = {} if column == "task" else {"by": column}
         if self.simplest != Temperature.method:
             return by | {"per_task": True}
-        chosen = self.fitter.recipe(self._method(default_method(self.raw)))
+        chosen = self.fitter.recipe(self._method(self.default))
         return by if chosen.method == Temperature.method else {}
 
     def out_of_sample(self, name: str) -> dict[str, Any]:
         """The columns of a method's probabilities, in the record's order. "none" is before calibration."""
-        batch = self.given.get(name) or self._out_of_fold(name)
+        batch = self._out_of_fold(name)
         batch = batch.take(np.argsort(batch.rows))
-        columns = {"task": self.pool.scores.tasks[batch.rows], "id": self.pool.scores.ids[batch.rows]}
+        columns = {"task": self.record.tasks[batch.rows], "id": self.record.ids[batch.rows]}
         columns |= {"fold": batch.folds, "confidence": batch.confidence, "correct": batch.correct}
         if isinstance(batch, OptionBatch):
             columns |= {"answer": batch.answers, "label": batch.labels}
@@ -149,12 +161,8 @@ class Calibration:
         return self.own.get(name) or method_for(name, self.settings["normalize"])
 
     def _out_of_fold(self, name: str) -> Batch:
-        at_hand = self.after if name == self.simplest else None
+        at_hand = self.after if name == self.simplest else self.given.get(name)
         return at_hand or self.fitter.out_of_fold(self._method(name))
-
-    def _suitable_methods(self, with_probes: bool) -> list[str]:
-        names = [name for name in method_names() if not self._method(name).obstacle(self.raw)]
-        return [name for name in names if with_probes or not Recipe(name).main_step(self.raw).reads_states]
 
     def _ranks_anew(self, name: str) -> bool:
         """Whether the method can change which question is the surer, without learning the data's layout."""
@@ -162,37 +170,40 @@ class Calibration:
         is_unsound = isinstance(method, Recipe) and method.could_learn_layout(self.raw)
         return method.learns_ranking(self.raw) and not is_unsound
 
-    def _method_metrics(self, name: str, is_whole_run: bool) -> MethodMetrics:
-        after = self._out_of_fold(name)
-        found = self._metrics(after, self._method(name).changes_answer(self.raw))
-        if name in self.own:
-            found["is_own"] = True
-            found["changes_answer"] = bool(np.any(after.answers != self.before.answers))
-        if is_whole_run:  # ECE's intervals are simulated, which is too slow for every task
-            found["intervals"] = {"ece": details.interval_of_ece(after, self.settings)}
-        if self.after and name != self.simplest:
-            found["less_simplest"] = details.paired_test(self.after, after, self.settings, is_whole_run)
-        return found
-
-    def _metrics(self, after: Batch, changes_answer: bool) -> MethodMetrics:
-        found = cast(MethodMetrics, headline(after, self.settings["bins"], self.settings["binning"]))
-        found["changes_answer"] = changes_answer
-        found["gain"] = details.gain(self.before.at_rows(after.rows), after)
+    def _method_metrics(self, name: str) -> MethodMetrics:
+        after, bins, binning = self._out_of_fold(name), self.settings["bins"], self.settings["binning"]
+        before = self.before.at_rows(after.rows)
+        found = cast(MethodMetrics, metrics.headline(after, bins, binning))
+        found["gain"] = details.gain(before, after)
         found["auroc"] = metrics.auroc(after.confidence, after.correct)
         found["aurc"] = metrics.aurc(after.confidence, after.correct)
-        found["classwise_ece"] = metrics.classwise_ece(after, self.settings["bins"], self.settings["binning"])
+        found["classwise_ece"] = metrics.classwise_ece(after, bins, binning)
+        found["changes_answer"] = bool(np.any(after.answers != before.answers))
+        if name == STORED:
+            return found
+        if name in self.own:
+            found["is_own"] = True
+        else:  # it may change other answers than these
+            found["changes_answer"] = self._method(name).changes_answer(self.raw)
+        # ECE's intervals are simulated, which is too slow for every task.
+        if self.is_whole_run:
+            found["intervals"] = {"ece": details.interval_of_ece(after, self.settings)}
+        if self.after and name != self.simplest:
+            found["less_simplest"] = details.paired_tests(self.after, after)
+            if self.is_whole_run:
+                found["less_simplest"]["ece"] = details.ece_change(self.after, after, self.settings)
         return found
 
     def _corrected(self, name: str, after: Batch, task: "Calibration") -> Corrected:
         before, stage = self.before.at_rows(after.rows), details.stage(after, self.settings)
         found = Corrected(method=name, accuracy=float(after.correct.mean()), figures=stage)
         found["gain"] = details.gain(before, after)
-        found.update(details.errors_by_label(after, task.option_names))
+        found.update(details.errors_by_label(after, task.labelled.option_names))
         if len(after) < len(task.before):
             found["before"] = details.stage(before, self.settings)
         return found
 
-    def _add_decisions(self, content: Metrics, names: list[str], chosen: str) -> Batch | None:
+    def _add_decisions(self, content: Metrics) -> Batch | None:
         """Adds how much each method could automate, and the settings of `fit` that the report recommends.
 
         If those guarantee an error rate, returns the questions on which `fit` will judge the calibrator.
@@ -202,8 +213,10 @@ class Calibration:
         if self.pool.bias or self.pool.scores.first_part.any():
             return None
         judged = None
-        for name in names:
-            if name not in (self.simplest, chosen) and not self._ranks_anew(name):
+        for name in content["calibrators"]:
+            if name in self.own:
+                continue  # `fit` does not have it
+            if name not in (self.simplest, self.default) and not self._ranks_anew(name):
                 continue  # it would answer the same questions as the simplest method
             try:
                 split = split_labels(self.fitter, self._method(name), Plan(has_threshold=True))
@@ -211,22 +224,21 @@ class Calibration:
             except LlmcalError:  # `fit` would refuse this method
                 continue
             evidence = Evidence(split, self.pool)
-            content["decisions"][name] = decision = self._decision(name, evidence, name == chosen)
-            if name == chosen:
+            content["decisions"][name] = decision = self._decision(name, evidence)
+            if name == self.default:
                 lost = [label for share in decision["shares"] for label in share.get("min_recall", ())]
                 labels = dict.fromkeys([*lost, *rare_labels(self.pool)])
                 content["rare_labels"] = [standing(evidence, label, DELTA) for label in labels]
-            if name == chosen and (settings := _guarantee_settings(decision)):
-                content["recommended"] |= settings
-                judged = split.judged
+                content["recommended"] = _guarantee_settings(decision)
+                judged = split.judged if content["recommended"] else None
         return judged
 
-    def _decision(self, name: str, evidence: Evidence, is_default: bool) -> Decision:
+    def _decision(self, name: str, evidence: Evidence) -> Decision:
         """The share that `fit` would certify at each target, beside the best threshold in hindsight."""
-        split = evidence.split
+        split, is_default = evidence.split, name == self.default
         ranked = self._out_of_fold(name) if split.learns_ranking else self.before
         ranks = ranked.confidence if split.learns_ranking else ranked.log_odds()
-        scale = len(ranked) / int(self.pool.scores.labelled.sum())  # a question set aside is not answered
+        scale = len(ranked) / len(self.labelled)  # a question set aside is not answered
         coverage, risk = metrics.risk_coverage(ranks, ~ranked.correct, len(ranks))
         shares = {}
         for target in OFFERED if is_default else TARGETS:

@@ -129,9 +129,7 @@ class Share(TypedDict):
     max_error: float
     guaranteed: float  # the share answered
     hindsight: float
-    min_recall: NotRequired[
-        dict[str, float]
-    ]  # what `fit` needs beside this error, or it neglects those labels
+    min_recall: NotRequired[dict[str, float]]  # without these, `fit` would neglect those labels
     sure_errors: NotRequired[int]  # if these block the guarantee, and look like wrong labels
 
 
@@ -237,6 +235,7 @@ class Slice(TypedDict):
     accuracy_after: float | None
     before: Stage
     after: Stage | None
+    verdict_after: NotRequired[str]  # a `Verdict` on the confidence after calibration
 
 
 class FailingSlice(TypedDict):
@@ -403,8 +402,16 @@ class Entry:
 
     run: str  # empty if the report has one run
     task: str | None  # None for the tasks pooled
-    metrics: Metrics
-    label: str = ""  # the run's name for readers
+    run_content: Run
+
+    @property
+    def metrics(self) -> Metrics:
+        return self.run_content["pooled"] if self.task is None else self.run_content["tasks"][self.task]
+
+    @property
+    def label(self) -> str:
+        """The run's name for readers."""
+        return self.run_content.get("label", self.run)
 
     @property
     def name(self) -> str:
@@ -412,7 +419,7 @@ class Entry:
 
     @property
     def title(self) -> str:
-        return f"{self.label or self.run}: {self.name}" if self.run else self.name
+        return f"{self.label}: {self.name}" if self.run else self.name
 
     @property
     def methods(self) -> dict[str, MethodMetrics]:
@@ -423,6 +430,11 @@ class Entry:
     def calibration_temperature(self) -> float | None:
         """The T that `fit` writes. One of several tasks has its own, shrunk towards the pooled one."""
         return self.metrics.get("shrunk_calibration_temperature", self.metrics["calibration_temperature"])
+
+    @property
+    def before(self) -> Stage:
+        """The metrics before calibration, on the questions that judge the default calibrator."""
+        return self.default.before if self.default else self.metrics["before"]
 
     @property
     def scaled(self) -> Calibrated | None:
@@ -448,13 +460,13 @@ def runs(report: Content) -> dict[str, Run]:
 
 
 def run_label(report: Content, run: str) -> str:
-    return runs(report)[run].get("label", run)
+    return Entry(run, None, runs(report)[run]).label
 
 
 def entries(report: Content) -> list[Entry]:
     """Task by task, with the runs side by side. Then each run that has several tasks, pooled."""
     found = [
-        Entry(name, task, run["tasks"][task], run_label(report, name))
+        Entry(name, task, run)
         for task in task_names(report)
         for name, run in runs(report).items()
         if task in run["tasks"]
@@ -468,15 +480,11 @@ def task_names(report: Content) -> list[str]:
 
 def overall(report: Content) -> list[Entry]:
     """The entry that stands for each run: its only task, or its tasks pooled."""
-    return [
-        Entry(
-            name,
-            next(iter(run["tasks"])) if len(run["tasks"]) == 1 else None,
-            run["pooled"],
-            run_label(report, name),
-        )
-        for name, run in runs(report).items()
-    ]
+    found = []
+    for name, run in runs(report).items():
+        first, *others = run["tasks"]
+        found.append(Entry(name, None if others else first, run))
+    return found
 
 
 def ranked(report: Content) -> list[Entry]:

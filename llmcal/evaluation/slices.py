@@ -7,11 +7,10 @@ import numpy as np
 from scipy.special import ndtri
 
 from llmcal.calibration.grouping import Grouping, columns_of, find_groups, tells_label
-from llmcal.evaluation import details
-from llmcal.evaluation.schema import Entry, FailingSlice, Metrics, Settings, Slice
+from llmcal.evaluation import details, verdicts
+from llmcal.evaluation.schema import Entry, FailingSlice, Run, Settings, Slice
 from llmcal.record.scores import Scores, rows_by
 from llmcal.stats.batch import MIN_QUESTIONS, OTHER_SLICE, Batch, numbered
-from llmcal.stats.intervals import widened, wilson
 
 FALSE_ALARM = 0.04  # the chance that the search names a slice of a calibrated model
 LEAST_GAP = 0.05  # between confidence and accuracy, for a slice to be worth naming
@@ -26,29 +25,35 @@ def measure(
     grouping: Grouping, scores: Scores, before: Batch, after: Batch | None, settings: Settings
 ) -> dict[str, Slice]:
     """Each group's metrics. The two batches have the same questions."""
-    rows, found = rows_by(grouping.attach(scores).features["slice"][before.rows]), {}
+    rows = rows_by(grouping.attach(scores).features["slice"][before.rows])
+    found, evidence = {}, {}
     for name in dict.fromkeys([*grouping.groups, OTHER_SLICE]):
-        if name in rows:
-            own, calibrated = before.take(rows[name]), after.take(rows[name]) if after else None
-            accuracy = float(own.correct.mean())
-            interval = wilson(own.correct[own.once].sum(), own.once.sum()).tolist()
-            found[name] = Slice(
-                n=len(own),
-                accuracy=accuracy,
-                accuracy_interval=widened(interval, accuracy) or interval,
-                accuracy_after=float(calibrated.correct.mean()) if calibrated else None,
-                before=details.stage(own, settings),
-                after=details.stage(calibrated, settings) if calibrated else None,
-            )
+        if name not in rows:
+            continue
+        own = before.take(rows[name])
+        calibrated = after.take(rows[name]) if after else None
+        found[name] = Slice(
+            n=len(own),
+            accuracy=float(own.correct.mean()),
+            accuracy_interval=details.interval_of_accuracy(own),
+            accuracy_after=float(calibrated.correct.mean()) if calibrated else None,
+            before=details.stage(own, settings),
+            after=details.stage(calibrated, settings) if calibrated else None,
+        )
+        if calibrated:
+            distinct = calibrated.distinct()
+            evidence[name] = verdicts.Evidence(len(distinct), details.bins_of(distinct, settings))
+    for name, judgement in zip(evidence, verdicts.judge(list(evidence.values())), strict=True):
+        found[name]["verdict_after"] = judgement.verdict.value
     return found
 
 
 def search(scores: Scores, after: Batch, left_out: Sequence[str] = ()) -> list[tuple[Grouping, FailingSlice]]:
     """The worst group of each column in which the confidence clearly misses the accuracy, the clearest first.
 
-    All the groups that are tried share one chance of a false alarm, by Bonferroni's correction.
+    All the groups that are tested share one chance of a false alarm, by Bonferroni's correction.
     """
-    distinct, worst, tried = after.distinct(), [], 0
+    distinct, worst, tested = after.distinct(), [], 0
     for column, source in columns_of(scores).items():
         if column in left_out or (source == "column" and ABOUT_THE_LABEL.search(column)):
             continue
@@ -59,7 +64,7 @@ def search(scores: Scores, after: Batch, left_out: Sequence[str] = ()) -> list[t
             continue
         names, places = numbered(grouping.groups_of(cells))
         evidence = _evidence(distinct, places) * [name != OTHER_SLICE for name in names]
-        tried += int(np.sum(np.bincount(places) >= MIN_QUESTIONS))
+        tested += int(np.sum(np.bincount(places) >= MIN_QUESTIONS))
         is_in = places == evidence.argmax()
         found = FailingSlice(
             column=column,
@@ -69,7 +74,7 @@ def search(scores: Scores, after: Batch, left_out: Sequence[str] = ()) -> list[t
             accuracy=float(distinct.correct[is_in].mean()),
         )
         worst.append((evidence.max(), grouping, found))
-    critical = ndtri(1 - FALSE_ALARM / 2 / max(tried, 1))
+    critical = ndtri(1 - FALSE_ALARM / 2 / max(tested, 1))
     clearest_first = sorted(worst, key=lambda one: -one[0])[:FAILING_SHOWN]
     return [(grouping, found) for evidence, grouping, found in clearest_first if evidence > critical]
 
@@ -90,10 +95,11 @@ def _evidence(batch: Batch, places: np.ndarray) -> np.ndarray:
     return evidence * (sizes >= MIN_QUESTIONS) * (np.abs(gap) >= LEAST_GAP)
 
 
-def mean_over_tasks(tasks: dict[str, Metrics]) -> dict[str, float]:
+def mean_over_tasks(run: Run) -> dict[str, float]:
     """Each task counts alike, whatever its size. "After" is there only if every task has it."""
+    tasks = run["tasks"]
     stages = {"before": [task["before"] for task in tasks.values()]}
-    calibrated = [Entry("", name, task).default for name, task in tasks.items()]
+    calibrated = [Entry("", name, run).default for name in tasks]
     if all(calibrated):
         stages["after"] = [found.after for found in calibrated if found]
     means = {"accuracy": float(np.mean([task["accuracy"] for task in tasks.values()]))}

@@ -11,6 +11,7 @@ from llmcal.calibration.recipes import Fitter, Recipe, can_cross_fit
 from llmcal.calibration.samples import labelled
 from llmcal.data.questions import Task
 from llmcal.errors import printable
+from llmcal.evaluation.recommending import Calibration
 from llmcal.evaluation.schema import (
     Metrics,
     Observed,
@@ -36,8 +37,27 @@ MATERIAL_HARM = 0.01  # nats
 EXACT_UP_TO = 64  # tasks. With more, each task is judged at this many T, and the others are interpolated.
 
 
-def add_calibration_temperature(content: Metrics, batch: OptionBatch) -> None:
-    """Adds the T that all the rows give, with an interval that counts a repeated question once."""
+def add_both(content: Metrics, part: Calibration) -> None:
+    """Adds the calibration temperature, and what sampling would do. Both need a score for each option."""
+    if not isinstance(part.raw, OptionBatch):
+        return
+    fitted = None
+    if part.after:
+        fitted = _add_calibration_temperature(content, options_of(part.before))
+        if not part.is_whole_run:
+            fitted = content["shrunk_calibration_temperature"] = part.shrunk_temperature()
+    if part.record.run.is_encoder:
+        return
+    raw = part.raw.on_topic()  # a sample knows nothing of normalising
+    is_stored = "tempered_logprobs" in part.record.features or "votes" in part.record.features
+    in_order = part.record.take(raw.rows) if is_stored else part.labelled
+    content["sampling"] = _under_sampling(in_order, raw, part.settings["votes"], fitted)
+    if votes := _real_votes(in_order):
+        content["votes"] = votes
+
+
+def _add_calibration_temperature(content: Metrics, batch: OptionBatch) -> float:
+    """Adds and returns the T that all the rows give. Its interval counts a repeated question once."""
     likelihood = Likelihood.of(batch.distinct())
     distinct_fit = both_fits(likelihood)
     fit = distinct_fit if batch.once.all() else both_fits(Likelihood.of(batch))
@@ -51,17 +71,23 @@ def add_calibration_temperature(content: Metrics, batch: OptionBatch) -> None:
     content["notes"] += temperature_notes(fit)
     if unbounded and not (fit.all_right or fit.at_chance):
         content["notes"].append(f"T is unbounded {unbounded}: these questions put no limit on it there")
+    return fit.value
 
 
-def transfer(tasks: Mapping[str, tuple[float, Batch, Batch]], pooled: Batch) -> Transfer:
-    """Whether one task's T serves another.
-
-    Each task has its T, and its batch before and after cross-fitting its shrunk T. `pooled` has all the
-    tasks, after cross-fitting one T.
-    """
-    names = list(tasks)
-    temperatures, before, after = zip(*tasks.values(), strict=True)
-    columns = [_nll_changes(batch, 1 / np.array(temperatures)) for batch in before]
+def transfer(
+    tasks: Mapping[str, Calibration], measured: Mapping[str, Metrics], whole: Calibration
+) -> Transfer | None:
+    """Tells whether one task's T serves another, if two or more tasks have one."""
+    names, fitted, before, after = [], [], [], []
+    for name, task in tasks.items():
+        if task.after and (own := measured[name]["calibration_temperature"]):
+            names.append(name)
+            fitted.append(own)
+            before.append(task.before)
+            after.append(task.after)  # its shrunk T, cross-fitted
+    if len(names) < 2:
+        return None
+    columns = [_nll_changes(batch, 1 / np.array(fitted)) for batch in before]
     change, error = np.transpose(columns, (1, 2, 0))  # each [fitted on, judged on]
     own_losses = [batch.log_losses() for batch in after]
     for place, losses in enumerate(own_losses):  # on its own task, a T is judged out of sample
@@ -70,7 +96,8 @@ def transfer(tasks: Mapping[str, tuple[float, Batch, Batch]], pooled: Batch) -> 
     is_harm = (change > np.maximum(MATERIAL_HARM, critical * error)) & ~np.eye(len(names), dtype=bool)
     worst_first = np.argwhere(is_harm)[np.argsort(-change[is_harm], kind="stable")]
     with_own = np.concatenate(own_losses)
-    with_pooled = pooled.at_rows(np.concatenate([batch.rows for batch in after])).log_losses()
+    rows = np.concatenate([batch.rows for batch in after])
+    with_pooled = whole.with_pooled_temperature().at_rows(rows).log_losses()
     once = np.concatenate([batch.once for batch in after])
     return {
         "tasks": names,
@@ -100,7 +127,7 @@ def _nll_changes(batch: Batch, inverse_temperatures: np.ndarray) -> np.ndarray:
     return CubicSpline(np.log(knots), values)(np.log(inverse_temperatures)).T
 
 
-def under_sampling(scores: Scores, batch: OptionBatch, votes: int, fitted: float | None) -> Sampling:
+def _under_sampling(scores: Scores, batch: OptionBatch, votes: int, fitted: float | None) -> Sampling:
     """Predicts the metrics at each sampling temperature. `scores` has the batch's questions, in its order.
 
     Among the options, any τ can be worked out, so the grid includes the `fitted` T. Over the whole
@@ -123,7 +150,7 @@ def under_sampling(scores: Scores, batch: OptionBatch, votes: int, fitted: float
     return found
 
 
-def real_votes(scores: Scores) -> Votes | None:
+def _real_votes(scores: Scores) -> Votes | None:
     """The metrics of the votes that `--confidence votes` drew, with their shares as the confidence."""
     prompt = next((prompt for prompt in scores.prompts.values() if prompt), None)
     if "votes" not in scores.features or not prompt or not (counts := scores.features["votes"]).any():

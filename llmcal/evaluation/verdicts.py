@@ -35,11 +35,12 @@ class Evidence:
 
     n: int
     bins: Bins
-    baseline: Baseline | None
-    p_skill: float  # the p-value of doing this well with no more skill than the baseline
-    beats_baseline: bool  # in accuracy, and not only in how it ranks
-    plain_temperature: float | None
-    p_temperature: float | None
+    # The rest need a score for each option.
+    baseline: Baseline | None = None
+    p_skill: float = 0.0  # the p-value of doing this well with no more skill than the baseline
+    beats_baseline: bool = True  # in accuracy, and not only in how it ranks
+    plain_temperature: float | None = None
+    p_temperature: float | None = None
 
 
 @dataclass(frozen=True)
@@ -61,14 +62,13 @@ def baseline(batch: Batch, names: Sequence[str] | None = None) -> Baseline | Non
     is_layout = batch.positions is Positions.NOTHING or (_is_lettered(batch, names) and not _is_stuck(batch))
     if is_layout or shares[label] == 1 or shares[label] <= guessing:
         return Baseline(guessing, "guessing", guessing, None)
-    name = f"always giving the commonest label{f' ({names[label]})' if names else ''}"
+    name = "always giving the commonest label" + (f" ({names[label]})" if names else "")
     return Baseline(float(shares[label]), name, guessing, label)
 
 
 def _is_lettered(batch: OptionBatch, names: Sequence[str] | None) -> bool:
-    return batch.positions is Positions.LETTERS or (
-        names is not None and "".join(names) == LETTERS[: len(names)]
-    )
+    are_letters = names is not None and "".join(names) == LETTERS[: len(names)]
+    return are_letters or batch.positions is Positions.LETTERS
 
 
 def _is_stuck(batch: Batch) -> bool:
@@ -90,7 +90,7 @@ def evidence(batch: Batch, bins: Bins, names: Sequence[str] | None = None) -> Ev
     """The batch must hold each question once."""
     base = baseline(batch, names)
     if base is None or not isinstance(batch, OptionBatch):
-        return Evidence(len(batch), bins, None, 0.0, True, None, None)
+        return Evidence(len(batch), bins)
     right = int(batch.correct.sum())
     p_skill = p_accuracy = significance.p_count(right, len(batch), base.accuracy, "greater")
     if base.commonest is not None and base.accuracy > base.guessing + LOPSIDED:
@@ -108,21 +108,20 @@ def judge(tasks: Sequence[Evidence]) -> list[Judgement]:
     skilled = significance.discoveries(np.array([task.p_skill for task in tasks]), ALPHA)
     judgements = []
     for task, has_skill in zip(tasks, skilled, strict=True):
-        verdict, text = _calibration(task, ALPHA / len(tasks))
-        if task.baseline is None:
-            judgements.append(Judgement(verdict, verdict, text))
-            continue
-        rates = f"accuracy {task.bins.accuracy @ task.bins.weights:.1%} against {task.baseline.accuracy:.1%}"
-        if has_skill:
-            aside = f" It ranks well, but is no more accurate than {task.baseline.name} ({rates})."
-            judgements.append(Judgement(verdict, verdict, text if task.beats_baseline else text + aside))
-            continue
-        chance = (
-            f"{Verdict.CHANCE.capitalize()}, as far as {task.n:,} questions show ({rates} for "
-            f"{task.baseline.name}): {CHANCE_CAVEAT}."
-        )
-        also = "" if verdict is Verdict.CALIBRATED else f" It is also {text[0].lower()}{text[1:]}"
-        judgements.append(Judgement(Verdict.CHANCE, verdict, chance + also))
+        calibration, text = _calibration(task, ALPHA / len(tasks))
+        verdict = calibration
+        if base := task.baseline:
+            rates = f"accuracy {task.bins.accuracy @ task.bins.weights:.1%} against {base.accuracy:.1%}"
+            if not has_skill:
+                verdict = Verdict.CHANCE
+                also = "" if calibration is Verdict.CALIBRATED else f" It is also {text[0].lower()}{text[1:]}"
+                text = (
+                    f"{verdict.capitalize()}, as far as {task.n:,} questions show ({rates} for {base.name}): "
+                    f"{CHANCE_CAVEAT}.{also}"
+                )
+            elif not task.beats_baseline:
+                text += f" It ranks well, but is no more accurate than {base.name} ({rates})."
+        judgements.append(Judgement(verdict, calibration, text))
     return judgements
 
 
@@ -153,19 +152,20 @@ def far_below_chance(batch: Batch) -> list[str]:
 def _calibration(task: Evidence, level: float) -> tuple[Verdict, str]:
     """Three tests share the level: of T itself, of the mean gap, and of the ECE."""
     bins = task.bins
-    gaps = (bins.accuracy - bins.confidence) * bins.weights
-    by_gap = Verdict.UNDER if gaps.sum() > 0 else Verdict.OVER
-    share = level / 2 if task.p_temperature is None else level / 4
-    floor, ece_is_high = ece_floor(bins), significance.p_ece(bins) <= share
-    one_sided = (bins.ece - abs(gaps.sum())) / 2 < floor / 4
-    found = {by_gap} if significance.p_gap(bins) <= share or (ece_is_high and one_sided) else set()
     sure, right = bins.confidence @ bins.weights, bins.accuracy @ bins.weights
     rates = f"{sure:.1%} sure on average, and right on {right:.1%} of {task.n:,} distinct questions"
+    share = level / 2 if task.p_temperature is None else level / 4
+    floor, ece_is_high = ece_floor(bins), significance.p_ece(bins) <= share
+    gap = np.sum((bins.accuracy - bins.confidence) * bins.weights)
+    is_one_sided = (bins.ece - abs(gap)) / 2 < floor / 4  # the gaps of the other sign are only noise
+    found = set()
+    if significance.p_gap(bins) <= share or (ece_is_high and is_one_sided):
+        found.add(Verdict.UNDER if gap > 0 else Verdict.OVER)
     if task.plain_temperature and task.p_temperature is not None and task.p_temperature <= level / 2:
-        by_temperature = Verdict.OVER if task.plain_temperature > 1 else Verdict.UNDER
-        rates += "" if found else f"; T is clearly {'above' if task.plain_temperature > 1 else 'below'} 1"
-        found.add(by_temperature)
-    if found in ({Verdict.OVER}, {Verdict.UNDER}) and _errs_both_ways(bins, level):
+        if not found:
+            rates += f"; T is clearly {'above' if task.plain_temperature > 1 else 'below'} 1"
+        found.add(Verdict.OVER if task.plain_temperature > 1 else Verdict.UNDER)
+    if found and _errs_both_ways(bins, level):
         found = {Verdict.OVER, Verdict.UNDER}
     noise = f"ECE is {bins.ece:.3f}, where noise alone gives {floor:.3f}"
     if len(found) == 1:

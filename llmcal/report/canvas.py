@@ -60,13 +60,16 @@ class Panel:
 class ShownFigure(Figure):
     """A notebook displays it without pyplot, and its PDFs have no Type 3 fonts, which publishers refuse."""
 
-    def savefig(self, *arguments: Any, **keywords: Any) -> None:
-        with rc_context({"pdf.fonttype": 42, "ps.fonttype": 42}):
-            super().savefig(*arguments, **keywords)
+    savefig = rc_context({"pdf.fonttype": 42, "ps.fonttype": 42})(Figure.savefig)
 
     def _repr_png_(self) -> bytes:
-        self.savefig(buffer := io.BytesIO(), format="png", dpi=100)
-        return buffer.getvalue()
+        return saved(self, "png", dpi=100)
+
+
+def saved(figure: Figure, form: str, dpi: int = DPI) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=form, dpi=dpi)
+    return buffer.getvalue()
 
 
 def to_figure(panels: Sequence[Panel]) -> Figure:
@@ -95,7 +98,8 @@ def on_axes(panels: Sequence[Panel], given: Any) -> Figure:
 
 
 def pixels(figure: Figure) -> Image.Image:
-    (canvas := FigureCanvasAgg(figure)).draw()
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
     return _image(canvas)
 
 
@@ -108,7 +112,8 @@ def side_by_side(images: Sequence[Image.Image]) -> Image.Image:
 
 
 def png(image: Image.Image) -> bytes:
-    image.save(buffer := io.BytesIO(), "PNG", compress_level=4)
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG", compress_level=4)
     return buffer.getvalue()
 
 
@@ -125,7 +130,8 @@ class Painter:
     def paint(self, panel: Panel) -> Image.Image:
         if panel.frame not in self._frames:
             figure, (axes,) = _framed([panel.frame])
-            (canvas := FigureCanvasAgg(figure)).draw()
+            canvas = FigureCanvasAgg(figure)
+            canvas.draw()
             self._frames[panel.frame] = canvas, axes, canvas.copy_from_bbox(figure.bbox)
         canvas, axes, background = self._frames[panel.frame]
         canvas.restore_region(background)

@@ -1,8 +1,8 @@
 """A calibrator in words, and the result of checking it, in words and as a page."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from scipy.special import expit
 
@@ -12,20 +12,13 @@ from llmcal.evaluation.schema import POOLED
 from llmcal.record.files import PathLike, check_output, json_output, text_output, write_json, write_whole
 from llmcal.record.labels import Design
 from llmcal.report.summary import GUARANTEES
-from llmcal.report.text import MISSING, Cell, Table, count, number, paragraphs, render, terminal, words
+from llmcal.report.text import Table, count, number, paragraphs, render, terminal, words
 from llmcal.risk.calibrator import Calibrator, Fallback, Fit
-from llmcal.risk.check import CALIBRATION, Drift, Status, Test, deciding
+from llmcal.risk.check import CALIBRATION, Drift, Group, Status, Test, deciding
 from llmcal.risk.guarantees import Coverage, MinRecall
 from llmcal.risk.rules import Abstention
 
 FORMAT_VERSION = 1  # of check.json
-# What each kind of drift is a share of.
-SHARES = {
-    "confidence": "confidence",
-    "answers": "the answer",
-    "abstention": "questions",
-    "deferral": "questions",
-}
 ASSUMPTION = (
     "A guarantee assumes that new questions are drawn at random like these, and put to the same model with "
     "the same prompt. `llmcal check` tells whether it still holds."
@@ -38,47 +31,62 @@ def describe(calibrator: Calibrator) -> str:
     whole = list(calibrator.prompts)[0] if len(calibrator.prompts) == 1 else POOLED
     fits = {whole: calibrator.pooled} if calibrator.pooled else calibrator.tasks
     part = "group" if calibrator.by else "task"
-    rows, judged = [], any(fit.out_of_sample for fit in fits.values())
-    lines = [
-        "The metrics after calibration are out of sample." if judged else "Too few questions to judge it."
-    ]
-    if calibrator.fits[0].sheet is Design.SUREST:
+    lines = _scope(calibrator, part)
+    for name, fit in fits.items():
+        said = _method(calibrator, fit) + _rules(fit)
+        lines += [f"{name}: {line}" if len(fits) > 1 else line for line in said]
+    table = _metrics(fits, part if calibrator.tasks else "task")
+    return f"Method: {calibrator.method}\n{terminal(table)}\n\n{paragraphs(lines)}"
+
+
+def _metrics(fits: Mapping[str, Fit], first_heading: str) -> Table:
+    rows = []
+    for name, fit in fits.items():
+        row = {first_heading: words(name), "n": count(fit.n)}
+        if any(one.n_fitted < one.n for one in fits.values()):
+            row["judged on"] = count(fit.n - fit.n_fitted or fit.n)
+        row["T"] = number(fit.calibration_temperature)
+        for key, heading in (("accuracy", "accuracy"), ("ece", "ECE"), ("nll", "NLL")):
+            for stage in ("before", "after"):
+                value = fit.out_of_sample[stage][key] if fit.out_of_sample else None
+                row[f"{heading} {stage}"] = number(value)
+        rows.append(row)
+    return rows
+
+
+def _scope(calibrator: Calibrator, part: str) -> list[str]:
+    """What the metrics and the guarantees are about. A `part` is a task or a group."""
+    first, pooled = calibrator.fits[0], calibrator.pooled
+    lines = ["Too few questions to judge it."]
+    if first.sheet is Design.SUREST:
         lines = [
             "The labelled rows are the surest ones, so they do not show the accuracy, and calibrate only "
             "high confidence."
         ]
-    if len(fits) > 1 and calibrator.fits[0].abstention:
+    elif any(fit.out_of_sample for fit in calibrator.fits):
+        lines = ["The metrics after calibration are out of sample."]
+    if len(calibrator.fits) > 1 and first.abstention:
         lines.append(f"Each {part}'s guarantee holds on its own: among many, some may well be missed.")
-    elif (
-        calibrator.pooled and calibrator.pooled.guarantees and (len(calibrator.prompts) > 1 or calibrator.by)
-    ):
+    elif pooled and pooled.guarantees and (len(calibrator.prompts) > 1 or calibrator.by):
         lines.append(f"The guarantee is over all {part}s together. --per-task gives each its own.")
     if calibrator.normalize != "none":
         lines.append(
             f'"Before" already includes --normalize {calibrator.normalize}, which can lower the accuracy. '
             "--method auto, without that flag, uses it only where it helps."
         )
-    for name, fit in fits.items():
-        row = {part if calibrator.tasks else "task": words(name), "n": count(fit.n)}
-        if any(one.n_fitted < one.n for one in fits.values()):
-            row["judged on"] = count(fit.n - fit.n_fitted or fit.n)
-        row["T"] = number(fit.calibration_temperature)
-        for key, heading in (("accuracy", "accuracy"), ("ece", "ECE"), ("nll", "NLL")):
-            for stage in ("before", "after"):
-                row[f"{heading} {stage}"] = number(
-                    fit.out_of_sample[stage][key] if fit.out_of_sample else None
-                )
-        rows.append(row)
-        said = _rules(fit)
-        if own := fit.own_temperatures:
-            listed = first_few([f"{key} {own[key]:.2f}" for key in sorted(own, key=own.__getitem__)], 8)
-            said.insert(0, f"Each has its own T: {listed}. The pooled T serves any other, or an unnamed one.")
-        if fit.plain_temperature:
-            said.insert(0, "That can change answers. It does not use T, which only `predict_proba` applies.")
-        if calibrator.method == AUTO:
-            said.insert(0, f"auto chose {', then '.join(step.name.replace('_', ' ') for step in fit.steps)}.")
-        lines += [f"{name}: {line}" if len(fits) > 1 else line for line in said]
-    return f"Method: {calibrator.method}\n{terminal(rows)}\n\n{paragraphs(lines)}"
+    return lines
+
+
+def _method(calibrator: Calibrator, fit: Fit) -> list[str]:
+    lines = []
+    if calibrator.method == AUTO:
+        lines.append(f"auto chose {', then '.join(step.name.replace('_', ' ') for step in fit.steps)}.")
+    if fit.plain_temperature:
+        lines.append("That can change answers. It does not use T, which only `predict_proba` applies.")
+    if own := fit.own_temperatures:
+        listed = first_few([f"{key} {own[key]:.2f}" for key in sorted(own, key=own.__getitem__)], 8)
+        lines.append(f"Each has its own T: {listed}. The pooled T serves any other, or an unnamed one.")
+    return lines
 
 
 def _cascade(fit: Fit, fallback: Fallback) -> list[str]:
@@ -91,10 +99,7 @@ def _cascade(fit: Fit, fallback: Fallback) -> list[str]:
         f"{rule.n:,} here), and defers the rest. {_guaranteed(rule)}"
     ]
     if fallback.agreement:
-        lines.append(
-            "Agreement is not accuracy: the cascade is usually a little less accurate than the fallback "
-            "model."
-        )
+        lines.append("Agreement is not accuracy: the cascade is usually a little worse than the fallback.")
     if accuracy := fallback.accuracy:
         lines.append(
             f"On the labelled questions it is right {accuracy['cascade']:.1%} of the time, against "
@@ -107,9 +112,8 @@ def _cascade(fit: Fit, fallback: Fallback) -> list[str]:
 
 
 def _guaranteed(rule: Abstention) -> str:
-    return (
-        f"With probability {1 - rule.delta:.3g}, {' and '.join(one.sentence() for one in rule.guarantees)}."
-    )
+    guarantees = " and ".join(one.sentence() for one in rule.guarantees)
+    return f"With probability {1 - rule.delta:.3g}, {guarantees}."
 
 
 def _policy(fit: Fit, rule: Abstention) -> str:
@@ -172,6 +176,14 @@ def _rules(fit: Fit) -> list[str]:
     return lines
 
 
+class Section(NamedTuple):
+    """A table of a check, below the words that explain it."""
+
+    title: str
+    explanation: str
+    table: Table
+
+
 class Check(dict[str, Any]):
     """A dictionary with the keys of check.json. Printing it gives the summary."""
 
@@ -179,11 +191,15 @@ class Check(dict[str, Any]):
         return paragraphs([self._sentence()])
 
     def _repr_html_(self) -> str:
-        return render("notebook.html", lines=[self._sentence()], shown=[], tables=[self._tests()], command="")
+        return render(
+            "notebook.html", lines=[self._sentence()], shown=[], tables=[self._tests().table], command=""
+        )
 
     def __str__(self) -> str:
-        shown = [terminal(table, intervals=True) for table in self._tables().values() if table]
-        return "\n\n".join([paragraphs([self._sentence()]), *shown, paragraphs(self._caveats())])
+        parts = [paragraphs([self._sentence()])]
+        for title, explanation, table in self._sections():
+            parts += [paragraphs([f"{title} {explanation}"]), terminal(table, intervals=True)]
+        return "\n\n".join([*parts, paragraphs(self._caveats())])
 
     @property
     def alarms(self) -> bool:
@@ -199,126 +215,126 @@ class Check(dict[str, Any]):
         """Write check.json and check.html."""
         self.check_folder(folder)
         write_json(Path(folder, "check.json"), self)
-        page = render(
-            "check.html",
-            sentence=self._sentence(),
-            alarms=self.alarms,
-            tables=self._tables(),
-            caveats=self._caveats(),
-        )
+        texts = {"sentence": self._sentence(), "sections": self._sections(), "caveats": self._caveats()}
+        page = render("check.html", alarms=self.alarms, **texts)
         write_whole(Path(folder, "check.html"), page)
 
     def _sentence(self) -> str:
-        verdict, labels = Status(self["verdict"]), f"{self['labelled']:,} labelled of {self['n']:,} questions"
-        broken = ", ".join(
-            dict.fromkeys(
-                test["subject"] for test in deciding(self["tests"]) if test["verdict"] == Status.BROKEN
-            )
-        )
-        moved = ", ".join(dict.fromkeys(shift["name"] for shift in self["drift"] if shift["drifted"]))
-        size = f"{100 * self['drift_size']:g} points"
-        meanings = {
-            Status.HOLDS: f"on {labels}, each guarantee is kept, within its margin.",
-            Status.BROKEN: (
-                f"on {labels}, this is beyond its bound: {broken}. Fit again, on recent questions."
-            ),
-            Status.TOO_FEW: (
-                f"{labels} neither show nor rule out a broken guarantee. About {self['more_labels'] or 0:,} "
-                "more labels would."
-            ),
-            Status.DRIFT: (
-                f"on {self['n']:,} questions, this has moved by more than {size}: {moved}. Label a random "
-                "sample, and check that."
-            ),
-            Status.NO_DRIFT: f"on {self['n']:,} questions, nothing has clearly moved by more than {size}.",
-        }
+        verdict, meaning = Status(self["verdict"]), self._meaning()
+        moved = [shift for shift in self["drift"] if shift["drifted"]]
         if not (moved and self["labelled"]):
-            return f"{verdict.capitalize()}: {meanings[verdict]}"
+            return f"{verdict.capitalize()}: {meaning}"
         # A guarantee can hold while the calibrator answers far less, so the first line must say that.
-        changes = [
-            f"{shift['name']} went from {shift['before']:.0%} to {shift['now']:.0%}"
-            for shift in self["drift"]
-            if shift["drifted"] and SHARES[shift["name"]] == "questions"
-        ]
-        change = changes[0] if changes else f"its {moved} moved"
-        joint = "but" if verdict is Status.HOLDS else "and"
-        meaning = meanings[verdict][0].upper() + meanings[verdict][1:]
-        return f"{verdict.capitalize()}, {joint} the traffic has drifted: {change}. {meaning}"
+        shift = next((one for one in moved if one["name"] in ("abstention", "deferral")), None)
+        if shift:
+            change = f"{shift['name']} went from {shift['before']:.0%} to {shift['now']:.0%}"
+        else:
+            change = f"its {moved[0]['name']} moved"
+        opening = "Holds, but" if verdict is Status.HOLDS else f"{verdict.capitalize()}, and"
+        return f"{opening} the traffic has drifted: {change}. {meaning[0].upper()}{meaning[1:]}"
+
+    def _meaning(self) -> str:
+        verdict, questions = self["verdict"], f"{self['n']:,} questions"
+        labels, size = f"{self['labelled']:,} labelled of {questions}", f"{100 * self['drift_size']:g} points"
+        if verdict == Status.HOLDS:
+            return f"on {labels}, each guarantee is kept, within its margin."
+        if verdict == Status.BROKEN:
+            broken = [test["subject"] for test in deciding(self["tests"]) if test["verdict"] == Status.BROKEN]
+            listed = ", ".join(dict.fromkeys(broken))
+            return f"on {labels}, this is clearly above its limit: {listed}. Fit again, on recent questions."
+        if verdict == Status.TOO_FEW:
+            more = self["more_labels"] or 0
+            return f"{labels} neither show nor rule out a broken guarantee. About {more:,} more labels would."
+        if verdict == Status.DRIFT:
+            moved = ", ".join(dict.fromkeys(shift["name"] for shift in self["drift"] if shift["drifted"]))
+            advice = "Label a random sample, and check that."
+            return f"on {questions}, this has moved by more than {size}: {moved}. {advice}"
+        return f"on {questions}, nothing has clearly moved by more than {size}."
 
     def _caveats(self) -> list[str]:
-        lines = [f"The tests share one chance of {self['alpha']:.0%} of a false alarm."]
-        if self["drift"]:
-            lines.append(
-                '"Moved at least" is the shift that is left once noise is allowed for. Few rows leave little.'
-            )
+        lines = [f"If all is well, the chance of a false alarm is at most {self['alpha']:.0%}."]
         if not self["labelled"]:
+            lines.append("No labels were found: give --answer-key, or name their column with --label-column.")
+        elif self["labelled"] < self["n"]:
             lines.append(
-                "No labels were found: give them with --answer-key, or name their column with --label-column."
+                "The labelled rows must have been chosen at random, not as complaints or hard cases."
             )
-            if self["verdict"] == Status.NO_DRIFT:
-                lines.append(
-                    "No drift is no proof of accuracy: only labels can show that the guarantees hold."
-                )
-            return lines
-        lines.append(
-            '"At most" is the aim plus a margin (--margin). A test holds if its whole interval lies within '
-            "that, and is broken if its whole interval lies above the aim."
-        )
-        if any(test["name"] in (Coverage.name, CALIBRATION) for test in self["tests"]):
-            lines.append("For ECE and answer sets, the aim allows for the noise in the questions of the fit.")
-        if len(deciding(self["tests"])) < len(self["tests"]):
-            lines.append(
-                "The verdict is about the guarantees. ECE is shown beside them, and does not decide it."
-            )
-        if self["labelled"] < self["n"]:
-            lines.append(
-                "The labelled rows must have been chosen at random, not from complaints or from hard cases."
-            )
+        if self["verdict"] == Status.NO_DRIFT:
+            lines.append("No drift is no proof of accuracy: only labels can show that the guarantees hold.")
         if not self["drift"]:
             lines.append(
-                "This calibrator is from an older llmcal, and does not record the traffic that it saw, so "
-                "drift cannot be told."
+                "Drift cannot be told, as an older llmcal fitted this and kept no record of its traffic."
             )
         return lines
 
-    def _tables(self) -> dict[str, Table]:
-        groups = [
-            {"group": words(group["name"]), "n": count(group["n"])}
-            | {name: number(group[name]) for name in ("accuracy", "confidence")}
-            | {"ECE": number(group["ece"]), "ECE floor": number(group["ece_floor"])}
-            | {"answered": count(group["answered"]), "wrong": number(group["error"], group["error_interval"])}
-            for group in self.get("groups", [])
-        ]
-        return {"Tests": self._tests(), "Each group": groups, "Drift": self._drift()}
+    def _sections(self) -> list[Section]:
+        return [section for section in (self._tests(), self._groups(), self._drift()) if section.table]
 
-    def _tests(self) -> Table:
+    def _tests(self) -> Section:
         tests: list[Test] = self["tests"]
-        return [
+        explanation = (
+            "In brackets is the range in which the true value probably lies. A row is broken if all of that "
+            "range is above the limit. If not, it holds if all of it is below the limit plus --margin."
+        )
+        if any(test["name"] == CALIBRATION for test in tests):
+            explanation += " ECE is the mean gap between confidence and accuracy."
+        if len(deciding(tests)) < len(tests):
+            explanation += " It is no guarantee, and does not decide the verdict."
+        if any(test["name"] in (Coverage.name, CALIBRATION) for test in tests):
+            explanation += (
+                " The limits of ECE and of answer sets allow for chance in the fit's own questions."
+            )
+        table = [
             {
-                "test": words(_of_task(test["task"], test["subject"])),
+                "measured": words(f"{test['task']}: {test['subject']}" if test["task"] else test["subject"]),
                 "n": count(test["n"]),
                 "found": number(test["value"], test["interval"]),
-                "aimed at": number(test["promise"]),
-                "at most": number(test["promise"] + test["margin"]),
+                "limit": number(test["promise"]),
+                "plus margin": number(test["promise"] + test["margin"]),
                 "verdict": words(test["verdict"]),
-                "more labels": count(test["more_labels"]) if test["more_labels"] else Cell(MISSING),
+                "labels to add": number(test["more_labels"], form=","),
             }
             for test in tests
         ]
+        return Section("Are the errors within their limits?", explanation, table)
 
-    def _drift(self) -> Table:
-        shifts: list[Drift] = self["drift"]
-        return [
+    def _groups(self) -> Section:
+        groups: list[Group] = self.get("groups", [])
+        table = [
             {
-                "share of": words(_of_task(shift["task"], f"{SHARES[shift['name']]} {shift['part']}")),
+                "group": words(group["name"]),
+                "n": count(group["n"]),
+                "accuracy": number(group["accuracy"]),
+                "confidence": number(group["confidence"]),
+                "ECE": number(group["ece"]),
+                "ECE floor": number(group["ece_floor"]),
+                "answered": count(group["answered"]),
+                "wrong": number(group["error"], group["error_interval"]),
+            }
+            for group in groups
+        ]
+        return Section("How does each group do?", "The floor is the ECE that chance alone would give.", table)
+
+    def _drift(self) -> Section:
+        shifts: list[Drift] = self["drift"]
+        explanation = (
+            "It has drifted if a share has moved since the fit by more than "
+            f"{self['drift_size']:g}, beyond what chance explains. With few questions, chance explains a lot."
+        )
+        table = [
+            {
+                "share of": words(_share(shift)),
                 "at the fit": number(shift["before"]),
                 "now": number(shift["now"]),
-                "moved at least": number(shift["at_least"]),
-                "drift": words("yes" if shift["drifted"] else "no"),
+                "beyond chance": number(shift["at_least"]),
+                "drifted": words("yes" if shift["drifted"] else "no"),
             }
             for shift in shifts
         ]
+        return Section("Has the traffic changed?", explanation, table)
 
 
-def _of_task(task: str | None, text: str) -> str:
-    return f"{task}: {text}" if task else text
+def _share(shift: Drift) -> str:
+    """What a drift is a share of."""
+    whole = {"confidence": "confidences", "answers": "answers that are"}.get(shift["name"], "questions")
+    return f"{whole} {shift['part']}" + (f" in {shift['task']}" if shift["task"] else "")

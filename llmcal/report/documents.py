@@ -11,7 +11,7 @@ from llmcal.errors import printable
 from llmcal.evaluation.schema import Content, Entry, entries, overall, runs, task_names
 from llmcal.report import slices, summary, tables
 from llmcal.report.latex import latex_table
-from llmcal.report.text import Table, markdown_table, markdown_text, paragraphs, render, terminal, words
+from llmcal.report.text import Table, markdown_table, markdown_text, paragraphs, render, terminal, without
 
 if TYPE_CHECKING:  # matplotlib is slow to import, and printing does without it
     from llmcal.report.plots import Gallery, Picture
@@ -29,7 +29,9 @@ FRAGMENTS = {  # the tables of report.md and report.tex, by their file in tables
     "method_tests": ("Method against method", "Paired differences, with 95% intervals. Below 0 is better."),
     "temperatures": ("The two temperatures", "Sampling at each τ, beside the calibration temperature T."),
 }
+NOT_IN_A_TERMINAL = ("ECE floor", "NLL before", "NLL after", "Brier before", "Brier after")
 NOT_IN_LATEX = ("kind", "lead over the next")  # a paper has no room for these columns
+NOT_IN_DETAILS = ("task", "run", "Brier before", "Brier after", "verdict before")  # the page has these nearby
 LISTED = ("n", "accuracy", "T", "ECE before", "ECE after")  # beside each task's small plot, on the page
 
 
@@ -40,18 +42,18 @@ def for_terminal(report: Content) -> str:
         paragraphs(opening.sentences),
         f"{opening.mend.purpose}\n    {printable(opening.mend.command)}" if opening.mend else "",
         terminal(tables.ranking(report), intervals=True),
-        terminal(tables.tasks(report, brief=True)),
+        terminal(without(tables.tasks(report), NOT_IN_A_TERMINAL)),
     ]
-    for entry, run in zip(overall(report), runs(report).values(), strict=True):
+    for entry in overall(report):
+        run = entry.run_content
         lines = [f"{entry.title}. {entry.metrics['verdict_text']}", *summary.stopping(run)]
         if "runs" not in report:
             lines += summary.asking(entry) + summary.tally(run) + summary.transfer(run)
         parts += [paragraphs(lines), terminal(tables.signals(entry), intervals=True)]
-        parts += map(terminal, slices.tables(entry))
+        parts += [terminal(without(table, NOT_IN_A_TERMINAL)) for table in slices.tables(entry)]
     pairs = tables.paired(report, by_task=len(tables.paired(report)) <= PAIRS_SHOWN)
-    kept = ("task", "run", "shared n", "accuracy", "ECE before")
     if "paired" in report and len(pairs) <= PAIRS_SHOWN:
-        pairs = [{heading: row[heading] for heading in kept} for row in pairs]
+        pairs = without(pairs, [*NOT_IN_A_TERMINAL, "ECE after"])
         parts += [paragraphs([summary.pairing(report)]), terminal(pairs, intervals=True)]
     for entry in overall(report):
         if any(method.get("is_own") for method in entry.methods.values()):
@@ -70,23 +72,21 @@ def _warnings(report: Content, opening: str = "warning: ") -> list[str]:
 
 def comparison(report: Content) -> str:
     """What `llmcal compare` prints."""
-    parts = []
+    (whole,) = overall(report)
+    parts = [paragraphs(summary.TWO_TEMPERATURES)]
     for entry in entries(report):
         observed = tables.observed(entry)
-        if observed or entry.task is None or len(runs(report)[""]["tasks"]) <= COMPARED_SINGLY:
-            parts.append(paragraphs([f"{entry.title} (n = {entry.metrics['n']:,})"]))
-            parts += [
-                terminal(tables.temperatures(entry)),
-                terminal(tables.real_votes(entry), intervals=True),
-            ]
+        if observed or entry.task is None or len(task_names(report)) <= COMPARED_SINGLY:
+            parts.append(paragraphs([f"{entry.title} ({entry.metrics['n']:,} questions)"]))
+            parts.append(terminal(tables.temperatures(entry)))
+            parts.append(terminal(tables.real_votes(entry), intervals=True))
             parts += [paragraphs(summary.real_samples(entry)), terminal(observed, intervals=True)]
-    (whole,) = overall(report)
     closing = [f"In plain words, for {whole.title}:", *(f"- {line}" for line in summary.temperatures(whole))]
     return "\n\n".join(filter(None, [*parts, paragraphs(_warnings(report)), paragraphs(closing)]))
 
 
 def for_notebook(report: Content, pictures: Sequence["Picture"]) -> str:
-    opening, table = summary.summarize(report), tables.tasks(report, brief=True)
+    opening, table = summary.summarize(report), without(tables.tasks(report), NOT_IN_A_TERMINAL)
     lines = opening.sentences + [f"Warning: {text}." for text in opening.entry.metrics["warnings"]]
     if len(table) > ROWS_IN_A_NOTEBOOK:
         table = table[-len(runs(report)) :]
@@ -111,22 +111,17 @@ def markdown(report: Content) -> str:
 
 def latex(report: Content) -> dict[str, str]:
     """Each table as a fragment, by its name."""
-    fragments = {}
-    for name, (table, caption) in _exported(report).items():
-        narrower = [{key: cell for key, cell in row.items() if key not in NOT_IN_LATEX} for row in table]
-        fragments[name] = latex_table(name, narrower, caption)
-    return fragments
+    return {
+        name: latex_table(name, without(table, NOT_IN_LATEX), caption)
+        for name, (table, caption) in _exported(report).items()
+    }
 
 
 def _exported(report: Content) -> dict[str, tuple[Table, str]]:
     """Those of `FRAGMENTS` that this report has, each with its caption."""
 
     def of_each_run(table: Callable[[Entry], Table]) -> Table:
-        return [
-            ({"run": words(entry.label)} if entry.run else {}) | row
-            for entry in overall(report)
-            for row in table(entry)
-        ]
+        return [tables.run_column(entry) | row for entry in overall(report) for row in table(entry)]
 
     pairing = [summary.pairing(report)] if "paired" in report else []
     limits = [] if "runs" in report else summary.limits_of_grid(overall(report)[0])
@@ -150,14 +145,14 @@ def page(report: Content, gallery: "Gallery") -> str:
     by_task: dict[str | None, list[Entry]] = {}
     for entry in sorted(entries(report), key=lambda entry: entry.task is not None):  # the pooled row leads
         by_task.setdefault(entry.task, []).append(entry)
-    rows = tables.task_rows(report, ("ece", "nll"))
+    rows = without(tables.tasks(report), NOT_IN_DETAILS)
     script = files("llmcal.report").joinpath("templates", "sorting.js").read_text(encoding="utf-8")
     models = (facts["model"] for run in runs(report).values() for facts in run["provenance"].values())
     return render(
         "page.html",
         report=report,
         summary=summary.summarize(report),
-        runs=list(zip(overall(report), runs(report).values(), strict=True)),
+        runs=overall(report),
         models=list(dict.fromkeys(filter(None, models))),
         entries=entries(report),
         task_rows={(entry.run, entry.task): row for entry, row in zip(entries(report), rows, strict=True)},

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from llmcal.errors import flag, printable_lines
+from llmcal.evaluation.schema import Content, Entry
 from llmcal.record.files import PathLike, file_stem
 from llmcal.record.labels import Design
 from llmcal.report.text import WIDTH, paragraphs
@@ -78,29 +79,31 @@ def to_label(source: Sequence[str], sheet: PathLike) -> Step:
     return Step("Draw a random sheet of these rows, to label by hand.", "label", words)
 
 
+def to_fit(report: Content, entry: Entry, settings: dict[str, Any], purpose: str) -> Step:
+    """Fits a calibrator on the run that a report describes, with the report's normalisation."""
+    source, normalize = entry.run_content.get("source", ["SOURCE"]), report["settings"]["normalize"]
+    settings = settings | {"normalize": None if normalize == "none" else normalize, "out": "calibrator.json"}
+    return Step(purpose, "fit", [*source, *arguments([], settings)])
+
+
 def after_fit(
     calibrator: Calibrator, file: str, sources: list[str], fallback: str | None, given: Mapping[str, Any]
 ) -> list[Step]:
     if calibrator.answers_nothing:
-        words = arguments(sources, given, SourceSettings, NormalizeFlag)
-        can_report = len(sources) == 1 and not fallback and calibrator.fits[0].sheet is not Design.SUREST
         purpose = "Label more rows, or allow more errors."
-        return [
-            Step(f"{purpose} The report shows what is in reach.", "report", words)
-            if can_report
-            else Step(purpose)
-        ]
+        if len(sources) > 1 or fallback or calibrator.fits[0].sheet is Design.SUREST:
+            return [Step(purpose)]  # no report could speak for this fit
+        words = arguments(sources, given, SourceSettings, NormalizeFlag)
+        return [Step(f"{purpose} The report shows what is in reach.", "report", words)]
     words = arguments(sources[:1], {"calibrator": file, "fallback": fallback})
     words += arguments([], {**given, "answer_key": None}, PredictSettings)
-    steps = [
-        Step("Answer these rows, or new ones in their place.", "predict", [*words, "--out", "answers.csv"])
-    ]
+    words += ["--out", "answers.csv"]
+    steps = [Step("Answer these rows, or new ones in their place.", "predict", words)]
     if calibrator.run.model and any(calibrator.prompts.values()) and not fallback:
         service = {"calibrator": file, "base_url": calibrator.run.settings.get("base_url")}
         words = arguments([], service | {"log": "answers.jsonl", "log_text": True})
-        steps.append(
-            Step("Or answer over HTTP, and log each question's text for later checks.", "serve", words)
-        )
+        purpose = "Or answer over HTTP, and log each question's text for later checks."
+        steps.append(Step(purpose, "serve", words))
     return steps
 
 

@@ -3,15 +3,14 @@
 The colours are Okabe and Ito's, and series differ in shape as well.
 """
 
-import io
 import re
 import warnings
 from base64 import b64encode
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import cycle
+from itertools import cycle, product
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +27,7 @@ from llmcal.evaluation.schema import (
     Bins,
     Content,
     Entry,
-    Metrics,
     Run,
-    Slice,
     Stage,
     entries,
     overall,
@@ -50,6 +47,10 @@ CURVES = {"before": Key("before", VERMILION), "after": Key("after", BLUE, linest
 IDEAL = Key("calibrated", GREY, linestyle=":", linewidth=1)
 ONE, VOTE = Key("one sample", VERMILION, "o"), Key("majority vote", GREEN, "^")
 OFF, SCALED = Key("not an option", GREY, "x", ":"), Key("calibration T", BLUE, linestyle="--")
+ACCURACY = Key("accuracy, 95% interval", "#000000", "D", "none")
+ACCURACY_AFTER = Key("accuracy after", BLUE, "D", "none")
+SURE_BEFORE = Key("confidence before", VERMILION, "o", "none")
+SURE_AFTER = Key("confidence after", BLUE, "|", "none")
 CELLS_WRITTEN_UP_TO, NAMES_SHOWN_UP_TO = 8, 100
 FEWEST_IN_A_POINT = 25
 WHOLE_AREA = 450  # in square points, of a marker that holds every question
@@ -62,8 +63,10 @@ TASK_PLOTS = ("reliability", "histogram", "risk_coverage")
 RUN_PLOTS = ("decision", "temperatures")
 PLOTTED_UP_TO = 120  # tasks, over all runs; with more, only each run as a whole is drawn
 STYLE: Any = ["default", {"text.hinting": "no_hinting"}]  # hinting is slow
-FIGURES = ("transfer", "slices", "runs", "overlay", "sweep")  # the plots that are not made of panels
-FILE_NAME = re.compile(rf"(.+\.)?({'|'.join([*TASK_PLOTS, *RUN_PLOTS, *FIGURES])})\.(png|pdf|svg)")
+
+
+class NothingToDraw(LlmcalError):
+    """The report lacks what a plot shows."""
 
 
 def reliability(entry: Entry) -> list[Panel]:
@@ -83,41 +86,25 @@ def _draw_bins(bins: Bins, key: Key, axes: Axes) -> None:
     """A point's area is its share of the questions."""
     count, confidence, accuracy = _merged(bins)
     axes.plot([0, 1], [0, 1], **IDEAL.style)
-    axes.plot(
-        *_uprights(confidence, wilson(accuracy * count, count)), color=key.color, linewidth=0.9, alpha=0.5
-    )
+    intervals = wilson(accuracy * count, count)
+    axes.plot(*_uprights(confidence, intervals), color=key.color, linewidth=0.9, alpha=0.5)
     areas = np.maximum(WHOLE_AREA * count / count.sum(), 6)
     axes.scatter(
         confidence, accuracy, areas, key.color, marker=key.marker, linewidths=0, clip_on=False, zorder=3
-    )
-    largest = count.argmax()
-    if count[largest] < count.sum() / 2:
-        return
-    axes.annotate(
-        f"{count[largest]:,} of {count.sum():,}",
-        (confidence[largest], accuracy[largest]),
-        xytext=(-np.sqrt(areas[largest]) / 2 - 3, -3),
-        textcoords="offset points",
-        size=8,
-        color="0.3",
-        ha="right",
     )
 
 
 def _merged(bins: Bins) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A thin bin's accuracy is mostly noise, so it is drawn together with its neighbours."""
     count = np.array(bins["count"])
-    groups: list[int] = []
-    fewest, held = min(FEWEST_IN_A_POINT, count.sum() / 4), 0
-    for size in count:
-        starts_anew = not groups or held >= fewest
-        groups.append(groups[-1] + starts_anew if groups else 0)
-        held = size if starts_anew else held + size
-    index = np.array(groups) if held >= fewest else np.minimum(groups, max(groups[-1] - 1, 0))
-    totals = np.bincount(index, count).astype(int)
-    confidence, accuracy = (
-        np.bincount(index, count * values) / totals for values in (bins["confidence"], bins["accuracy"])
-    )
+    fewest = min(FEWEST_IN_A_POINT, count.sum() / 4)
+    starts = [0]  # the first bin of each point
+    for place in range(1, len(count)):
+        if count[starts[-1] : place].sum() >= fewest and count[place:].sum() >= fewest:
+            starts.append(place)
+    totals = np.add.reduceat(count, starts)
+    confidence = np.add.reduceat(count * bins["confidence"], starts) / totals
+    accuracy = np.add.reduceat(count * bins["accuracy"], starts) / totals
     return totals, confidence, accuracy
 
 
@@ -127,9 +114,8 @@ def _uprights(x: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def histogram(entry: Entry) -> list[Panel]:
-    shares = {
-        name: np.array(stage["histogram"]) / sum(stage["histogram"]) for name, stage in _stages(entry).items()
-    }
+    counts = {name: np.array(stage["histogram"]) for name, stage in _stages(entry).items()}
+    shares = {name: values / values.sum() for name, values in counts.items()}
 
     def draw(axes: Axes) -> None:
         for name, values in shares.items():
@@ -151,15 +137,15 @@ def risk_coverage(entry: Entry) -> list[Panel]:
             axes.plot(curve["coverage"], curve["risk"], clip_on=False, **key.style)
 
     top = _ceiling(max(max(curve["risk"]) for curve in curves.values()))
-    frame = Frame(
-        "coverage: share answered", "risk: error rate", tuple(CURVES[name] for name in curves), top=top
-    )
+    keys = tuple(CURVES[name] for name in curves)
+    frame = Frame("coverage: share answered", "risk: error rate", keys, top=top)
     return [Panel(frame, entry.title, "answering the surest questions first", draw)]
 
 
 def decision(entry: Entry) -> list[Panel]:
     """It shows only the error rates that somebody might accept."""
-    decisions = entry.metrics.get("decisions", {})
+    if not (decisions := entry.metrics.get("decisions")):
+        raise NothingToDraw("the decision is drawn for a run as a whole, from 30 random questions up")
     keys = {
         method: Key(method, color, linestyle=line)
         for method, (color, line) in zip(decisions, cycle(METHOD_STYLES))
@@ -175,22 +161,21 @@ def decision(entry: Entry) -> list[Panel]:
                 axes.plot(*zip(*reached, strict=True), clip_on=False, **marks.style)
 
     frame = Frame("error among the answers", "share answered", (*keys.values(), GUARANTEED), max(OFFERED))
-    return [Panel(frame, entry.title, "lines: in hindsight", draw)] if decisions else []
+    return [Panel(frame, entry.title, "lines: in hindsight", draw)]
 
 
 def temperatures(entry: Entry) -> list[Panel]:
     task = entry.metrics
     if not task["sampling"]:
-        return []
+        raise NothingToDraw("these scores have no probabilities of options to sample from")
     grid: Sequence[Mapping[str, Any]] = task["sampling"]["grid"]
     taus = [row["sampling_temperature"] for row in grid]
     scale = "symlog" if max(taus) > 5 else "linear"  # a large T would squeeze the rest of the grid
 
     def panel(ylabel: str, subtitle: str, columns: dict[Key, str], scaled: float | None) -> Panel:
-        lines = {
-            key: [row[name] for row in grid] for key, name in columns.items() if grid[0][name] is not None
-        }
-        lines |= {} if scaled is None else {SCALED: [scaled] * len(grid)}
+        lines = {key: [row[name] for row in grid] for key, name in columns.items()}
+        lines[SCALED] = [scaled] * len(grid)
+        lines = {key: values for key, values in lines.items() if None not in values}
 
         def draw(axes: Axes) -> None:
             for key, values in lines.items():
@@ -208,14 +193,10 @@ def temperatures(entry: Entry) -> list[Panel]:
     ]
 
 
-PANELS: dict[str, Callable[[Entry], list[Panel]]] = {
-    plot.__name__: plot for plot in (reliability, histogram, risk_coverage, decision, temperatures)
-}
-
-
-def transfer(run: Run, ax: Any = None) -> Figure:
+def transfer(run: Run, ax: Any) -> Figure:
     """Tasks are sorted by their T, so that those that can share one form a block."""
-    assert run["transfer"]
+    if not run["transfer"]:
+        raise NothingToDraw("the transfer matrix takes two or more tasks with a T")
     names = run["transfer"]["tasks"]
     fitted = np.array([run["tasks"][name]["calibration_temperature"] for name in names])
     order = np.argsort(fitted, kind="stable")
@@ -237,49 +218,52 @@ def transfer(run: Run, ax: Any = None) -> Figure:
     axes.set_yticks(shown, rows, size=size, parse_math=False)
     axes.set_xticks(shown, labels[: len(shown)], size=size, parse_math=False, rotation=90)
     axes.set(xlabel="judged on", ylabel="fitted on (its T)")
-    for (row, column), value in np.ndenumerate(change) if written else ():
-        color = "white" if abs(value) > 0.6 * reach else "black"
-        axes.text(column, row, f"{value:+z.2f}", ha="center", va="center", size=9, color=color)
+    if written:
+        for (row, column), value in np.ndenumerate(change):
+            color = "white" if abs(value) > 0.6 * reach else "black"
+            axes.text(column, row, f"{value:+z.2f}", ha="center", va="center", size=9, color=color)
     return figure
 
 
-def compared_runs(report: Content, ax: Any = None) -> Figure:
+def compared_runs(report: Content, ax: Any) -> Figure:
     """The most accurate run is at the top."""
-    rows = []
+    lines = {}
     for entry in ranked(report)[:RUNS_SHOWN]:
         found = entry.scaled or entry.default
-        rows.append((entry.label, entry.metrics, found.after if found else None))
-    return _accuracy_and_confidence(rows, ax)
+        lines[entry.label] = {**entry.metrics, "after": found.after if found else None}
+    return _accuracy_and_confidence(lines, ax)
 
 
-def slices(run: Run, ax: Any = None) -> Figure:
+def slices(run: Run, ax: Any) -> Figure:
     columns = run["pooled"].get("slices", {}).items()
-    rows = [(f"{key}: {name}", one, one["after"]) for key, groups in columns for name, one in groups.items()]
-    return _accuracy_and_confidence(rows[:PLOTTED_UP_TO], ax)
+    lines = [(f"{column}: {name}", group) for column, groups in columns for name, group in groups.items()]
+    if not lines:
+        raise NothingToDraw("this report has no slices: name a column with --by")
+    return _accuracy_and_confidence(dict(lines[:PLOTTED_UP_TO]), ax)
 
 
-def _accuracy_and_confidence(listed: Sequence[tuple[str, Metrics | Slice, Stage | None]], ax: Any) -> Figure:
-    """A line for each name, with its accuracy beside its confidence before calibration and after it."""
-    names = [shortened(name, 44) for name, _, _ in listed]
-    margin, height = 0.3 + max(map(len, names)) * 0.068, 1.15 + 0.3 * len(listed)  # inches
-    figure = ax.figure if ax else ShownFigure((margin + 3.6, height), DPI)
-    axes = ax or figure.add_axes(
-        (margin / (margin + 3.6), 0.95 / height, 3.4 / (margin + 3.6), (height - 1.05) / height)
-    )
-    places = np.arange(len(listed))
-    ends = np.array([one["accuracy_interval"] for _, one, _ in listed])
-    axes.plot(*_uprights(places, ends)[::-1], color="#000000", linewidth=1.2)
-    before = [one["before"]["confidence"] for _, one, _ in listed]
-    after = [stage["confidence"] if stage else np.nan for _, _, stage in listed]
-    series = {
-        Key("accuracy, 95% interval", "#000000", "D", "none"): [one["accuracy"] for _, one, _ in listed],
-        Key("confidence before", VERMILION, "o", "none"): before,
-        Key("confidence after", BLUE, "|", "none"): after,
+def _accuracy_and_confidence(named: Mapping[str, Mapping[str, Any]], ax: Any) -> Figure:
+    """A line for each run or group, with its accuracy beside its confidence before calibration and after."""
+    names, lines = [shortened(name, 44) for name in named], named.values()
+    margin, height = 0.3 + max(map(len, names)) * 0.068, 1.15 + 0.3 * len(lines)  # inches
+    width = margin + 3.6
+    figure = ax.figure if ax else ShownFigure((width, height), DPI)
+    axes = ax or figure.add_axes((margin / width, 0.95 / height, 3.4 / width, (height - 1.05) / height))
+    places = np.arange(len(lines))
+    y, x = _uprights(places, np.array([line["accuracy_interval"] for line in lines]))
+    axes.plot(x, y, color=ACCURACY.color, linewidth=1.2)
+    series: dict[Key, list[Any]] = {
+        ACCURACY: [line["accuracy"] for line in lines],
+        SURE_BEFORE: [line["before"]["confidence"] for line in lines],
+        SURE_AFTER: [line["after"]["confidence"] if line["after"] else None for line in lines],
     }
+    # Where the calibrator changes answers, its confidence must stand beside its own accuracy.
+    if any(line.get("accuracy_after") not in (None, line["accuracy"]) for line in lines):
+        series[ACCURACY_AFTER] = [line["accuracy_after"] for line in lines]
     for key, values in series.items():
-        style: dict[str, Any] = key.style | {"markersize": 11 if key.marker == "|" else 5}
+        style: dict[str, Any] = key.style | {"markersize": 11 if key is SURE_AFTER else 5}
         axes.plot(values, places, clip_on=False, **style)
-    axes.set(xlim=(0, 1), ylim=(len(listed) - 0.5, -0.5))
+    axes.set(xlim=(0, 1), ylim=(len(lines) - 0.5, -0.5))
     axes.set_yticks(places, names, size=8.5, parse_math=False)
     axes.tick_params(axis="x", labelsize=9)
     axes.spines[["top", "right"]].set_visible(False)
@@ -288,7 +272,7 @@ def _accuracy_and_confidence(listed: Sequence[tuple[str, Metrics | Slice, Stage 
     return figure
 
 
-def overlay(report: Content, ax: Any = None) -> Figure:
+def overlay(report: Content, ax: Any) -> Figure:
     """The reliability curves of the most accurate runs, before calibration and after it."""
     figure, (left, right) = _two_panels(ax, [entry.label for entry in ranked(report)])
     for entry, key in zip(ranked(report), RUN_KEYS, strict=False):
@@ -301,11 +285,12 @@ def overlay(report: Content, ax: Any = None) -> Figure:
     return figure
 
 
-def sweep(report: Content, ax: Any = None) -> Figure:
+def sweep(report: Content, ax: Any) -> Figure:
     """ECE and T against the shots, or else the first setting that varies. The others each get a line."""
     if not (settings := varied(report)):
-        raise LlmcalError("this plot takes runs that differ in model, shots, style, chat or instruction")
-    axis = min(next(iter(settings.values())), key=lambda name: name != "shots")
+        raise NothingToDraw("this plot takes runs that differ in model, shots, style, chat or instruction")
+    varying = list(next(iter(settings.values())))
+    axis = "shots" if "shots" in varying else varying[0]
     places = list(dict.fromkeys(one[axis] for one in settings.values()))
     if axis == "shots":
         places.sort(key=lambda text: (len(text), text))  # "2-shot" comes before "10-shot"
@@ -314,11 +299,8 @@ def sweep(report: Content, ax: Any = None) -> Figure:
         others, found = dict(settings[entry.run]), entry.scaled or entry.default
         place = places.index(others.pop(axis))
         line = lines.setdefault(", ".join(others.values()), np.full((len(places), 3), np.nan))
-        line[place] = (
-            entry.metrics["before"]["ece"],
-            found and found.after["ece"],
-            entry.calibration_temperature,
-        )
+        after = found.after["ece"] if found else None
+        line[place] = entry.metrics["before"]["ece"], after, entry.calibration_temperature
     figure, (left, right) = _two_panels(ax, list(lines))
     for line, key in zip(lines.values(), RUN_KEYS, strict=False):
         left.plot(line[:, 0], **key.style)
@@ -335,17 +317,16 @@ def sweep(report: Content, ax: Any = None) -> Figure:
 
 def _two_panels(ax: Any, names: list[str]) -> tuple[Figure, list[Axes]]:
     """With a legend that gives each name the next of `RUN_KEYS`, and says so if those are too few."""
+    shown = [shortened(name, 44) for name in names[: len(RUN_KEYS)]]
     if ax is None:
-        ax = ShownFigure((6.5, 2.7 + 0.1 * len(names[: len(RUN_KEYS)])), DPI, layout="constrained").subplots(
-            1, 2
-        )
-    if len(both := list(np.ravel(ax))) != 2:
+        ax = ShownFigure((6.5, 2.7 + 0.1 * len(shown)), DPI, layout="constrained").subplots(1, 2)
+    both = list(np.ravel(ax))
+    if len(both) != 2:
         raise LlmcalError("this plot has 2 panels: give as many axes")
     for axes in both:
         axes.spines[["top", "right"]].set_visible(False)
     figure = both[0].figure
     if any(names):
-        shown = [shortened(name, 44) for name in names[: len(RUN_KEYS)]]
         title = f"the first {len(shown)} of {len(names)}" if len(names) > len(shown) else None
         lines = [Line2D([], [], **key.style) for key in RUN_KEYS[: len(shown)]]
         legend = figure.legend(lines, shown, loc="outside lower center", ncols=2, frameon=False, title=title)
@@ -354,17 +335,24 @@ def _two_panels(ax: Any, names: list[str]) -> tuple[Figure, list[Axes]]:
     return figure, both
 
 
-OF_RUNS: dict[str, tuple[Callable[[Content, Any], Figure], str]] = {
-    "runs": (compared_runs, "each run's accuracy beside its confidence"),
-    "overlay": (overlay, "the runs' reliability curves, before and after calibration"),
-    "sweep": (sweep, "ECE and T against the settings that vary"),
+# The plots by their names: those made of panels, which show one entry, and then whole figures.
+PANELS = {plot.__name__: plot for plot in (reliability, histogram, risk_coverage, decision, temperatures)}
+OF_A_RUN = {"transfer": transfer, "slices": slices}
+OF_RUNS = {"runs": compared_runs, "overlay": overlay, "sweep": sweep}
+KINDS = [*PANELS, *OF_A_RUN, *OF_RUNS]
+FILE_NAME = re.compile(rf"(.+\.)?({'|'.join(KINDS)})\.(png|pdf|svg)")
+DESCRIPTIONS = {  # for readers who cannot see a figure
+    "transfer": "the change in NLL when the T of one task is used on another",
+    "slices": "each group's accuracy beside its confidence",
+    "runs": "each run's accuracy beside its confidence",
+    "overlay": "the runs' reliability curves, before and after calibration",
+    "sweep": "ECE and T against the settings that vary",
 }
 
 
 def _stages(entry: Entry) -> dict[str, Stage]:
-    if found := entry.default:
-        return {"before": found.before, "after": found.after}
-    return {"before": entry.metrics["before"]}
+    after = {"after": entry.default.after} if entry.default else {}
+    return {"before": entry.before} | after
 
 
 def _ceiling(highest: float) -> float:
@@ -379,46 +367,69 @@ class Picture:
     height: int
 
 
-@dataclass
 class Gallery:
-    files: dict[Path, bytes] = field(default_factory=dict)  # by their place in plots/
-    pictures: dict[tuple[str, str | None, str], list[Picture]] = field(default_factory=dict)
+    """Plots as files in one format, and as pictures for the page."""
+
+    def __init__(self, form: str) -> None:
+        self.form, self._painter = form, canvas.Painter()
+        self.files: dict[Path, bytes] = {}  # by their place in plots/
+        self._pictures: dict[tuple[str, str | None, str], list[Picture]] = {}  # by run, task and kind
 
     def of(self, entry: Entry, kinds: Sequence[str] = TASK_PLOTS) -> list[Picture]:
-        return [one for kind in kinds for one in self.pictures.get((entry.run, entry.task, kind), [])]
+        return [one for kind in kinds for one in self._pictures.get((entry.run, entry.task, kind), [])]
 
     def of_run(self, run: str, kind: str) -> list[Picture]:
-        return self.pictures.get((run, None, kind), [])
+        return self._pictures.get((run, None, kind), [])
+
+    def add_panels(self, entry: Entry, kind: str) -> None:
+        """The file has the panels side by side. The page has them singly, so that a phone can stack them."""
+        panels = PANELS[kind](entry)
+        whole = canvas.side_by_side([self._painter.paint(panel) for panel in panels])
+        drawn = [task for run, task, other in self._pictures if task and (run, kind) == (entry.run, other)]
+        name = kind if entry.task is None else f"{file_stem(entry.task, drawn)}.{kind}"
+        content = (
+            canvas.png(whole) if self.form == "png" else canvas.saved(canvas.to_figure(panels), self.form)
+        )
+        self.files[Path(file_stem(entry.run), f"{name}.{self.form}")] = content
+        # The page writes the title, as a browser knows every script.
+        width, top = whole.width // len(panels), round(whole.height * canvas.TITLE_SHARE)
+        pictures = self._pictures[entry.run, entry.task, kind] = []
+        for place, panel in enumerate(panels):
+            image = whole.crop((place * width, top, (place + 1) * width, whole.height))
+            pictures.append(_picture(image, f"{kind.replace('_', ' ')} of {panel.title}, {panel.subtitle}"))
+
+    def add_figure(self, run: str, kind: str, figure: Figure) -> None:
+        image = canvas.side_by_side([canvas.pixels(figure)])
+        content = canvas.png(image) if self.form == "png" else canvas.saved(figure, self.form)
+        self.files[Path(file_stem(run), f"{kind}.{self.form}")] = content
+        self._pictures[run, None, kind] = [_picture(image, DESCRIPTIONS[kind])]
 
 
 def draw_all(report: Content, form: str) -> Gallery:
-    """Draws every plot as a file in this format, and as pictures for the page. Nothing is written here."""
-    gallery, painter = Gallery(), canvas.Painter()
+    """Draws every plot that the report has. Nothing is written here."""
+    gallery = Gallery(form)
     every_task = sum(len(run["tasks"]) for run in runs(report).values()) <= PLOTTED_UP_TO
     drawn = entries(report) if every_task else overall(report)
-    wanted = [(entry, kind) for entry in drawn for kind in TASK_PLOTS]
-    wanted += [(entry, kind) for entry in overall(report) for kind in RUN_PLOTS]
+    wanted = [*product(drawn, TASK_PLOTS), *product(overall(report), RUN_PLOTS)]
     with _quietly():
         for entry, kind in wanted:
-            if panels := PANELS[kind](entry):
-                _add_panels(gallery, entry, kind, panels, [painter.paint(panel) for panel in panels], form)
-        for name, run in runs(report).items():
-            if run["transfer"]:
-                description = "the change in NLL when the T of one task is used on another"
-                _add_figure(gallery, name, "transfer", transfer(run), description, form)
-            if run["pooled"].get("slices"):
-                description = "each group's accuracy beside its confidence"
-                _add_figure(gallery, name, "slices", slices(run), description, form)
-        for kind, (plot, description) in OF_RUNS.items():
-            if "runs" in report and (plot is not sweep or varied(report)):
-                _add_figure(gallery, "", kind, plot(report, None), description, form)
+            with suppress(NothingToDraw):
+                gallery.add_panels(entry, kind)
+        for (name, run), kind in product(runs(report).items(), OF_A_RUN):
+            with suppress(NothingToDraw):
+                gallery.add_figure(name, kind, OF_A_RUN[kind](run, None))
+        if "runs" in report:
+            for kind, plot in OF_RUNS.items():
+                with suppress(NothingToDraw):
+                    gallery.add_figure("", kind, plot(report, None))
     return gallery
 
 
-def pictures_of(entry: Entry, kind: str) -> list[Picture]:
+def reliability_pictures(entry: Entry) -> list[Picture]:
+    gallery = Gallery("png")
     with _quietly():
-        panels, painter = PANELS[kind](entry), canvas.Painter()
-        return [_picture(painter.paint(panel), f"{kind}, {panel.subtitle}") for panel in panels]
+        gallery.add_panels(entry, "reliability")
+    return gallery.of(entry)
 
 
 @contextmanager
@@ -427,37 +438,6 @@ def _quietly() -> Iterator[None]:
         # A name in a script that the font lacks is still given in full by the page's own text.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         yield
-
-
-def _add_panels(
-    gallery: Gallery, entry: Entry, kind: str, panels: list[canvas.Panel], images: list[Image], form: str
-) -> None:
-    """The file has the panels side by side. The page has them singly, so that a phone can stack them."""
-    drawn = [task for run, task, other in gallery.pictures if task and (run, kind) == (entry.run, other)]
-    name = kind if entry.task is None else f"{file_stem(entry.task, drawn)}.{kind}"
-    whole, (width, height) = canvas.side_by_side(images), images[0].size
-    content = canvas.png(whole) if form == "png" else _vector(canvas.to_figure(panels), form)
-    gallery.files[Path(file_stem(entry.run), f"{name}.{form}")] = content
-    top = round(height * canvas.TITLE_SHARE)  # the page writes the title, as a browser knows every script
-    gallery.pictures[entry.run, entry.task, kind] = [
-        _picture(
-            whole.crop((place * width, top, (place + 1) * width, height)),
-            f"{kind.replace('_', ' ')} of {panel.title}, {panel.subtitle}",
-        )
-        for place, panel in enumerate(panels)
-    ]
-
-
-def _add_figure(gallery: Gallery, run: str, kind: str, figure: Figure, description: str, form: str) -> None:
-    image = canvas.side_by_side([canvas.pixels(figure)])
-    content = canvas.png(image) if form == "png" else _vector(figure, form)
-    gallery.files[Path(file_stem(run), f"{kind}.{form}")] = content
-    gallery.pictures[run, None, kind] = [_picture(image, description)]
-
-
-def _vector(figure: Figure, form: str) -> bytes:
-    figure.savefig(buffer := io.BytesIO(), format=form)
-    return buffer.getvalue()
 
 
 def _picture(image: Image, description: str) -> Picture:

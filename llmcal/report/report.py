@@ -1,6 +1,7 @@
 """The report: the content of report.json, and the ways to look at it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -63,7 +64,7 @@ class Report(dict[str, Any]):
     >>> print(report["tasks"]["starter"]["before"]["ece"])
     """
 
-    _calibrations: Mapping[str, Calibration] = {}  # each run's fits, which report.json does not hold
+    _calibrations: Sequence[Calibration] = ()  # each run's fits, which report.json does not hold
 
     def __repr__(self) -> str:
         summary = summarize(self.content)
@@ -73,9 +74,9 @@ class Report(dict[str, Any]):
         return f"{documents.for_terminal(self.content)}\n\n{summarize(self.content).step}"
 
     def _repr_html_(self) -> str:
-        from llmcal.report.plots import pictures_of
+        from llmcal.report.plots import reliability_pictures
 
-        pictures = pictures_of(schema.ranked(self.content)[0], "reliability")
+        pictures = reliability_pictures(schema.ranked(self.content)[0])
         return documents.for_notebook(self.content, pictures)
 
     def to_frame(self) -> "pandas.DataFrame":
@@ -100,12 +101,12 @@ class Report(dict[str, Any]):
 
         if not self._calibrations:
             raise LlmcalError("a stored report holds no probabilities: call `evaluate` on the scores")
-        parts = [
-            ({"run": entry.run} if entry.run else {}) | {"method": method} | fits.out_of_sample(method)
-            for entry, fits in zip(schema.overall(self.content), self._calibrations.values(), strict=True)
-            for method in ("none", *entry.methods)
-        ]
-        return pandas.concat(map(pandas.DataFrame, parts), ignore_index=True)
+        frames = []
+        for entry, fits in zip(schema.overall(self.content), self._calibrations, strict=True):
+            run = {"run": entry.run} if entry.run else {}
+            for method in ("none", *entry.methods):
+                frames.append(pandas.DataFrame(run | {"method": method} | fits.out_of_sample(method)))
+        return pandas.concat(frames, ignore_index=True)
 
     @property
     def content(self) -> Content:
@@ -197,28 +198,19 @@ class Report(dict[str, Any]):
         """
         from llmcal.report import canvas, plots
 
-        runs = schema.runs(self.content)
-        require_choice("kind", kind, [*plots.PANELS, *plots.FIGURES])
+        require_choice("kind", kind, plots.KINDS)
         if kind in plots.OF_RUNS:
-            return plots.OF_RUNS[kind][0](self.content, ax)
-        require_choice("run", run := run or "", runs)
-        if kind == "slices":
-            if not runs[run]["pooled"].get("slices"):
-                raise LlmcalError("this report has no slices: name a column with --by")
-            return plots.slices(runs[run], ax)
-        if kind == "transfer":
-            if not runs[run]["transfer"]:
-                raise LlmcalError("the transfer matrix takes two or more tasks with a T")
-            return plots.transfer(runs[run], ax)
-        entry = next(entry for entry in schema.overall(self.content) if entry.run == run)
+            return plots.OF_RUNS[kind](self.content, ax)
+        runs = {entry.run: entry for entry in schema.overall(self.content)}
+        require_choice("run", run or "", runs)
+        entry = runs[run or ""]
+        if kind in plots.OF_A_RUN:
+            return plots.OF_A_RUN[kind](entry.run_content, ax)
         if task is not None:
-            require_choice("task", task, runs[run]["tasks"])
-            entry = schema.Entry(run, task, runs[run]["tasks"][task], entry.label)
-        if panels := plots.PANELS[kind](entry):
-            return canvas.to_figure(panels) if ax is None else canvas.on_axes(panels, ax)
-        if kind == "decision":
-            raise LlmcalError("the decision is drawn for a run as a whole, from 30 questions up")
-        raise LlmcalError("with only confidence and correct there are no options to sample from")
+            require_choice("task", task, entry.run_content["tasks"])
+            entry = replace(entry, task=task)
+        panels = plots.PANELS[kind](entry)
+        return canvas.to_figure(panels) if ax is None else canvas.on_axes(panels, ax)
 
 
 def _plots_in(plots: Path) -> list[Path]:
@@ -229,12 +221,9 @@ def _plots_in(plots: Path) -> list[Path]:
 
 
 def _added_columns(old: Table, new: Table) -> list[str]:
-    ours = (
-        *new.names,
-        "run",
-        *(key for key in old.names if tables.SAMPLING_COLUMN.fullmatch(old.names[key])),
-    )
-    return emptied(old, new, [key for key in old.names if key not in ours])
+    """The columns that a person added to report.csv, and that a new report would lose."""
+    others = [key for key in old.names if key not in (*new.names, "run")]
+    return emptied(old, new, [key for key in others if not tables.SAMPLING_COLUMN.fullmatch(old.names[key])])
 
 
 def _is_uncorrected(path: Path) -> bool:

@@ -1,8 +1,9 @@
 """What a report says of slices, and of a stored calibrator."""
 
 from llmcal.errors import first_few
-from llmcal.evaluation.schema import Content, Entry, Run, Slice, runs
-from llmcal.report.next_steps import Step, arguments
+from llmcal.evaluation.schema import Content, Entry, Run, Slice
+from llmcal.report.next_steps import Step, to_fit
+from llmcal.report.tables import metric
 from llmcal.report.text import Table, count, number, words
 
 
@@ -16,7 +17,9 @@ def table(column: str, groups: dict[str, Slice]) -> Table:
         for key, heading in (("confidence", "confidence"), ("ece", "ECE"), ("nll", "NLL")):
             for when, stage in (("before", group["before"]), ("after", group["after"])):
                 if stage:
-                    row[f"{heading} {when}"] = number(stage[key], stage["intervals"][key])  # type: ignore[literal-required]
+                    row[f"{heading} {when}"] = metric(stage, key)
+        if "verdict_after" in group:
+            row["verdict after"] = words(group["verdict_after"])
         rows.append(row)
     return rows
 
@@ -40,10 +43,7 @@ def mend(report: Content, entry: Entry) -> Step | None:
     """The command that mends the worst slice."""
     if not (found := entry.metrics.get("failing_slices")) or not (settings := found[0].get("mend")):
         return None
-    normalize = report["settings"]["normalize"]
-    settings = settings | {"normalize": None if normalize == "none" else normalize, "out": "calibrator.json"}
-    source = runs(report)[entry.run].get("source", ["SOURCE"])
-    return Step("To mend that, calibrate each group apart:", "fit", [*source, *arguments([], settings)])
+    return to_fit(report, entry, settings, "To mend that, calibrate each group apart:")
 
 
 def mean_over_tasks(run: Run) -> list[str]:
@@ -61,6 +61,5 @@ def stored_rule(entry: Entry) -> str:
     if not (rule := entry.metrics.get("stored_rule")):
         return ""
     wrong = f", and {rule['wrong'] / rule['answered']:.1%} of those wrongly" if rule["answered"] else ""
-    return (
-        f"It answers {rule['answered'] / rule['n']:.0%} of them{wrong}. `llmcal check` tests any guarantee."
-    )
+    answered = rule["answered"] / rule["n"]
+    return f"It answers {answered:.0%} of them{wrong}. `llmcal check` tests any guarantee."

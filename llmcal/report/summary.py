@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 from llmcal.errors import first_few
 from llmcal.evaluation.schema import (
@@ -13,16 +12,17 @@ from llmcal.evaluation.schema import (
     Decision,
     Entry,
     Estimate,
+    Metrics,
     Outcome,
     Run,
+    Sampling,
     Share,
     Verdict,
     ranked,
     run_label,
-    runs,
 )
 from llmcal.report import slices
-from llmcal.report.next_steps import Step, arguments
+from llmcal.report.next_steps import Step, arguments, to_fit
 from llmcal.report.tables import temperature_name
 from llmcal.risk.evidence import SUSPECTS_FILE
 from llmcal.settings import MAX_SAMPLING_TEMPERATURE
@@ -33,6 +33,15 @@ TRUSTED_GAP = 0.05  # the most that ECE may be, at the top of its interval, for 
 EXAMPLE_SAMPLING_TEMPERATURE = 0.7
 FLATTENING = "Calibration can only flatten such guesses, which lowers the ECE and makes no answer better."
 CAUSES_SHOWN = 3
+TWO_TEMPERATURES = (
+    "The sampling temperature τ (tau) is the `temperature` of an API: it sets how randomly the model picks "
+    "its words, and so changes its answers. Greedy means τ = 0. The calibration temperature T divides the "
+    "options' scores afterwards, and changes only the confidence.",
+    'Accuracy is the chance that one sampled reply is right, and "not an option" that it is none of the '
+    "options. ECE is the mean gap between confidence and accuracy, and NLL punishes sure errors most: for "
+    "both, lower is better. A vote samples several replies and takes the commonest, with its share of the "
+    "replies as the confidence.",
+)
 GUARANTEES = {
     "exact": "The guarantee is exact: it is tested on labels that did not shape the ranking.",
     "cross-validated": (
@@ -68,16 +77,17 @@ class Summary:
 
 def summarize(report: Content) -> Summary:
     entry = ranked(report)[0]
-    findings = (
-        _trust(entry),
-        _estimates(entry),
-        _calibration(entry) + _better_method(entry),
-        _automation(entry) or slices.stored_rule(entry),
-        _next_step(report, entry),
-        slices.failing(entry),
-        slices.mend(report, entry),
+    return Summary(
+        entry=entry,
+        ranking=_gate(report) or _ranking(report),
+        trust=_trust(entry),
+        estimates=_estimates(entry),
+        calibration=_calibration(entry) + _better_method(entry),
+        automation=_automation(entry) or slices.stored_rule(entry),
+        step=_next_step(report, entry),
+        failing=slices.failing(entry),
+        mend=slices.mend(report, entry),
     )
-    return Summary(entry, _gate(report) or _ranking(report), *findings)
 
 
 def _gate(report: Content) -> str:
@@ -118,12 +128,11 @@ def _trust(entry: Entry) -> str:
     elif verdict is Verdict.CALIBRATED:
         opening += ", so its confidence can be trusted"
     rates = f"it is {before['confidence']:.0%} sure on average, and right {task['accuracy']:.0%} of the time"
-    return " ".join([f"{opening}: {rates}.", *_cause(entry)])
+    return " ".join([f"{opening}: {rates}.", *_cause(task)])
 
 
-def _cause(entry: Entry) -> list[str]:
+def _cause(task: Metrics) -> list[str]:
     """Why the model is at chance, where its scores show it."""
-    task = entry.metrics
     if task.get("chance_cause") == Cause.LENGTH:
         return [
             "The options' lengths decide its answers. With each score divided by its length (acc_norm, or "
@@ -169,17 +178,13 @@ def _better_method(entry: Entry) -> str:
     to_beat = entry.methods[found.method]["gain"]["intervals"]["nll"] or [0, 0]
     # Vector scaling can learn where the right answer stands, so it has a test of its own.
     vector_helps = found.method == "temperature" and entry.metrics.get("favours_options")
-    better = {
-        name: method["nll"]
-        for name, method in entry.methods.items()
-        if (vector_helps if name == "vector" else method["gain"]["nll"] > to_beat[1])
-        and not method.get("is_own")  # `fit` does not have it
-    }
-    if not better:
-        return ""
-    return (
-        f" --method {min(better, key=better.__getitem__)} does better here: see the page's table of methods."
-    )
+    better = []
+    for name, method in entry.methods.items():
+        helps = vector_helps if name == "vector" else method["gain"]["nll"] > to_beat[1]
+        if helps and not method.get("is_own"):  # `fit` does not have the user's own
+            better.append(name)
+    best = min(better, key=lambda name: entry.methods[name]["nll"], default=None)
+    return f" --method {best} does better here: see the page's table of methods." if best else ""
 
 
 def _nll_gain(found: Calibrated) -> list[float]:
@@ -224,10 +229,10 @@ def conditions(entry: Entry) -> str:
 
 def offers(report: Content, entry: Entry) -> list[tuple[Share, Step | None]]:
     """Each error rate that the page lets a reader pick, with the `fit` that certifies it, if that can."""
-    found = []
-    for share in decision.get("offers", []) if (decision := _decision(entry)) else []:
+    found, decision = [], _decision(entry)
+    for share in decision.get("offers", []) if decision else []:
         settings = {name: share.get(name) for name in ("max_error", "min_recall")}
-        found.append((share, _to_fit(report, entry, settings, "") if share["guaranteed"] else None))
+        found.append((share, to_fit(report, entry, settings, "") if share["guaranteed"] else None))
     return found
 
 
@@ -254,15 +259,15 @@ def _estimates(entry: Entry) -> str:
         return f"{estimate['value']:.1%} ({low:.1%} to {high:.1%})"
 
     shares = [f"{name} {share(estimate)}" for name, estimate in found["shares"].items()]
+    of_labels = f", and the true shares are {first_few(shares, 4)}" if shares else ""
     return (
         f"If the {found['labelled']:,} labelled rows are a random sample of all {found['n']:,}, the model is "
-        f"right on {share(found['accuracy'])} of those"
-        + (f", and the true shares are {first_few(shares, 4)}." if shares else ".")
+        f"right on {share(found['accuracy'])} of those{of_labels}."
     )
 
 
 def _next_step(report: Content, entry: Entry) -> Step:
-    task, run = entry.metrics, runs(report)[entry.run]
+    task, run = entry.metrics, entry.run_content
     source, cause = run.get("source", ["SOURCE"]), task.get("chance_cause")
     if not entry.methods:
         return Step("Label a few hundred questions, and run this again.")
@@ -273,24 +278,15 @@ def _next_step(report: Content, entry: Entry) -> Step:
         return Step(purpose, "report", [*source, *arguments([], {"normalize": "chars"})])
     if _only_guesses(entry) and cause == Cause.ONE_LETTER:
         words = run.get("in_cloze_style", [])
-        return Step(
-            "Score it again with --style cloze, into another folder.", "score" if words else "", words
-        )
+        purpose = "Score it again with --style cloze, into another folder."
+        return Step(purpose, "score", words) if words else Step(purpose)
     settings = task.get("recommended", {})  # an older report holds none
     purpose = "Fit a calibrator that corrects the confidence."
     if "max_error" in settings:
         purpose = "Fit a calibrator that abstains where it is unsure. Choose the rate by what an error costs."
     elif _only_guesses(entry):
-        purpose = (
-            "To get answers, add --shots or score a stronger model. A fit only makes it admit to guessing."
-        )
-    return _to_fit(report, entry, settings, purpose)
-
-
-def _to_fit(report: Content, entry: Entry, settings: dict[str, Any], purpose: str) -> Step:
-    source, normalize = runs(report)[entry.run].get("source", ["SOURCE"]), report["settings"]["normalize"]
-    settings = settings | {"normalize": None if normalize == "none" else normalize, "out": "calibrator.json"}
-    return Step(purpose, "fit", [*source, *arguments([], settings)])
+        purpose = "A fit only makes it admit to guessing. For answers, add --shots or score a stronger model."
+    return to_fit(report, entry, settings, purpose)
 
 
 def tally(run: Run) -> list[str]:
@@ -300,9 +296,7 @@ def tally(run: Run) -> list[str]:
         return []
     listed = "; ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
     caveat = " At chance, a low ECE after scaling only means that the model now admits to guessing."
-    causes = [
-        f"{name}: {text}" for name, task in run["tasks"].items() for text in _cause(Entry("", name, task))
-    ]
+    causes = [f"{name}: {text}" for name, task in run["tasks"].items() for text in _cause(task)]
     tallied = f"Of {counts.total()} tasks: {listed}.{caveat if Verdict.CHANCE in counts else ''}"
     return [tallied, *slices.mean_over_tasks(run), *causes[:CAUSES_SHOWN]]
 
@@ -319,9 +313,7 @@ def stopping(run: Run) -> list[str]:
 def scaling(entry: Entry) -> list[str]:
     """Whether a calibration temperature of the task's own helps."""
     if entry.metrics["outcome"] == Outcome.CONFIDENCE:
-        return [
-            "With only confidence and correct there is no T, and NLL and Brier are of right against wrong."
-        ]
+        return ["With only a confidence there is no T, and NLL and Brier are of right against wrong."]
     if STORED in entry.methods:
         return ['"After" is after the stored calibrator.']
     if not (scaled := entry.scaled):
@@ -380,53 +372,63 @@ def transfer(run: Run) -> list[str]:
 def temperatures(entry: Entry) -> list[str]:
     """Which temperature to use for which purpose."""
     task = entry.metrics
-    if not (sampling := task["sampling"]):
+    if not task["sampling"]:
         return []
-    grid = {row["sampling_temperature"]: row for row in sampling["grid"]}
-    sampled = [tau for tau in grid if tau]
-    # Take the lowest τ whose accuracy is within noise of the best.
-    near = max(row["accuracy"] for row in grid.values()) - 0.25 / task["n"] ** 0.5
-    single = min(tau for tau in grid if grid[tau]["accuracy"] >= near)
-    vote = max(sampled, key=lambda tau: grid[tau]["vote_accuracy"])
-    shares = min(sampled, key=lambda tau: grid[tau]["vote_nll"])
-    lines = [
-        f"For one right answer, take the top option ({task['accuracy']:.1%}). If you must generate it, "
-        f"{'τ = ' if single else ''}{temperature_name(single)} is as good as any "
-        f"({grid[single]['accuracy']:.1%}, where τ = 1 gives {grid[1]['accuracy']:.1%}). "
-        "Lowering τ changes which answers you get, not what the model knows.",
-        f"For a majority of {sampling['votes']} samples, τ = {vote:g} is the most accurate "
-        f"({grid[vote]['vote_accuracy']:.1%}). If the vote shares are to be the confidence, τ = {shares:g} "
-        "has the lowest NLL.",
-    ]
-    if (grid[1]["off_option"] or 0) > 0.5:
-        lines[1] = (
-            "Most samples are not an option word for word, and count as wrong here even if they mean the "
-            "right one. In letter style, a capable model keeps to the options."
-        )
-    if at_chance := task["verdict"] == Verdict.CHANCE:
-        lines = ["The model is no better than chance here, so no sampling temperature makes it reliable."]
-    if not (scaled := entry.scaled) or not (fitted := scaled.calibration_temperature):
-        lines += scaling(entry)
-    else:
-        tau = EXAMPLE_SAMPLING_TEMPERATURE
-        doubt = " The gain is within noise, so T = 1 would do too." if _nll_gain(scaled)[0] <= 0 else ""
-        effect = (
-            f"No answer changes, and ECE goes from {scaled.before['ece']:.3f} to {scaled.after['ece']:.3f} "
-            f"out of sample.{doubt}"
-        )
-        lines += [
-            f"To report confidence, divide the options' log-probabilities by T = {fitted:.2f} and "
-            f"renormalise. {FLATTENING if at_chance else effect}",
-            f"If the log-probabilities already include τ, divide by T/τ instead: {fitted / tau:.2f} at "
-            f"τ = {tau}. That holds for single-token options, without top-k or top-p. `fit` and `predict` "
-            "undo the τ given as --sampling-temperature.",
-        ]
+    lines = _which_tau(task, task["sampling"]) + _how_to_use_t(entry)
     if votes := task.get("votes"):
         lines.append(
             f"The real votes were drawn at τ = {votes['sampling_temperature']:g}, so their shares follow τ. "
             "A T fitted on them holds for that τ and that number of votes only."
         )
     return lines + limits_of_grid(entry)
+
+
+def _which_tau(task: Metrics, sampling: Sampling) -> list[str]:
+    if task["verdict"] == Verdict.CHANCE:
+        return ["The model is no better than chance here, so no sampling temperature makes it reliable."]
+    grid = {row["sampling_temperature"]: row for row in sampling["grid"]}
+    # Take the lowest τ whose accuracy is within noise of the best.
+    near = max(row["accuracy"] for row in grid.values()) - 0.25 / task["n"] ** 0.5
+    single = min(tau for tau in grid if grid[tau]["accuracy"] >= near)
+    for_one = (
+        f"For the most right answers, pick the option with the highest score ({task['accuracy']:.1%} right). "
+        f"If the model must write its answer, {temperature_name(single)} is as good as any "
+        f"({grid[single]['accuracy']:.1%}, where τ = 1 gives {grid[1]['accuracy']:.1%})."
+    )
+    sampled = [tau for tau in grid if tau]
+    vote = max(sampled, key=lambda tau: grid[tau]["vote_accuracy"])
+    shares = min(sampled, key=lambda tau: grid[tau]["vote_nll"])
+    for_votes = (
+        f"For a vote of {sampling['votes']} replies, τ = {vote:g} is the most accurate "
+        f"({grid[vote]['vote_accuracy']:.1%}), and τ = {shares:g} gives the best confidence (the lowest NLL)."
+    )
+    if (grid[1]["off_option"] or 0) > 0.5:
+        for_votes = (
+            "Most replies are not an option word for word, and count as wrong here even if they mean the "
+            "right one. With --style letter, a capable model keeps to the options."
+        )
+    return [for_one, for_votes]
+
+
+def _how_to_use_t(entry: Entry) -> list[str]:
+    if not (scaled := entry.scaled) or not (fitted := scaled.calibration_temperature):
+        return scaling(entry)
+    effect = (
+        f"No answer changes, and ECE goes from {scaled.before['ece']:.3f} to {scaled.after['ece']:.3f} on "
+        "questions that the fit never saw."
+    )
+    if entry.metrics["verdict"] == Verdict.CHANCE:
+        effect = FLATTENING
+    elif _nll_gain(scaled)[0] <= 0:
+        effect += " The gain is within noise, so T = 1 would do too."
+    tau = EXAMPLE_SAMPLING_TEMPERATURE
+    return [
+        f"To correct the confidence, divide the options' log-probabilities by T = {fitted:.2f} before the "
+        f"softmax. {effect}",
+        f"Some servers have already divided their log-probabilities by τ. Divide those by T/τ instead: "
+        f"{fitted / tau:.2f} at τ = {tau}. That holds for options of one token, without top-k or top-p. "
+        "`fit` and `predict` do it for you, given --sampling-temperature.",
+    ]
 
 
 def limits_of_grid(entry: Entry) -> list[str]:
@@ -437,14 +439,13 @@ def limits_of_grid(entry: Entry) -> list[str]:
     if at_t and all(row["sampling_temperature"] != at_t for row in sampling["grid"]):
         remedy = f" To get it, score again with --sampling-temperatures {at_t:g}."
         lines.append(
-            "There is no row for τ = T: the run did not store the whole vocabulary's probabilities there."
+            "There is no row for sampling at τ = T, as the run did not store its scores at that τ."
             + (remedy if at_t <= MAX_SAMPLING_TEMPERATURE else "")
         )
     if not sampling["whole_vocabulary"]:
         lines.append(
-            "These scores lack the log-probabilities under each τ, so this compares among the options "
-            "alone, as if every sample were one of them. To store them, score a local causal model with "
-            "--store-grid."
+            "These scores cannot tell how often a reply would be no option, so the table supposes that it "
+            "never is. To measure that, score a local causal model with --store-grid."
         )
     return lines
 

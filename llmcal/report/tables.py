@@ -11,6 +11,7 @@ from llmcal.errors import first_few
 from llmcal.evaluation.schema import (
     POOLED,
     ByLabel,
+    Calibrated,
     Content,
     Difference,
     Entry,
@@ -27,11 +28,14 @@ from llmcal.evaluation.schema import (
 )
 from llmcal.record.prompts import Asking
 from llmcal.record.scores import SAMPLING_GRID
-from llmcal.report.text import MISSING, Cell, Table, count, number, share, words
+from llmcal.report.text import MISSING, Cell, Table, count, number, share, without, words
 
 LOSSES = {"ece": "ECE", "nll": "NLL", "brier": "Brier"}
-DETAILS = {"confidence": "confidence", "ece": "ECE", "ece_floor": "ECE floor", "smooth_ece": "smooth ECE"}
-DETAILS |= {
+DETAILS = {
+    "confidence": "confidence",
+    "ece": "ECE",
+    "ece_floor": "ECE floor",
+    "smooth_ece": "smooth ECE",
     "classwise_ece": "class-wise ECE",
     "nll": "NLL",
     "brier": "Brier",
@@ -45,7 +49,7 @@ PROMPT_SETTINGS = ("style", "chat", "chat_args", "instruction", "context_columns
 
 
 def temperature_name(sampling_temperature: float) -> str:
-    return f"{sampling_temperature:g}" if sampling_temperature else "greedy"
+    return f"τ = {sampling_temperature:g}" if sampling_temperature else "greedy"
 
 
 def temperature_interval(task: Metrics) -> list[float] | None:
@@ -68,43 +72,34 @@ def verdict(task: Metrics) -> str:
     return ", ".join(shown)
 
 
-def _metric(stage: Mapping[str, Any] | None, name: str) -> Cell:
+def metric(stage: Mapping[str, Any] | None, name: str) -> Cell:
     return number(stage.get(name), stage.get("intervals", {}).get(name)) if stage else Cell(MISSING)
 
 
-def task_rows(report: Content, losses: Sequence[str] = tuple(LOSSES), with_floor: bool = True) -> Table:
-    """The numbers of the main table, for each of `entries`. T and "after" are the default calibrator's."""
+def tasks(report: Content) -> Table:
+    """The main table, with a row for each of `entries`. T and "after" are the default calibrator's."""
     rows = []
     for entry in entries(report):
         task, found = entry.metrics, entry.default
-        before, fitted = (found.before, found.calibration_temperature) if found else (task["before"], None)
-        row = {"n": count(task["n"]), "accuracy": number(task["accuracy"], task["accuracy_interval"])}
+        row = {"task": words(entry.name)} | run_column(entry)
+        row |= {"n": count(task["n"]), "accuracy": number(task["accuracy"], task["accuracy_interval"])}
         row["acc_norm"] = number(task["accuracy_norm"])
         row["accuracy after"] = number(found.accuracy if found and found.method != "temperature" else None)
-        row["confidence"] = _metric(task["before"], "confidence")
-        row["T"] = number(fitted, temperature_interval(task), ".2f")
-        for name in losses:
-            row[f"{LOSSES[name]} before"] = _metric(before, name)
-            row[f"{LOSSES[name]} after"] = _metric(found.after if found else None, name)
-            if name == "ece" and with_floor:
-                row["ECE floor"] = number(before["ece_floor"])
-        rows.append(row)
-    unused = [
-        name for name in ("acc_norm", "accuracy after", "T") if all(r[name].value is None for r in rows)
-    ]
-    return [{heading: cell for heading, cell in row.items() if heading not in unused} for row in rows]
+        row["confidence"] = metric(task["before"], "confidence")
+        row["T"] = number(found.calibration_temperature if found else None, temperature_interval(task), ".2f")
+        for name, heading in LOSSES.items():
+            row[f"{heading} before"] = metric(entry.before, name)
+            row[f"{heading} after"] = metric(found.after if found else None, name)
+            if name == "ece":
+                row["ECE floor"] = number(entry.before["ece_floor"])
+        rows.append(row | {"verdict before": words(verdict(task))})
+    optional = "acc_norm", "accuracy after", "T"
+    return without(rows, [name for name in optional if all(row[name].value is None for row in rows)])
 
 
-def tasks(report: Content, brief: bool = False) -> Table:
-    """The main table. With `brief`, it has few enough columns to fit a terminal."""
-    numbers = task_rows(report, ("ece",), with_floor=False) if brief else task_rows(report)
-    return [
-        {"task": words(entry.name)}
-        | ({"run": words(entry.label)} if entry.run else {})
-        | row
-        | {"verdict before": words(verdict(entry.metrics))}
-        for entry, row in zip(entries(report), numbers, strict=True)
-    ]
+def run_column(entry: Entry) -> dict[str, Cell]:
+    """A report on one run does not name it."""
+    return {"run": words(entry.label)} if entry.run else {}
 
 
 def csv_rows(report: Content) -> list[dict[str, Any]]:
@@ -128,9 +123,9 @@ def csv_rows(report: Content) -> list[dict[str, Any]]:
             row |= {f"{name}_{stage}": found.get(name) for name in ("ece_floor", "smooth_ece")}
         row |= {name: task.get(name) for name in ("accuracy_norm", "outcome", "verdict")}
         row["set_aside"] = task.get("set_aside", 0)
-        default: Mapping[str, Any] = {**one.after, "accuracy": one.accuracy} if (one := entry.default) else {}
+        default = _after(entry.default)
         row |= {f"{name}_default": default.get(name) for name in ("accuracy", *LOSSES)}
-        row |= _settings(runs(report)[entry.run], entry.task)
+        row |= _settings(entry.run_content, entry.task)
         for stage, found in _stages(entry).items():
             row |= {f"{name}_{stage}": found.get(name) for name in ("classwise_ece", "aurc")}
         rows.append(row | _sampling_columns(entry))
@@ -153,6 +148,10 @@ def _stages(entry: Entry) -> dict[str, Mapping[str, Any]]:
     return {"before": entry.metrics["before"], "after": entry.metrics["after"] or {}}
 
 
+def _after(found: Calibrated | None) -> Mapping[str, Any]:
+    return {**found.after, "accuracy": found.accuracy} if found else {}
+
+
 def _shots(prompt: Mapping[str, Any]) -> int:
     return prompt.get("lm_eval_shots") or len(prompt["shots"])
 
@@ -164,38 +163,36 @@ def _settings(run: Run, task: str | None) -> dict[str, Any]:
         prompt = facts["prompt"] or {}
         row = {"model": facts["model"], "shots": _shots(prompt) if prompt else None}
         found.append(row | {name: prompt.get(name) for name in ("style", "chat", "instruction")})
-    return {
-        name: value if all(one[name] == value for one in found) else None for name, value in found[0].items()
-    }
+    differing = {name for one in found for name in one if one[name] != found[0][name]}
+    return found[0] | dict.fromkeys(differing)
 
 
 def varied(report: Content) -> dict[str, dict[str, str]]:
     """The settings in which the runs differ, in words. It is empty unless they tell all the runs apart."""
     found = {name: _settings(run, None) for name, run in runs(report).items()}
-    values = {
-        key: list(dict.fromkeys(one[key] for one in found.values())) for key in next(iter(found.values()))
-    }
-    short_names = [Path(model or "").name for model in values["model"]]
-
-    def in_words(key: str, value: Any) -> str:
-        if key == "chat":
-            return "chat" if value else "no chat"
-        if value in (None, ""):
-            return f"default {key}"
-        if key == "instruction":
-            return (
-                f"instruction {values[key].index(value) + 1} ({textwrap.shorten(value, 30, placeholder='…')})"
-            )
-        if key == "model" and short_names.count(Path(value).name) == 1:
-            return Path(value).name
-        return f"{value}-shot" if key == "shots" else value
-
-    named = {
-        name: {key: in_words(key, value) for key, value in one.items() if len(values[key]) > 1}
-        for name, one in found.items()
-    }
+    named: dict[str, dict[str, str]] = {name: {} for name in found}
+    for key in ("model", "shots", "style", "chat", "instruction"):
+        values = list(dict.fromkeys(settings[key] for settings in found.values()))
+        if key == "model" and None in values:
+            return {}
+        if len(values) > 1:
+            for name, settings in found.items():
+                named[name][key] = _in_words(key, settings[key], values)
     are_apart = len({tuple(one.values()) for one in named.values()}) == len(named) > 1
-    return named if are_apart and None not in values["model"] else {}
+    return named if are_apart else {}
+
+
+def _in_words(key: str, value: Any, values: list[Any]) -> str:
+    """Names one of the values that a setting takes in several runs."""
+    if key == "chat":
+        return "chat" if value else "no chat"
+    if value in (None, ""):
+        return f"default {key}"
+    if key == "instruction":
+        return f"instruction {values.index(value) + 1} ({textwrap.shorten(value, 30, placeholder='…')})"
+    if key == "model" and [Path(model).name for model in values].count(Path(value).name) == 1:
+        return Path(value).name
+    return f"{value}-shot" if key == "shots" else value
 
 
 def details(entry: Entry) -> Table:
@@ -203,11 +200,13 @@ def details(entry: Entry) -> Table:
     if entry.scaled:
         stages["after its own T"] = stages.pop("after")
         stages["gain, paired"] = entry.scaled.gain
-    return [
-        {"": words(stage)}
-        | {heading: _metric(found, name) if name in found else Cell("") for name, heading in DETAILS.items()}
-        for stage, found in stages.items()
-    ]
+    rows = []
+    for stage, found in stages.items():
+        cells = {
+            heading: metric(found, key) if key in found else Cell("") for key, heading in DETAILS.items()
+        }
+        rows.append({"": words(stage)} | cells)
+    return rows
 
 
 def decisions(entry: Entry) -> Table:
@@ -237,20 +236,17 @@ def rare_labels(entry: Entry) -> Table:
 def calibrators(entry: Entry) -> Table:
     nothing = {**entry.metrics["before"], "accuracy": entry.metrics["accuracy"], "gain": None}
     methods: dict[str, Mapping[str, Any]] = {"none": nothing, **entry.methods} if entry.methods else {}
-    return [
-        {
+    rows = []
+    for name, method in methods.items():
+        row = {
             "method": words(name),
             "changes answers": words("yes" if method.get("changes_answer") else "no"),
-            "accuracy": number(method["accuracy"]),
-            "ECE": _metric(method, "ece"),
-            **{
-                DETAILS[key]: number(method.get(key))
-                for key in ("classwise_ece", "nll", "brier", "auroc", "aurc")
-            },
-            "NLL gain": _metric(method["gain"], "nll"),
         }
-        for name, method in methods.items()
-    ]
+        row |= {"accuracy": number(method["accuracy"]), "ECE": metric(method, "ece")}
+        for key in ("classwise_ece", "nll", "brier", "auroc", "aurc"):
+            row[DETAILS[key]] = number(method.get(key))
+        rows.append(row | {"NLL gain": metric(method["gain"], "nll")})
+    return rows
 
 
 def method_tests(entry: Entry) -> Table:
@@ -259,11 +255,8 @@ def method_tests(entry: Entry) -> Table:
     for name, method in entry.methods.items():
         if found := method.get("less_simplest"):
             p = found["nll"]["p_value"]
-            row = {
-                "method": words(name),
-                "less": words(next(iter(entry.methods))),
-                "NLL": _change(found["nll"]),
-            }
+            row = {"method": words(name), "less": words(next(iter(entry.methods)))}
+            row["NLL"] = _change(found["nll"])
             row["p of NLL"] = number(p) if p >= 0.001 else Cell("< 0.001", value=p)
             rows.append(row | {"Brier": _change(found["brier"]), "ECE": _change(found.get("ece"))})
     return rows
@@ -332,19 +325,19 @@ def temperatures(entry: Entry) -> Table:
     vote = f"{sampling['votes']}-vote"
     headings = {"accuracy": "accuracy", "off_option": "not an option", "ece": "ECE", "nll": "NLL"}
     headings |= {"vote_accuracy": f"{vote} accuracy", "vote_ece": f"{vote} ECE", "vote_nll": f"{vote} NLL"}
-    rows: list[tuple[str, str, Mapping[str, Any]]] = []
-    for row in sampling["grid"]:
-        tau = row["sampling_temperature"]
-        name = f"τ = T = {tau:g}" if tau == sampling.get("tau_at_t") else f"τ = {tau:g}"
-        rows.append((name if tau else "greedy", "sampling", row))
+
+    def row(name: str, kind: str, metrics: Mapping[str, Any]) -> dict[str, Cell]:
+        cells = {heading: number(metrics.get(key)) for key, heading in headings.items()}
+        return {"temperature": words(name), "kind": words(kind)} | cells
+
+    rows = []
+    for sampled in sampling["grid"]:
+        tau = sampled["sampling_temperature"]
+        name = f"τ = T = {tau:g}" if tau == sampling.get("tau_at_t") else temperature_name(tau)
+        rows.append(row(name, "sampling", sampled))
     if scaled := entry.scaled:
-        after = {**scaled.after, "accuracy": scaled.accuracy}
-        rows.append((f"T = {scaled.calibration_temperature:.2f}", "calibration", after))
-    return [
-        {"temperature": words(name), "kind": words(kind)}
-        | {heading: number(row.get(key)) for key, heading in headings.items()}
-        for name, kind, row in rows
-    ]
+        rows.append(row(f"T = {scaled.calibration_temperature:.2f}", "calibration", _after(scaled)))
+    return rows
 
 
 def real_votes(entry: Entry) -> Table:
@@ -371,7 +364,7 @@ def observed(entry: Entry) -> Table:
     if not (sampling := entry.metrics["sampling"]) or "observed" not in sampling:
         return []
     return [
-        {"τ": words(temperature_name(row["sampling_temperature"]))}
+        {"temperature": words(temperature_name(row["sampling_temperature"]))}
         | _rate("accuracy", row["accuracy"])
         | _rate("not an option", row["off_option"])
         for row in sampling["observed"]["grid"]
@@ -384,24 +377,19 @@ def _change(difference: Difference | None) -> Cell:
 
 def paired(report: Content, by_task: bool = True) -> Table:
     """Without `by_task`, each run has one row: its tasks pooled, or the only one that it shares."""
-    pooled, pairs = report.get("paired_pooled", {}), []
+    rows = []
     for run, tasks in report.get("paired", {}).items():
-        pairs += [(run, *pair) for pair in tasks.items()] if by_task or len(tasks) == 1 else []
-        pairs += [(run, POOLED, pooled[run])] if run in pooled else []
-    return [
-        {
-            "task": words(task),
-            "run": words(run_label(report, run)),
-            "shared n": count(pair["n"]),
-            "accuracy": _change(pair["accuracy"]),
-            "ECE before": _change((pair["before"] or {}).get("ece")),
-            "ECE after": _change((pair["after"] or {}).get("ece")),
-            "NLL before": _change((pair["before"] or {}).get("nll")),
-            "NLL after": _change((pair["after"] or {}).get("nll")),
-            "Brier after": _change((pair["after"] or {}).get("brier")),
-        }
-        for run, task, pair in pairs
-    ]
+        pairs = list(tasks.items()) if by_task or len(tasks) == 1 else []
+        if run in report.get("paired_pooled", {}):
+            pairs.append((POOLED, report["paired_pooled"][run]))
+        for task, pair in pairs:
+            row = {"task": words(task), "run": words(run_label(report, run)), "shared n": count(pair["n"])}
+            row["accuracy"] = _change(pair["accuracy"])
+            for name, heading in LOSSES.items():
+                row[f"{heading} before"] = _change((pair["before"] or {}).get(name))
+                row[f"{heading} after"] = _change((pair["after"] or {}).get(name))
+            rows.append(row)
+    return without(rows, ["Brier before"])
 
 
 def ranking(report: Content) -> Table:
@@ -432,9 +420,8 @@ def runs_by_tasks(report: Content) -> Table:
     rows = {entry.run: {"": words(entry.label)} | empty for entry in ranked(report)}
     for entry in entries(report):
         if entry.task is not None:
-            accuracy, found = entry.metrics["accuracy"], entry.default
-            before = (found.before if found else entry.metrics["before"])["ece"]
-            after = f" → {found.after['ece']:.3f}" if found else ""
+            accuracy, before = entry.metrics["accuracy"], entry.before["ece"]
+            after = f" → {entry.default.after['ece']:.3f}" if entry.default else ""
             rows[entry.run][entry.task] = Cell(f"{accuracy:.3f}", f"ECE {before:.3f}{after}", value=accuracy)
     return list(rows.values())
 
@@ -457,9 +444,8 @@ def provenance(run: Run) -> dict[str, str]:
         for name, value in facts.items():
             if value not in (None, "", {}, []):
                 settings.setdefault(name.replace("_", " "), {}).setdefault(str(value), []).append(task)
-    return {
-        name: "\n".join(
-            f"{text} ({first_few(tasks)})" if len(values) > 1 else text for text, tasks in values.items()
-        )
-        for name, values in settings.items()
-    }
+    shown = {}
+    for name, values in settings.items():
+        with_tasks = [f"{text} ({first_few(tasks)})" for text, tasks in values.items()]
+        shown[name] = "\n".join(with_tasks if len(values) > 1 else values)
+    return shown

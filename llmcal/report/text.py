@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
@@ -51,6 +51,10 @@ def share(value: float | None) -> Cell:
     return number(value, form=".0%")
 
 
+def without(table: Table, headings: Collection[str]) -> Table:
+    return [{heading: cell for heading, cell in row.items() if heading not in headings} for row in table]
+
+
 def paragraphs(lines: Iterable[str]) -> str:
     return "\n".join(
         textwrap.fill(printable(line), WIDTH, subsequent_indent="  ", break_on_hyphens=False)
@@ -68,8 +72,8 @@ def terminal(table: Table, intervals: bool = False) -> str:
     first_words, _, last_words = zip(*(heading.rpartition(" ") for heading in table[0]), strict=True)
     headings = [row for row in (first_words, last_words) if any(row)]
     widths = [max(map(len, column)) for column in zip(*headings, *rows, strict=True)]
-    wordy = [place for place, cell in enumerate(table[0].values()) if not cell.is_number]
     columns = list(zip(*rows, strict=True))
+    wordy = [place for place, cell in enumerate(table[0].values()) if not cell.is_number]
     longest_words = [max(map(len, " ".join(column).split(" "))) for column in columns]
     while wordy and sum(widths) + 2 * (len(widths) - 1) > WIDTH:
         can_wrap = [place for place in wordy if widths[place] > max(longest_words[place], NARROW_PROSE)]
@@ -77,8 +81,9 @@ def terminal(table: Table, intervals: bool = False) -> str:
         if widths[widest] <= NARROWEST_WORDS:
             break
         widths[widest] -= 1
-    fitted = zip(*map(_with_short_names, columns, widths), strict=True)
-    lines = [line for row in fitted for line in zip_longest(*map(wrapped, row, widths), fillvalue="")]
+    lines: list[tuple[str, ...]] = []
+    for row in zip(*map(_with_short_names, columns, widths), strict=True):
+        lines += zip_longest(*map(wrapped, row, widths), fillvalue="")
     return tabulate([*headings, SEPARATING_LINE, *lines], colalign=_alignment(table), disable_numparse=True)
 
 

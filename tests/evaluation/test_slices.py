@@ -1,6 +1,7 @@
 """The user's other columns: reporting by them, searching them, and fitting by them."""
 
 import json
+import re
 import shlex
 
 import numpy as np
@@ -10,7 +11,8 @@ from scipy.special import log_softmax, softmax
 
 import llmcal
 from llmcal import LlmcalError
-from tests.helpers import allowing, planted
+from llmcal.evaluation.schema import Verdict
+from tests.helpers import allowing, planted, with_states
 
 TRUE = {"de": 2.5, "en": 0.6}
 HTML = "<script>alert(1)</script>"
@@ -59,6 +61,21 @@ def test_the_report_names_the_failing_column_and_its_command_mends_it(cli, tmp_p
     judged = llmcal.evaluate(new, calibrator="calibrator.json")["pooled"]
     assert not judged["failing_slices"]
     assert all(group["after"]["ece"] < 0.025 for group in judged["slices"]["language"].values())
+
+
+def test_each_group_gets_a_verdict_on_its_confidence_after_calibration():
+    report = llmcal.evaluate(table(), by="language,note")
+    assert re.search(r"^de .* overconfident\nen .* underconfident$", str(report), re.M)
+    groups = llmcal.evaluate(table(temperatures={"de": 3.0, "en": 3.0}), by="language")["pooled"]["slices"]
+    assert {one["verdict_after"] for one in groups["language"].values()} == {Verdict.CALIBRATED}
+
+
+def test_the_plot_of_groups_sets_a_probe_s_confidence_beside_the_probe_s_accuracy():
+    report = llmcal.evaluate(with_states(300), by="answer")
+    groups = report["pooled"]["slices"]["answer"].values()
+    drawn = {line.get_label(): list(line.get_xdata()) for line in report.figure("slices").axes[0].lines}
+    assert drawn["accuracy after"] == [group["accuracy_after"] for group in groups]
+    assert drawn["accuracy after"] != drawn["accuracy, 95% interval"]
 
 
 def test_the_search_is_silent_on_calibrated_rows_and_on_what_follows_from_the_label():

@@ -59,7 +59,7 @@ def test_figures_show_names_as_text(written, kind, tmp_path):
 
 def test_a_reused_frame_paints_what_a_fresh_figure_would(written):
     (entry,), painter = overall(written[0]), canvas.Painter()
-    painter.paint(plots.reliability(replace(entry, metrics=written[0]["tasks"]["=1+1"]))[0])
+    painter.paint(plots.reliability(replace(entry, task="=1+1"))[0])
     panel = plots.reliability(entry)[0]
     different = (
         np.abs(np.array(painter.paint(panel), int) - np.array(canvas.pixels(canvas.to_figure([panel])))).max(
