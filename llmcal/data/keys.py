@@ -1,6 +1,7 @@
 """Labels as people wrote them, and answer keys: tables of `id` and `label` for rows kept elsewhere.
 
 A sheet is an answer key that `llmcal label` drew. Its column `drawn` gives each row's sampling design.
+Here a `place` is a position in the table of labels, and a `row` is a position among the scores.
 """
 
 import re
@@ -151,7 +152,7 @@ class Key:
             raise LlmcalError(f"{path} needs the columns id and label; it has {table.listing}")
         flag_rejected(table, column)
         self.path, self.table = table.path, table
-        # Beside a column of the clients' ids, any other ids are something else; so are row numbers.
+        # Its ids may be the clients' own, unless they are row numbers or stand beside a column of those.
         has_one_kind_of_id = bool(id_key) and CLIENT_ID not in table.names
         self.takes_client_ids = for_logs and (id_key == CLIENT_ID or has_one_kind_of_id)
         self.is_sheet, self.names_tasks = table.holds(DRAWN), table.holds("task")
@@ -226,7 +227,7 @@ class Key:
         return [replace(self.labels, places=places) for places in found]
 
     def as_sample(self, rows: Rows, column: LabelColumn) -> LabelColumn:
-        """Those of a random sheet's labels that are a random sample of all these rows.
+        """Keeps those of a random sheet's labels that are a random sample of all these rows.
 
         A sheet takes the rows with the lowest lots. If the pool has grown since, some new rows have lower
         lots than rows on the sheet, and the sample ends at the first of them.
@@ -239,7 +240,8 @@ class Key:
             return column
         order = np.unique(self.lots(rows), return_index=True)[1]
         is_done = column.is_filled | column.lined_up(column.skipped, False)
-        size, done = int(np.append(is_done[order], False).argmin()), int(is_done[order].sum())
+        done = int(is_done[order].sum())
+        size = int(np.append(is_done[order], False).argmin())  # the draws before the first that is not done
         if size < done / 2:
             missing = int(np.sum(~on_sheet[order[:done]]))
             step = f"run the same `llmcal label` with `--n {missing}`, and fill those in"
@@ -266,7 +268,7 @@ class Key:
             match = None
             for place in self._places.get(self._name(task, name), {}).values():
                 ours = self._questions[place]
-                # Any other key may word its text otherwise, and is doubted only where that is another row's.
+                # A key that is no sheet may reword its texts. It is doubted only for another row's text.
                 is_comparable = text and ours and (self.is_sheet or ours in known)
                 if is_comparable and not is_same_text(ours, text or ""):
                     doubted.add(place)
@@ -332,7 +334,7 @@ class Key:
 
 
 def read_keys(settings: SourceSettings, for_logs: bool = False) -> list[Key]:
-    """In the order in which they were given: a later key corrects an earlier one."""
+    """Returns the keys in the order in which they were given, as a later one corrects an earlier one."""
     sources = as_sources(settings["answer_key"] or [], "answer_key")
     keys = [Key(source, settings["id_column"], for_logs) for source in sources]
     for key in keys:
@@ -348,7 +350,7 @@ def read_keys(settings: SourceSettings, for_logs: bool = False) -> list[Key]:
 
 
 def read_draws(table: Table) -> list[Draw]:
-    """One for each row of a sheet, and none for any other table."""
+    """Returns a draw for each row of a sheet, and an empty list for any other table."""
     if not table.column([DRAWN]):
         return []
     draws = [Draw.read(text) for text in table.texts(DRAWN)]
@@ -376,8 +378,9 @@ def _words(text: str) -> str:
 
 
 def _label_column(table: Table) -> str | None:
-    """The first of the well-known columns that has anything in it."""
-    ranks = LABEL[0], (*LABEL[1], "answer"), ("correct", "is_correct")
-    found = map(table.column, [EXPORTED, *ranks] if has_verdicts(table) else [*ranks, EXPORTED])
-    columns = [key for key in found if key]
-    return next((key for key in columns if any(table.texts(key))), columns[0] if columns else None)
+    """Returns the first of the well-known columns that has anything in it, or else the first empty one."""
+    ranks = [LABEL[0], (*LABEL[1], "answer"), ("correct", "is_correct")]
+    ranks = [EXPORTED, *ranks] if has_verdicts(table) else [*ranks, EXPORTED]
+    columns = [key for key in map(table.column, ranks) if key]
+    filled = [key for key in columns if any(table.texts(key))]
+    return next(iter(filled or columns), None)

@@ -64,19 +64,22 @@ def score_columns(table: Table, settings: SourceSettings) -> ScoreColumns | None
         keys = _usual_columns(table)
     if not keys:
         return None
-    types, names = map(list, zip(*(_type_and_name(table, key) for key in keys), strict=True))
+    types = [_type_and_name(table, key)[0] for key in keys]
+    names = [_type_and_name(table, key)[1] for key in keys]
     names_key, has_positions = None, True
     if len(keys) == 1 and holds_lists(table, keys[0]):
         names_key = _list_of_names(table, keys[0])
         values, names = from_one_column(table, keys[0], names_key)
         has_positions = len(set(table.texts(names_key))) == 1 if names_key else not names
-        types = types if types[0] or not are_probabilities(values) else ["prob"]
+        if not types[0] and are_probabilities(values):
+            types = ["prob"]
     else:
         # `class_0` and `class_10` are the classes 0 and 10.
         numbered = [re.fullmatch(r"(class|label)[\s_-]?(\d+)", name, re.IGNORECASE) for name in names]
         names = [match[2] for match in numbered if match] if all(numbered) else list(filter(None, names))
         values = numbers_in(table, keys)
-    if not settings["score_type"] and None in types:
+    score_type = settings["score_type"] or (None if None in types else types[0])
+    if not score_type:
         raise LlmcalError(
             f"{table.path}: nothing says what kind of score is in {first_few(table.headers(keys))}. Pass "
             "--score-type logit, logprob or prob"
@@ -94,7 +97,7 @@ def score_columns(table: Table, settings: SourceSettings) -> ScoreColumns | None
         order = np.argsort(ranks, kind="stable")
         values, names = values[:, order], [names[index] for index in order]
         keys = [keys[index] for index in order] if len(keys) > 1 else keys
-    return ScoreColumns(keys, settings["score_type"] or types[0], values, names, names_key, has_positions)
+    return ScoreColumns(keys, score_type, values, names, names_key, has_positions)
 
 
 def are_probabilities(values: np.ndarray) -> bool:
