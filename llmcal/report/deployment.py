@@ -99,7 +99,10 @@ def _cascade(fit: Fit, fallback: Fallback) -> list[str]:
         f"{rule.n:,} here), and defers the rest. {_guaranteed(rule)}"
     ]
     if fallback.agreement:
-        lines.append("Agreement is not accuracy: the cascade is usually a little worse than the fallback.")
+        lines.append(
+            "Agreement is not accuracy: the cascade is usually a little less accurate than the fallback "
+            "model."
+        )
     if accuracy := fallback.accuracy:
         lines.append(
             f"On the labelled questions it is right {accuracy['cascade']:.1%} of the time, against "
@@ -191,9 +194,7 @@ class Check(dict[str, Any]):
         return paragraphs([self._sentence()])
 
     def _repr_html_(self) -> str:
-        return render(
-            "notebook.html", lines=[self._sentence()], shown=[], tables=[self._tests().table], command=""
-        )
+        return render("notebook.html", lines=[self._sentence()], table=self._tests().table)
 
     def __str__(self) -> str:
         parts = [paragraphs([self._sentence()])]
@@ -229,7 +230,7 @@ class Check(dict[str, Any]):
         if shift:
             change = f"{shift['name']} went from {shift['before']:.0%} to {shift['now']:.0%}"
         else:
-            change = f"its {moved[0]['name']} moved"
+            change = f"its {', '.join(dict.fromkeys(one['name'] for one in moved))} moved"
         opening = "Holds, but" if verdict is Status.HOLDS else f"{verdict.capitalize()}, and"
         return f"{opening} the traffic has drifted: {change}. {meaning[0].upper()}{meaning[1:]}"
 
@@ -257,7 +258,7 @@ class Check(dict[str, Any]):
             lines.append("No labels were found: give --answer-key, or name their column with --label-column.")
         elif self["labelled"] < self["n"]:
             lines.append(
-                "The labelled rows must have been chosen at random, not as complaints or hard cases."
+                "The labelled rows must have been chosen at random, not from complaints or from hard cases."
             )
         if self["verdict"] == Status.NO_DRIFT:
             lines.append("No drift is no proof of accuracy: only labels can show that the guarantees hold.")

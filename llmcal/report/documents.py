@@ -90,7 +90,7 @@ def for_notebook(report: Content, pictures: Sequence["Picture"]) -> str:
     lines = opening.sentences + [f"Warning: {text}." for text in opening.entry.metrics["warnings"]]
     if len(table) > ROWS_IN_A_NOTEBOOK:
         table = table[-len(runs(report)) :]
-    return render("notebook.html", lines=lines, shown=pictures, tables=[table], command=opening.step.command)
+    return render("notebook.html", lines=lines, shown=pictures, table=table, command=opening.step.command)
 
 
 def markdown(report: Content) -> str:
