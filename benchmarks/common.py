@@ -113,9 +113,8 @@ def at_targets(
 def as_one(*parts: llmcal.Scores) -> llmcal.Scores:
     """One task, with fresh ids."""
     joined, task = concat(parts), parts[0].tasks[0]
-    return replace(
-        joined, tasks=np.full(len(joined), task, object), ids=np.arange(len(joined)), prompts=parts[0].prompts
-    )
+    tasks, prompts = np.full(len(joined), task, object), {task: joined.prompts[task]}
+    return replace(joined, tasks=tasks, ids=np.arange(len(joined)), prompts=prompts)
 
 
 def outcome(calibrator: llmcal.Calibrator, new: llmcal.Scores) -> tuple[float, float]:

@@ -131,9 +131,11 @@ def gain(before: Batch, after: Batch) -> Gain:
 
 
 def ece_change(first: Batch, second: Batch, settings: Settings) -> Difference:
+    """The difference is that of the two ECEs, over all rows. Its interval counts a repeated question once."""
     once = first.once
-    ece, interval = ece_difference(first.take(once), second.take(once), settings["bins"], settings["binning"])
-    return {"difference": ece, "interval": interval}
+    _, interval = ece_difference(first.take(once), second.take(once), settings["bins"], settings["binning"])
+    difference = bins_of(second, settings).ece - bins_of(first, settings).ece
+    return {"difference": difference, "interval": widened(interval, difference)}
 
 
 def wrong_answers(scores: Scores, batch: Batch) -> list[WrongAnswer]:

@@ -19,6 +19,7 @@ from llmcal.evaluation.schema import (
     Rate,
     SampledRow,
     Sampling,
+    Settings,
     Transfer,
     Votes,
 )
@@ -51,8 +52,8 @@ def add_both(content: Metrics, part: Calibration) -> None:
     raw = part.raw.on_topic()  # a sample knows nothing of normalising
     is_stored = "tempered_logprobs" in part.record.features or "votes" in part.record.features
     in_order = part.record.take(raw.rows) if is_stored else part.labelled
-    content["sampling"] = _under_sampling(in_order, raw, part.settings["votes"], fitted)
-    if votes := _real_votes(in_order):
+    content["sampling"] = _under_sampling(in_order, raw, part.settings, fitted)
+    if votes := _real_votes(in_order, part.settings):
         content["votes"] = votes
 
 
@@ -127,13 +128,14 @@ def _nll_changes(batch: Batch, inverse_temperatures: np.ndarray) -> np.ndarray:
     return CubicSpline(np.log(knots), values)(np.log(inverse_temperatures)).T
 
 
-def _under_sampling(scores: Scores, batch: OptionBatch, votes: int, fitted: float | None) -> Sampling:
+def _under_sampling(scores: Scores, batch: OptionBatch, settings: Settings, fitted: float | None) -> Sampling:
     """Predicts the metrics at each sampling temperature. `scores` has the batch's questions, in its order.
 
     Among the options, any τ can be worked out, so the grid includes the `fitted` T. Over the whole
     vocabulary, only the stored ones are known.
     """
     stored, at_t = scores.complete_grid(), [float(f"{fitted:.3g}")] if fitted else []
+    votes, bins, binning = settings["votes"], settings["bins"], settings["binning"]
     rows = []
     for temperature in stored or sorted({*SAMPLING_GRID, *at_t}):
         if stored:
@@ -141,7 +143,7 @@ def _under_sampling(scores: Scores, batch: OptionBatch, votes: int, fitted: floa
             tempered = np.pad(stored[temperature], ((0, 0), (0, missing)), constant_values=-np.inf)
         else:
             tempered = metrics.among_options(batch, temperature)
-        row = metrics.sampled(batch, tempered, temperature == 0, votes)._asdict()
+        row = metrics.sampled(batch, tempered, temperature == 0, votes, bins, binning)._asdict()
         row["off_option"] = row["off_option"] if stored else None
         rows.append(cast(SampledRow, {"sampling_temperature": temperature, **row}))
     found = Sampling(whole_vocabulary=bool(stored), votes=votes, grid=rows)
@@ -150,7 +152,7 @@ def _under_sampling(scores: Scores, batch: OptionBatch, votes: int, fitted: floa
     return found
 
 
-def _real_votes(scores: Scores) -> Votes | None:
+def _real_votes(scores: Scores, settings: Settings) -> Votes | None:
     """The metrics of the votes that `--confidence votes` drew, with their shares as the confidence."""
     prompt = next((prompt for prompt in scores.prompts.values() if prompt), None)
     if "votes" not in scores.features or not prompt or not (counts := scores.features["votes"]).any():
@@ -159,8 +161,10 @@ def _real_votes(scores: Scores) -> Votes | None:
     shares = metrics.smoothed_shares(counts, totals, options)
     by_votes = scores.with_features(logprobs=np.where(scores.mask, np.log(shares), -np.inf))
     batch = options_of(labelled(by_votes.take(counts.sum(axis=1) > 0)).pooled)
-    before = headline(batch)
-    after = headline(Fitter(batch).out_of_fold(Recipe("temperature"))) if can_cross_fit(batch) else None
+    bins, binning = settings["bins"], settings["binning"]
+    before, after = headline(batch, bins, binning), None
+    if can_cross_fit(batch):
+        after = headline(Fitter(batch).out_of_fold(Recipe("temperature")), bins, binning)
     asking, right = prompt.asking, None
     if (tempered := scores.complete_grid().get(asking.sampling_temperature)) is not None:
         at_labels = np.arange(len(scores)), scores.labels

@@ -148,7 +148,9 @@ def among_options(batch: OptionBatch, sampling_temperature: float) -> np.ndarray
     return np.where(np.arange(batch.logp.shape[1]) == batch.answers[:, None], 0.0, -np.inf)
 
 
-def sampled(batch: OptionBatch, tempered: np.ndarray, greedy: bool, votes: int) -> Sampled:
+def sampled(
+    batch: OptionBatch, tempered: np.ndarray, greedy: bool, votes: int, bins: int = 10, binning: str = "width"
+) -> Sampled:
     """`tempered` (n, K) is the log-probability that one sample is each option."""
     p = np.exp(tempered)
     p /= np.maximum(p.sum(axis=1, keepdims=True), 1)  # repeated or nested options overlap
@@ -158,12 +160,18 @@ def sampled(batch: OptionBatch, tempered: np.ndarray, greedy: bool, votes: int) 
         ece, nll = 1 - accuracy, None
     else:
         claimed = batch.with_logits(tempered)
-        ece, nll = binned(claimed.confidence, claimed.correct).ece, float(claimed.log_losses().mean())
-    return Sampled(accuracy, off_option, ece, nll, *_majority_vote(batch, p, votes))
+        ece = binned(claimed.confidence, claimed.correct, bins, binning).ece
+        nll = float(claimed.log_losses().mean())
+    vote_shares, vote_correct, vote_nll = _majority_vote(batch, p, votes)
+    vote_ece = binned(vote_shares, vote_correct, bins, binning).ece
+    return Sampled(accuracy, off_option, ece, nll, float(vote_correct.mean()), vote_ece, vote_nll)
 
 
-def _majority_vote(batch: OptionBatch, p: np.ndarray, votes: int) -> tuple[float, float, float]:
-    """Accuracy, ECE and NLL of seeded ballots. Samples that are no option are set aside; ties are split."""
+def _majority_vote(batch: OptionBatch, p: np.ndarray, votes: int) -> tuple[np.ndarray, np.ndarray, float]:
+    """Returns the winner's share in each of some seeded ballots, how far it is right, and the mean NLL.
+
+    Samples that are no option are set aside, and ties are split.
+    """
     wanted = int(np.ceil(SIMULATED_VOTES * 4 / max(4, p.shape[1])))  # fewer, where each is more work
     repeats = int(np.ceil(wanted / len(batch)))
     rows = np.tile(np.arange(len(batch)), repeats)
@@ -178,5 +186,4 @@ def _majority_vote(batch: OptionBatch, p: np.ndarray, votes: int) -> tuple[float
     for_truth = counts[batch.labels[rows], np.arange(len(rows))]
     correct = ((for_truth == most) & (most > 0)) / (counts == most).sum(axis=0)
     shares = smoothed_shares(for_truth, valid, batch.present.sum(axis=1)[rows])
-    ece = binned(most / np.maximum(valid, 1), correct).ece
-    return float(correct.mean()), ece, float(-np.log(shares).mean())
+    return most / np.maximum(valid, 1), correct, float(-np.log(shares).mean())

@@ -112,3 +112,11 @@ def test_top_k_applies_when_asked_for(smol):
 def test_real_samples_need_the_stored_grid():
     with pytest.raises(LlmcalError, match="store_grid=True"):
         llmcal.compare(planted_scores(40), sample=True)
+
+
+@pytest.mark.parametrize("settings", [{"bins": 2}, {"bins": 7, "binning": "mass"}])
+def test_the_row_at_a_sampling_temperature_of_1_has_the_ece_before_calibration(settings):
+    report = llmcal.evaluate(planted_scores(300, 1.2), **settings)
+    assert grid_of(report)[1.0]["ece"] == pytest.approx(report["pooled"]["before"]["ece"])
+    default = llmcal.evaluate(planted_scores(300, 1.2))
+    assert grid_of(report)[1.0]["vote_ece"] != grid_of(default)[1.0]["vote_ece"]

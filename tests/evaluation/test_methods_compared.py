@@ -133,3 +133,16 @@ def test_what_are_not_probabilities_is_refused(change, cause):
 def test_what_is_no_named_method_is_refused(methods):
     with pytest.raises(LlmcalError, match="method"):
         llmcal.evaluate(planted_scores(40), methods=methods)
+
+
+def test_with_repeats_a_difference_in_ece_is_that_of_the_eces_beside_it():
+    logits, labels = planted(200, 3)
+    rows = np.concatenate([np.arange(200), np.repeat(np.arange(10), 20)])
+    table = [
+        {"question": f"q{row}", "label": int(labels[row])} | {f"logit_{k}": logits[row, k] for k in range(4)}
+        for row in rows
+    ]
+    methods = llmcal.evaluate(table, methods={"as is": Fixed(np.exp)})["pooled"]["calibrators"]
+    change = methods["as is"]["less_simplest"]["ece"]
+    assert change["difference"] == pytest.approx(methods["as is"]["ece"] - methods["temperature"]["ece"])
+    assert change["interval"][0] <= change["difference"] <= change["interval"][1]
