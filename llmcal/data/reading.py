@@ -263,10 +263,15 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _records_in(content: dict[str, Any]) -> list[Any]:
     """One JSON object may wrap the records, hold them by column, or be the only one."""
     values = list(content.values())
+    if isinstance(content.get("columns"), list) and isinstance(content.get("data"), list):
+        names, rows = content["columns"], content["data"]  # pandas' orient="split"
+        return [dict(zip(names, row, strict=False)) if isinstance(row, list) else row for row in rows]
     several = len(values) > 1
     if several and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
         return [dict(zip(content, row, strict=True)) for row in zip(*values, strict=True)]
     are_alike = all(isinstance(value, dict) and value.keys() == values[0].keys() for value in values)
+    if several and are_alike and all(map(str.isdecimal, content)):  # pandas' orient="index"
+        return values
     # By default, pandas saves a map from row number to cell for each column.
     if several and are_alike and all(map(str.isdecimal, values[0])):
         return [{name: column[index] for name, column in content.items()} for index in values[0]]
