@@ -122,17 +122,21 @@ class Embedder(Adapter, Protocol):
         """Return the scores (K,) of a request's options, given the hidden state of its text."""
 
 
-def before_stop(text: str, stops: Sequence[str]) -> str:
-    ends = [text.find(stop) for stop in stops if stop in text]
+def before_stop(text: str, stops: Sequence[str], *, after_space: bool = False) -> str:
+    """Cut a text at its first stop. With `after_space`, one in its opening whitespace does not count."""
+    start = len(text) - len(text.lstrip()) if after_space else 0
+    ends = [text.find(stop, start) for stop in stops if stop in text[start:]]
     return text[: min(ends, default=len(text))]
 
 
-def logprob_before_stop(pieces: Sequence[tuple[str, float]], stops: Sequence[str]) -> float:
+def logprob_before_stop(
+    tokens: Sequence[tuple[str, float]], stops: Sequence[str], *, after_space: bool = False
+) -> float:
     """Sum the log-probabilities of the (text, log-probability) tokens that start before the first stop."""
-    end = len(before_stop("".join(text for text, _ in pieces), stops))
+    end = len(before_stop("".join(text for text, _ in tokens), stops, after_space=after_space))
     total, place = 0.0, 0
-    for text, logprob in pieces:
-        if place >= end:
-            break
-        total, place = total + logprob, place + len(text)
+    for text, logprob in tokens:
+        if place < end:
+            total += logprob
+        place += len(text)
     return total

@@ -157,10 +157,12 @@ class CompletionsAdapter:
             parts = [part.strip() for part in (reply.reasoning, reply.text) if part.strip()]
             return Written("\n\n".join(parts), reply.cut)
         stops = STEPS_STOPS if writing.is_thought else writing.stops
-        skipped = len(reply.text) - len(reply.text.lstrip()) if writing.request.chat else 0
-        text = before_stop(reply.text[skipped:], stops)
-        logprob = logprob_before_stop(reply.tokens, stops) if writing.wants_logprob and reply.tokens else None
-        return Written(text, reply.cut and text == reply.text[skipped:], logprob)
+        chat = writing.request.chat  # a chat reply may open with blank lines, which do not end it
+        text = before_stop(reply.text, stops, after_space=chat)
+        logprob = None
+        if writing.wants_logprob and reply.tokens:
+            logprob = logprob_before_stop(reply.tokens, stops, after_space=chat)
+        return Written(text.lstrip() if chat else text, reply.cut and text == reply.text, logprob)
 
     def _complete(self, writing: Writing, shots: int) -> Reply:
         request, max_tokens = writing.request, writing.max_tokens

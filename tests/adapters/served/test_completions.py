@@ -187,6 +187,25 @@ def test_stated_confidence_from_score_to_predict(server, tmp_path):
     assert rows[0]["answer"] == STARTER[0]["choices"][0]
 
 
+@pytest.mark.parametrize("opening", [[], [("\n\n", -0.25)]])
+def test_an_open_answer_s_probability_is_that_of_its_tokens_up_to_the_stop(server, tmp_path, opening):
+    """A chat reply may open with a line break, which does not end the answer."""
+    tokens = [*opening, ("Par", -0.5), ("is", -1.0), ("\n", -2.0), ("It", -4.0)]
+
+    def answer(body):
+        if "at random" in prompt_of(body):
+            return None
+        reply = completion(body, text="".join(text for text, _ in tokens))
+        reply["choices"][0]["logprobs"] = {"content": [{"token": t, "logprob": v} for t, v in tokens]}
+        return reply
+
+    server.answer = answer
+    path = write_lines(tmp_path / "q.jsonl", [{"question": "The capital of France?", "answer": "Paris"}])
+    scores = server.score(path, chat=True, style="open")
+    assert scores.features["answer"].tolist() == ["Paris"]
+    assert scores.features["confidence"][0] == pytest.approx(np.exp(-1.75 if opening else -1.5))
+
+
 def test_no_paid_reply_is_asked_for_twice(server, tmp_path):
     server.answer = lambda body: (500, "down") if len(server.asked) > 17 else chatting(body)
     options = {"chat": True, "confidence": "votes", "votes": 4, "limit": 6, "out": tmp_path, "retries": 0}
