@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,8 +18,8 @@ from llmcal.adapters.contract import (
     before_stop,
     logprob_before_stop,
 )
-from llmcal.adapters.served.endpoint import Endpoint, Reply, Thinking, ask_control, probe
-from llmcal.adapters.served.server import MISSHAPEN, Cause, Refused, Server, or_failed
+from llmcal.adapters.served.endpoint import Endpoint, Reply, probe
+from llmcal.adapters.served.server import MISSHAPEN, Cause, Refused, Server
 from llmcal.errors import LlmcalError, warn
 from llmcal.record.files import digest
 from llmcal.record.prompts import STEPS_STOPS, Asking, PromptFormat, Request, option_name
@@ -37,6 +37,7 @@ ONE_TOKEN = (
 )
 _SPECIAL_TOKEN = re.compile(r"<[|｜][^<>\s]+[|｜]>|</s>|\[/?INST\]|<(start|end)_of_turn>")
 
+Result = TypeVar("Result")
 Found = tuple[list[str], dict[str, float]]  # each option's token, as the top list writes it; and that list
 QUESTION_NAME = "answer"  # a System One request may hold several questions, each under a name
 INSTRUCTION = "Choose the option that answers the question."
@@ -54,9 +55,8 @@ class CompletionsAdapter:
         self.model, self.server = model, Server(settings, "OPENAI_API_KEY")
         self.top_logprobs, self.chunk_size = settings["top_logprobs"], 4 * self.server.concurrency
         self.traits = replace(self.traits, url=self.server.url, concurrency=self.server.concurrency)
-        self.endpoint = Endpoint(self.server, model, self.top_logprobs)
-        self._findings = probe(self.endpoint, prompt)
-        self._control = partial(ask_control, self.endpoint, prompt)
+        self.endpoint = Endpoint(self.server, model, prompt, self.top_logprobs)
+        probe(self.endpoint)
         self._token_ids: dict[str, int | None] = {}
         self._asks_by_id = False
         self._notices: set[str] = set()
@@ -64,7 +64,7 @@ class CompletionsAdapter:
 
     def provenance(self) -> Provenance:
         place = "with thinking turned off" if self.endpoint.dialect.switch else None
-        if self._findings.thinks and self.endpoint.thinking_dialect.switch:
+        if self.endpoint.thinking_dialect and self.endpoint.thinking_dialect.switch:
             place = "with thinking turned on"
         settings = {
             "setup": digest([self.server.url, self.top_logprobs]),
@@ -73,44 +73,42 @@ class CompletionsAdapter:
             "extra_body": self.server.extras_digest,
             "answer_place": place,
         }
-        details = {"logprobs_include_sampling_temperature": self._findings.includes_temperature}
+        details = {"logprobs_include_sampling_temperature": self.endpoint.includes_temperature}
         return Provenance(self.model, raw=True, settings=settings, details=details)
 
     def score(
         self, requests: Sequence[Request], sampling_temperatures: Sequence[float] = ()
     ) -> Iterator[tuple[int, Scored | Failed]]:
         self._mind_special_tokens(requests)
-        return self.server.each(self._score_one, requests)
+        return self.server.each(self._score_one, requests, lambda _: self.endpoint.ask_control())
 
     def write(self, writings: Sequence[Writing]) -> Iterator[tuple[int, Written | Failed]]:
         self._mind_special_tokens([writing.request for writing in writings])
-        return self.server.each(self._write_one, writings)
+        return self.server.each(self._write_one, writings, lambda _: self.endpoint.ask_control())
 
-    def _score_one(self, request: Request) -> Scored | Failed:
-        asked = self._dropping_shots(request, partial(self._option_logprobs, request))
-        if isinstance(asked, Failed):
-            return asked
-        (tokens, top), dropped = asked
+    def _score_one(self, request: Request) -> Scored:
+        (tokens, top), dropped = _dropping_shots(self._option_logprobs, request)
         if len(top) == 1:
             self._say_once(ONE_TOKEN)
         found = read_options(tokens, top, exact=True)
         if isinstance(found, Unread):  # it lists no option, so there is nothing but bounds
             found = np.full(len(tokens), upper_bound(top.values(), len(tokens))), np.ones(len(tokens), bool)
-        return Scored(found[0], bounded=found[1], shots_dropped=dropped)
+        logprobs, bounded = found
+        return Scored(logprobs, bounded=bounded, shots_dropped=dropped)
 
-    def _option_logprobs(self, request: Request, shots: int) -> Found:
+    def _option_logprobs(self, request: Request) -> Found:
         """Ask for the top list, and ask again if the server can give the values that it lacks."""
-        if self._asks_by_id and (by_id := self._by_token_id(request, shots)):
+        if self._asks_by_id and (by_id := self._by_token_id(request)):
             return by_id
-        reply = self.endpoint.first_token(request, shots)
+        reply = self.endpoint.first_token(request)
         tokens = _spelled(request, reply.top)
         lacks_one = not reply.top.keys() >= set(tokens)
         # Such a server writes " A" and "A" alike, and the less likely overwrites the other.
         ambiguous = reply.keyed_by_text and not request.chat and not any(t.startswith(" ") for t in reply.top)
         if lacks_one and reply.from_llama_cpp:
-            reply = self.endpoint.first_token(request, shots, top_logprobs=LONG_TOP_LIST)
+            reply = self.endpoint.first_token(request, top_logprobs=LONG_TOP_LIST)
             return _spelled(request, reply.top), reply.top
-        if (lacks_one or ambiguous) and (by_id := self._by_token_id(request, shots)):
+        if (lacks_one or ambiguous) and (by_id := self._by_token_id(request)):
             self._asks_by_id = True
             return by_id
         if ambiguous and len(reply.top) > 1:
@@ -120,20 +118,18 @@ class CompletionsAdapter:
             )
         return tokens, reply.top
 
-    def _by_token_id(self, request: Request, shots: int) -> Found | None:
+    def _by_token_id(self, request: Request) -> Found | None:
         """vLLM gives the values of chosen tokens. Before 0.33 it at least names its top list by id."""
         ids = [self._token_id(letter) for letter in request.continuations]
         if None in ids or len(set(ids)) < len(ids):
             return None
         try:
-            top = self.endpoint.first_token(
-                request, shots, logprob_token_ids=ids, return_tokens_as_token_ids=True
-            ).top
+            reply = self.endpoint.first_token(request, logprob_token_ids=ids, return_tokens_as_token_ids=True)
         except Refused:
             return None
-        if not any(token.startswith("token_id:") for token in top):
-            return _spelled(request, top), top
-        return [f"token_id:{token_id}" for token_id in ids], top
+        if not any(token.startswith("token_id:") for token in reply.top):
+            return _spelled(request, reply.top), reply.top
+        return [f"token_id:{token_id}" for token_id in ids], reply.top
 
     def _token_id(self, letter: str) -> int | None:
         """Return None if the server has no tokenizer to ask. After one failure, no other letter is tried."""
@@ -144,19 +140,16 @@ class CompletionsAdapter:
                 url = f"{self.server.root}/tokenize"
                 try:
                     self._token_ids[letter] = int(self.server.post(url, body, retry=False)["tokens"][-1])
-                except MISSHAPEN:
+                except MISSHAPEN:  # which covers a ServerError too
                     self._token_ids[letter] = None
             return self._token_ids.get(letter)
 
-    def _write_one(self, writing: Writing) -> Written | Failed:
-        asked = self._dropping_shots(writing.request, partial(self._complete, writing))
-        if isinstance(asked, Failed):
-            return asked
-        reply, _ = asked
-        if writing.is_thought and self._findings.thinks:
+    def _write_one(self, writing: Writing) -> Written:
+        stops = STEPS_STOPS if writing.is_thought else writing.stops
+        reply, _ = _dropping_shots(partial(self._complete, writing, stops), writing.request)
+        if writing.is_thought and self.endpoint.thinking_dialect:
             parts = [part.strip() for part in (reply.reasoning, reply.text) if part.strip()]
             return Written("\n\n".join(parts), reply.cut)
-        stops = STEPS_STOPS if writing.is_thought else writing.stops
         chat = writing.request.chat  # a chat reply may open with blank lines, which do not end it
         text = before_stop(reply.text, stops, after_space=chat)
         logprob = None
@@ -164,43 +157,25 @@ class CompletionsAdapter:
             logprob = logprob_before_stop(reply.tokens, stops, after_space=chat)
         return Written(text.lstrip() if chat else text, reply.cut and text == reply.text, logprob)
 
-    def _complete(self, writing: Writing, shots: int) -> Reply:
-        request, max_tokens = writing.request, writing.max_tokens
-        stops = STEPS_STOPS if writing.is_thought else writing.stops
+    def _complete(self, writing: Writing, stops: tuple[str, ...], request: Request) -> Reply:
+        max_tokens = writing.max_tokens
         if request.continuations and not writing.is_thought:
             max_tokens, stops = CHOICE_TOKENS, ("\n\n",)  # or a plain completion makes up the next question
             if request.chat:
                 request = replace(request, contexts=(f"{request.contexts[0]}\n\n{BY_LETTER}",))
-        if self._findings.always_thinks and not writing.is_thought:
+        if self.endpoint.always_thinks and not writing.is_thought:
             max_tokens += HIDDEN_THOUGHT_TOKENS
         if request.chat:  # a stop could end the model's thought early, so the reply is cut here instead
             stops = ()
-        way_to_think: Thinking = "own" if self._findings.thinks else "steps"
         return self.endpoint.complete(
             request,
-            shots,
             max_tokens,
-            thinking=way_to_think if writing.is_thought else "off",
+            is_thought=writing.is_thought,
             top_logprobs=1 if writing.wants_logprob else None,
             temperature=writing.sampling_temperature,
             seed=writing.seed if writing.sampling_temperature else None,
             stop=list(stops[:4]) or None,
         )
-
-    def _dropping_shots(self, request: Request, ask: Callable[[int], Any]) -> tuple[Any, int] | Failed:
-        """Return what `ask` gives with as many shots as fit, and the number of shots that were dropped."""
-        shots = len(request.shots)
-
-        def with_fewer_shots() -> tuple[Any, int]:
-            for dropped in range(shots):
-                try:
-                    return ask(shots - dropped), dropped
-                except Refused as refusal:
-                    if refusal.cause is not Cause.TOO_LONG:
-                        raise
-            return ask(0), shots
-
-        return or_failed(with_fewer_shots, self._control)
 
     def _mind_special_tokens(self, requests: Sequence[Request]) -> None:
         for request in requests:
@@ -217,7 +192,20 @@ class CompletionsAdapter:
             warn(notice + detail)
 
 
+def _dropping_shots(ask: Callable[[Request], Result], request: Request) -> tuple[Result, int]:
+    """Return what `ask` gives with as many shots as fit, and the number of shots that were dropped."""
+    shots = request.shots
+    while True:
+        try:
+            return ask(replace(request, shots=shots)), len(request.shots) - len(shots)
+        except Refused as refusal:
+            if refusal.cause is not Cause.TOO_LONG or not shots:
+                raise
+            shots = shots[:-1]
+
+
 def _spelled(request: Request, top: dict[str, float]) -> list[str]:
+    """Return the options' letters as this top list spells them."""
     # Some servers strip each token's leading space. Where they keep it, " A" and "A" differ.
     spaced = any(token.startswith(" ") for token in top)
     spellings = [[letter if spaced else letter.strip() for letter in request.continuations]]
@@ -250,23 +238,18 @@ class SystemOneAdapter:
     def score(
         self, requests: Sequence[Request], sampling_temperatures: Sequence[float] = ()
     ) -> Iterator[tuple[int, Scored | Failed]]:
-        return self.server.each(self._score_one, requests)
+        return self.server.each(self._score_one, requests, partial(self._score_one, text="Hello"))
 
-    def _score_one(self, request: Request) -> Scored | Failed:
+    def _score_one(self, request: Request, text: str | None = None) -> Scored | Failed:
         options = request.bare.options
         criteria: dict[str, str | None] = dict.fromkeys(options)
         if len(criteria) < len(options):  # options with the same text need distinct names
             criteria = {option_name(position): option for position, option in enumerate(options)}
         instruction = request.bare.instruction or INSTRUCTION
         question = {"type": "choice", "instructions": instruction, "criteria": criteria}
-
-        def ask(state: str) -> Any:
-            body = {"model": self.model, "state": state, "questions": {QUESTION_NAME: question}}
-            return self.server.post(self._path, self.server.with_extras(body))
-
-        reply = or_failed(partial(ask, request.bare.text), control=partial(ask, "Hello"))
-        if isinstance(reply, Failed):
-            return reply
+        state = text or request.bare.text
+        body = {"model": self.model, "state": state, "questions": {QUESTION_NAME: question}}
+        reply = self.server.post(self._path, self.server.with_extras(body))
         try:
             p = np.array([reply["answers"][QUESTION_NAME]["probabilities"][name] for name in criteria], float)
         except MISSHAPEN:

@@ -6,7 +6,7 @@ Before the first question, `probe` learns that dialect, and what the server's lo
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
@@ -32,7 +32,6 @@ SHORTEST_CONTEXT = 128  # tokens; no server cuts a prompt to less
 
 _THOUGHT = re.compile(r"\s*<(think|thinking|reasoning)>(.*?)(?:</\1>|$)(.*)", re.DOTALL)
 
-Thinking = Literal["off", "own", "steps"]
 THINK_FIRST = "Think step by step before you answer."
 NOW_ANSWER = "Now give only your final answer, with no explanation."
 NOW_CHOOSE = "Now reply with only the letter of the right option."
@@ -55,7 +54,7 @@ class Fields(TypedDict, total=False):
     return_tokens_as_token_ids: bool
 
 
-@dataclass(frozen=True)
+@dataclass
 class Dialect:
     """What one OpenAI-compatible server takes. It changes as the server refuses things."""
 
@@ -70,22 +69,23 @@ class Dialect:
         body = {**filters, self.length_field: max_tokens, "top_p": 1.0, **fields}
         return {name: value for name, value in body.items() if name not in self.refused and value is not None}
 
-    def after_refusal(self, message: str) -> "Dialect | None":
-        """Return the dialect to try next, going by the server's own words, or None if none is left."""
-        if "max_completion_tokens" in message and self.length_field == "max_tokens":
-            return replace(self, length_field="max_completion_tokens")
-        if re.search("top_logprobs|top_n_tokens|logprobs", message):
-            limit = re.search(r"(?:<=|equal to|at most|max(?:imum)?\D{0,24})\s*(\d+)", message)
-            if limit and 0 < int(limit[1]) < self.top_logprobs:
-                return replace(self, top_logprobs=int(limit[1]))
-        for name in OPTIONAL:
-            if name not in self.refused and re.search(rf"\b{name}\b", message):
-                return replace(self, refused=self.refused | {name})
-        if self.takes_filters:  # OpenAI refuses parameters that it does not know, and has no such filters
-            return replace(self, takes_filters=False)
-        if re.search("top_logprobs|top_n_tokens", message) and self.top_logprobs > FEW_TOP_LOGPROBS:
-            return replace(self, top_logprobs=FEW_TOP_LOGPROBS)
-        return None
+    def adapt(self, refusal: str) -> bool:
+        """Change one thing, going by the server's own words. Return False if nothing is left to try."""
+        named = [name for name in OPTIONAL if name not in self.refused and re.search(rf"\b{name}\b", refusal)]
+        limit = re.search(r"(?:<=|equal to|at most|max(?:imum)?\D{0,24})\s*(\d+)", refusal)
+        if "max_completion_tokens" in refusal and self.length_field == "max_tokens":
+            self.length_field = "max_completion_tokens"
+        elif re.search("top_n_tokens|logprobs", refusal) and limit and 0 < int(limit[1]) < self.top_logprobs:
+            self.top_logprobs = int(limit[1])
+        elif named:
+            self.refused |= {named[0]}
+        elif self.takes_filters:  # OpenAI refuses parameters that it does not know, and has no such filters
+            self.takes_filters = False
+        elif re.search("top_logprobs|top_n_tokens", refusal) and self.top_logprobs > FEW_TOP_LOGPROBS:
+            self.top_logprobs = FEW_TOP_LOGPROBS
+        else:
+            return False
+        return True
 
 
 @dataclass(frozen=True)
@@ -125,17 +125,17 @@ def _read(content: Any) -> Reply:
     ending = str(choice.get("finish_reason"))
     is_withheld = message.get("refusal") or ending.startswith(("content_filter", "refusal"))
     return Reply(
-        text,
-        reasoning,
-        bool(reasoning or tagged or hidden_tokens or opens_a_tag),
-        ending == "length",
-        bool(text) or (message.get("content") == "" and ending != "length"),
-        top,
-        not logprobs.get("content"),
-        tokens,
-        "timings" in content,
-        content.get("system_fingerprint") == "fp_ollama",
-        f"refusal: {message.get('refusal') or ending}" if is_withheld else None,
+        text=text,
+        reasoning=reasoning,
+        thinks=bool(reasoning or tagged or hidden_tokens or opens_a_tag),
+        cut=ending == "length",
+        has_content=bool(text) or (message.get("content") == "" and ending != "length"),
+        top=top,
+        keyed_by_text=not logprobs.get("content"),
+        tokens=tokens,
+        from_llama_cpp="timings" in content,
+        from_ollama=content.get("system_fingerprint") == "fp_ollama",
+        refusal=f"refusal: {message.get('refusal') or ending}" if is_withheld else None,
     )
 
 
@@ -157,19 +157,37 @@ class NoLogprobsError(ServerError):
 
 
 class Endpoint:
-    def __init__(self, server: Server, model: str, top_logprobs: int) -> None:
-        self.server, self.model, self.dialect = server, model, Dialect(top_logprobs)
-        self.thinking_dialect = self.dialect  # while the model thinks in its own way
-        self.is_ollama = self.reaches_ollama_api = False
+    def __init__(self, server: Server, model: str, prompt: PromptFormat, top_logprobs: int) -> None:
+        self.server, self.model, self.prompt = server, model, prompt
+        # `probe` finds out all of the following.
+        self.dialect = Dialect(top_logprobs)
+        self.thinking_dialect: Dialect | None = None  # only a model with a thinking mode of its own has one
+        self.always_thinks = self.is_ollama = self.reaches_ollama_api = False
+        self.includes_temperature: bool | None = None  # its log-probabilities do; None if that is unknown
+
+    def dialect_for(self, is_thought: bool) -> Dialect:
+        return self.thinking_dialect if is_thought and self.thinking_dialect else self.dialect
+
+    def ask_control(self, is_thought: bool = False, temperature: float = 1.0) -> Reply:
+        """Ask a question that any working server answers, with each field that the run's requests have."""
+        prompt, asking = self.prompt, self.prompt.asking
+        request = Request((QUESTION,), (), chat=prompt.chat, chat_args=prompt.chat_args)
+        seed = 0 if "votes" in asking.confidence else None
+        stop = list(STEPS_STOPS) if _writes(prompt) and not prompt.chat else None
+        if is_thought:
+            return self.complete(request, asking.think, is_thought=True, temperature=0.5, seed=seed)
+        if WITH_LOGPROBS.isdisjoint(asking.confidence):
+            return self.complete(request, PROBE_TOKENS, temperature=0.5, seed=seed, stop=stop)
+        return self.first_token(request, temperature=temperature, seed=seed, stop=stop)
 
     def first_token(
-        self, request: Request, shots: int, top_logprobs: int | None = None, **fields: Unpack[Fields]
+        self, request: Request, top_logprobs: int | None = None, **fields: Unpack[Fields]
     ) -> Reply:
         fields.setdefault("temperature", 1.0)
         # OpenAI's newer models refuse a reply that the limit cuts off.
         room = 1 if self.dialect.length_field == "max_tokens" else 16
         top_logprobs = top_logprobs or self.dialect.top_logprobs
-        reply = self.complete(request, shots, room, top_logprobs=top_logprobs, **fields)
+        reply = self.complete(request, room, top_logprobs=top_logprobs, **fields)
         if not reply.top:
             advice = "Some servers give them only with --chat"
             if request.chat:
@@ -184,25 +202,24 @@ class Endpoint:
     def complete(
         self,
         request: Request,
-        shots: int,
         max_tokens: int,
         *,
-        thinking: Thinking = "off",
+        is_thought: bool = False,
         top_logprobs: int | None = None,
         **fields: Unpack[Fields],
     ) -> Reply:
-        dialect = self.thinking_dialect if thinking == "own" else self.dialect
+        dialect = self.dialect_for(is_thought)
         body = {"model": self.model, **dialect.body(max_tokens, fields)}
         if self.is_ollama:  # other servers differ: to TGI, this would be a repetition penalty of 2
             body["presence_penalty"] = 0.0
         if request.chat:
-            body["messages"] = _messages(request, shots, thinking)
+            body["messages"] = _messages(request, by_steps=is_thought and not self.thinking_dialect)
             body |= {"logprobs": True, "top_logprobs": top_logprobs} if top_logprobs else {}
             body |= dialect.switch
             if request.chat_args:
                 body["chat_template_kwargs"] = body.get("chat_template_kwargs", {}) | request.chat_args
         else:
-            body |= {"prompt": _text(request, shots, thinking), "logprobs": top_logprobs}
+            body |= {"prompt": _text(request, is_thought), "logprobs": top_logprobs}
         sent = self.server.with_extras(body)
         if self.reaches_ollama_api and max_tokens > 1:  # no filter changes a first token's top list
             content = self._ask_ollama(sent)
@@ -244,9 +261,9 @@ class Endpoint:
         return None
 
 
-def _messages(request: Request, shots: int, thinking: Thinking) -> list[dict[str, str]]:
-    messages = request.messages(request.contexts[0], shots)
-    if thinking == "steps":
+def _messages(request: Request, by_steps: bool) -> list[dict[str, str]]:
+    messages = request.messages(request.contexts[0], len(request.shots))
+    if by_steps:
         messages[-1]["content"] += f"\n\n{THINK_FIRST}"
     if request.thought is not None:  # few servers can go on with a turn that the client began
         messages.append({"role": "assistant", "content": request.thought or "…"})
@@ -254,81 +271,103 @@ def _messages(request: Request, shots: int, thinking: Thinking) -> list[dict[str
     return messages
 
 
-def _text(request: Request, shots: int, thinking: Thinking) -> str:
-    text = request.text(request.contexts[0], shots)
+def _text(request: Request, is_thought: bool) -> str:
+    text = request.text(request.contexts[0], len(request.shots))
     if request.thought is not None:
         return f"{text.rstrip()} {STEPS_OPENING}{request.thought}{STEPS_CLOSING}"
-    return text if thinking == "off" else f"{text.rstrip()} {STEPS_OPENING}"
-
-
-@dataclass(frozen=True)
-class Findings:
-    thinks: bool  # it has a thinking mode of its own
-    always_thinks: bool
-    includes_temperature: bool | None = None  # its log-probabilities do; None if that cannot be told
+    return f"{text.rstrip()} {STEPS_OPENING}" if is_thought else text
 
 
 def _writes(prompt: PromptFormat) -> bool:
     return bool(prompt.asking.think) or prompt.style == "open" or prompt.asking.confidence != ["logits"]
 
 
-def ask_control(
-    endpoint: Endpoint, prompt: PromptFormat, thinks: bool = False, temperature: float = 1.0
-) -> Reply:
-    """Ask a question that any working server answers, with each field that the run's requests will have."""
-    request, asking = Request((QUESTION,), (), chat=prompt.chat, chat_args=prompt.chat_args), prompt.asking
-    seed = 0 if "votes" in asking.confidence else None
-    stop = list(STEPS_STOPS) if _writes(prompt) and not prompt.chat else None
-    if thinks:
-        return endpoint.complete(request, 0, asking.think, thinking="own", temperature=0.5, seed=seed)
-    if WITH_LOGPROBS.isdisjoint(asking.confidence):
-        return endpoint.complete(request, 0, PROBE_TOKENS, temperature=0.5, seed=seed, stop=stop)
-    return endpoint.first_token(request, 0, temperature=temperature, seed=seed, stop=stop)
-
-
-def probe(endpoint: Endpoint, prompt: PromptFormat) -> Findings:
-    outcome = _negotiate(endpoint, prompt)
-    thinks = isinstance(outcome, Reply) and outcome.thinks
-    # Some models give log-probabilities only when they do not reason.
-    may_think = prompt.chat and (thinks or not isinstance(outcome, Reply))
-    if may_think and (quiet := _without_thinking(endpoint, prompt)):
-        outcome, thinks = quiet, True
-        if not prompt.asking.think:
-            warn(
-                "this model thinks by default, and is asked not to. To measure it as it thinks, pass --think"
-            )
-    endpoint.thinking_dialect = replace(endpoint.dialect, switch={})
-    if isinstance(outcome, Reply) and prompt.asking.think and (thinks or prompt.chat):
-        if not thinks:  # some models, such as Gemma 4, think only if they are asked to
-            endpoint.thinking_dialect = replace(endpoint.dialect, switch=THINKING_ON)
-        thoughtful = _negotiate(endpoint, prompt, thinks=True)
-        thinks = thinks or (isinstance(thoughtful, Reply) and thoughtful.thinks)
-        outcome = thoughtful if thinks and not isinstance(thoughtful, Reply) else outcome
-    if isinstance(outcome, Refused):
-        raise LlmcalError(f"{outcome}. {_advice(endpoint, outcome)}")
-    if isinstance(outcome, LlmcalError):
-        raise outcome
-    if outcome.from_ollama and _writes(prompt):
-        _try_ollama_api(endpoint, prompt)
-    refused = (endpoint.thinking_dialect if thinks else endpoint.dialect).refused
-    if "temperature" in refused and prompt.asking.sampling_temperature != 1:
+def probe(endpoint: Endpoint) -> None:
+    """Learn what the server takes and how its model thinks. Refuse a run that could not work."""
+    prompt, asking = endpoint.prompt, endpoint.prompt.asking
+    try:
+        reply = _reply_without_thinking(endpoint)
+        _find_thinking_dialect(endpoint, thinks_by_default=reply.thinks or bool(endpoint.dialect.switch))
+    except Refused as refusal:
+        advice = endpoint.server.key_advice if refusal.status == 403 else "See --extra-body"
+        if "logprob" in refusal.reply:
+            advice = WITHOUT_LOGPROBS
+        raise LlmcalError(f"{refusal}. {advice}") from None
+    endpoint.always_thinks = reply.thinks
+    if endpoint.dialect.switch and not asking.think:
+        warn("this model thinks by default, and is asked not to. To measure it as it thinks, pass --think")
+    if reply.from_ollama and _writes(prompt):
+        _try_ollama_api(endpoint)
+    if "temperature" in endpoint.dialect_for(is_thought=True).refused and asking.sampling_temperature != 1:
         raise LlmcalError(
             "this model takes no sampling temperature but its own: leave out --sampling-temperature"
         )
-    if WITH_LOGPROBS.isdisjoint(prompt.asking.confidence):
-        return Findings(thinks, outcome.thinks)
-    if outcome.thinks:
+    if WITH_LOGPROBS.isdisjoint(asking.confidence):
+        return
+    if reply.thinks:
         raise LlmcalError(
             "this model opens every reply with a thought, so its first token is no answer. Turn that off "
             "with --extra-body, or use --confidence votes or --confidence stated"
         )
-    return Findings(thinks, False, _includes_temperature(endpoint, prompt, outcome.top))
+    endpoint.includes_temperature = _includes_temperature(endpoint, reply.top)
 
 
-def _try_ollama_api(endpoint: Endpoint, prompt: PromptFormat) -> None:
+def _negotiate(endpoint: Endpoint, is_thought: bool = False) -> Reply:
+    """Ask until the server takes the dialect, or there is nothing left to try."""
+    while True:
+        try:
+            return endpoint.ask_control(is_thought)
+        except Refused as refusal:
+            if not endpoint.dialect_for(is_thought).adapt(refusal.reply):
+                raise
+
+
+def _reply_without_thinking(endpoint: Endpoint) -> Reply:
+    """Return a first reply. It holds a thought only if thinking cannot be turned off."""
+    try:
+        reply = _negotiate(endpoint)
+    except (Refused, NoLogprobsError):  # some models give log-probabilities only when they do not reason
+        if quiet := _turn_thinking_off(endpoint):
+            return quiet
+        raise
+    if reply.thinks:
+        return _turn_thinking_off(endpoint) or reply
+    return reply
+
+
+def _turn_thinking_off(endpoint: Endpoint) -> Reply | None:
+    """Keep the first switch that works in the dialect, and return its reply. Only a chat has switches."""
+    before = endpoint.dialect
+    for switch in THINKING_OFF if endpoint.prompt.chat else ():
+        # What it refused while reasoning, it may take now.
+        endpoint.dialect = replace(before, switch=switch, refused=frozenset())
+        with suppress(Refused, NoLogprobsError):
+            reply = _negotiate(endpoint)
+            # A reply without content has spent its tokens on a thought that the switch only hides.
+            if reply.has_content and not reply.thinks:
+                return reply
+    endpoint.dialect = before
+    return None
+
+
+def _find_thinking_dialect(endpoint: Endpoint, thinks_by_default: bool) -> None:
+    is_wanted = endpoint.prompt.asking.think
+    if thinks_by_default:
+        endpoint.thinking_dialect = replace(endpoint.dialect, switch={})
+        if is_wanted:
+            _negotiate(endpoint, is_thought=True)
+    elif is_wanted and endpoint.prompt.chat:  # some models, such as Gemma 4, think only if they are asked to
+        endpoint.thinking_dialect = replace(endpoint.dialect, switch=THINKING_ON)
+        with suppress(Refused):
+            if _negotiate(endpoint, is_thought=True).thinks:
+                return
+        endpoint.thinking_dialect = None
+
+
+def _try_ollama_api(endpoint: Endpoint) -> None:
     endpoint.is_ollama = endpoint.reaches_ollama_api = True
     try:
-        endpoint.complete(Request((QUESTION,), (), chat=prompt.chat), 0, PROBE_TOKENS)
+        endpoint.complete(Request((QUESTION,), (), chat=endpoint.prompt.chat), PROBE_TOKENS)
     except ServerError:  # a proxy may not pass that route on
         endpoint.reaches_ollama_api = False
         warn(
@@ -337,50 +376,12 @@ def _try_ollama_api(endpoint: Endpoint, prompt: PromptFormat) -> None:
         )
 
 
-def _advice(endpoint: Endpoint, refusal: Refused) -> str:
-    if "logprob" in refusal.reply:
-        return WITHOUT_LOGPROBS
-    return endpoint.server.key_advice if refusal.status == 403 else "See --extra-body"
-
-
-def _negotiate(
-    endpoint: Endpoint, prompt: PromptFormat, thinks: bool = False
-) -> Reply | Refused | NoLogprobsError:
-    """Ask until the server takes the dialect, or there is none left to try."""
-    while True:
-        try:
-            return ask_control(endpoint, prompt, thinks)
-        except NoLogprobsError as error:
-            return error
-        except Refused as refusal:
-            tried = endpoint.thinking_dialect if thinks else endpoint.dialect
-            if (dialect := tried.after_refusal(refusal.reply)) is None:
-                return refusal
-            if thinks:
-                endpoint.thinking_dialect = dialect
-            else:
-                endpoint.dialect = dialect
-
-
-def _without_thinking(endpoint: Endpoint, prompt: PromptFormat) -> Reply | None:
-    """Keep the first switch that works in the endpoint's dialect."""
-    before = endpoint.dialect
-    for switch in THINKING_OFF:
-        # What it refused while reasoning, it may take now.
-        endpoint.dialect = replace(before, switch=switch, refused=frozenset())
-        outcome = _negotiate(endpoint, prompt)
-        # A reply without content has spent its tokens on a thought that the switch only hides.
-        if isinstance(outcome, Reply) and not outcome.thinks and outcome.has_content:
-            return outcome
-    endpoint.dialect = before
-    return None
-
-
-def _includes_temperature(endpoint: Endpoint, prompt: PromptFormat, plain: dict[str, float]) -> bool | None:
+def _includes_temperature(endpoint: Endpoint, plain: dict[str, float]) -> bool | None:
+    """Ask again at a higher sampling temperature. If it is included, the values' spread shrinks by it."""
     heated = {}
     with suppress(Refused, NoLogprobsError):
         if "temperature" not in endpoint.dialect.refused:
-            heated = ask_control(endpoint, prompt, temperature=PROBE_TEMPERATURE).top
+            heated = endpoint.ask_control(temperature=PROBE_TEMPERATURE).top
     pairs = np.array([(plain[token], heated[token]) for token in plain if token in heated]).reshape(-1, 2)
     can_tell = len(pairs) > 1 and pairs[:, 0].std() > 0.05
     ratio = pairs[:, 1].std() / pairs[:, 0].std() if can_tell else np.nan

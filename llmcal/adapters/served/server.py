@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -61,17 +62,13 @@ class Server:
         if not variable and _is_provider(self.url, default_key_env):
             variable = default_key_env
         self._key = _read_key(variable) if variable else ""
-        if self._key:
-            self.key_advice = f"Check the key in ${variable}"
-        elif variable:
-            self.key_advice = f"No key was sent, because ${variable} is empty"
-        else:
-            provider = f"https://{KEY_HOSTS[default_key_env]}"
+        self.key_advice = f"Check the key in ${variable}"
+        if not variable:
             self.key_advice = (
-                f"No key was sent, because ${default_key_env} goes only to {provider}. "
-                "Name the variable that holds this server's key with --api-key-env"
+                f"No key was sent, because ${default_key_env} goes only to "
+                f"https://{KEY_HOSTS[default_key_env]}. Name the variable for this server with --api-key-env"
             )
-        if settings["api_key_env"] and not self._key:
+        elif not self._key:
             warn(f"${variable} is empty, so no key is sent")
         self._worker = threading.local()
         self._slots = threading.Semaphore(self.concurrency)  # for when several threads call `each`
@@ -101,42 +98,43 @@ class Server:
         """Add the user's extra fields. They win, and a null among them takes a field out."""
         return {name: value for name, value in (body | self.extra_body).items() if value is not None}
 
-    def each(self, work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[tuple[int, Result]]:
-        """Yield results as they come. After a failure nothing new starts, but replies under way still arrive.
+    def each(
+        self, ask: Callable[[Item], Result], items: Sequence[Item], control: Callable[[Item], object]
+    ) -> Iterator[tuple[int, Result | Failed]]:
+        """Ask about several items at once, and yield each index and result as it comes.
 
-        The threads are daemons, so that Ctrl-C need not wait for a slow reply.
+        `control` asks a harmless question in place of an item, to tell whose fault an error is. After a
+        fault of the server nothing new starts, but the replies that are under way still arrive.
         """
-        waiting, results = iter(list(enumerate(items))), queue.SimpleQueue[tuple[int, Any] | None]()
-        failed, abandoned = threading.Event(), threading.Event()
+        waiting = iter(list(enumerate(items)))  # threads can share the iterator of a list
+        results = queue.SimpleQueue[tuple[int, Result | Failed] | None]()  # None says that a thread has ended
+        errors: list[Exception] = []
+        abandoned = threading.Event()
 
         def run() -> None:
             self._worker.abandoned = abandoned
-            while not failed.is_set() and not abandoned.is_set() and (entry := next(waiting, None)):
-                try:
-                    results.put((entry[0], work(entry[1])))
-                except Exception as error:  # raised again in the caller's thread
-                    failed.set()
-                    results.put((entry[0], error))
+            try:
+                for index, item in waiting:
+                    if errors or abandoned.is_set():
+                        break
+                    results.put((index, _or_failed(partial(ask, item), partial(control, item))))
+            except Exception as error:  # it is raised again in the caller's thread
+                errors.append(error)
             results.put(None)
 
-        running, failure = min(self.concurrency, len(items)), None
+        threads = min(self.concurrency, len(items))
         try:
-            for _ in range(running):
-                threading.Thread(target=run, daemon=True).start()
-            while running:
-                if (result := results.get()) is None:
-                    running -= 1
-                elif isinstance(result[1], Exception):
-                    failure = failure or result[1]
-                else:
-                    yield result
+            for _ in range(threads):
+                threading.Thread(target=run, daemon=True).start()  # so Ctrl-C need not wait for a slow reply
+            for _ in range(threads):
+                yield from iter(results.get, None)
         finally:
             abandoned.set()
-        if failure:
-            raise failure
+        if errors:
+            raise errors[0]
 
     def _prepare(self, request: Any) -> None:
-        """Runs before each request, the SDK's own retries included."""
+        """This runs before each request, the SDK's own retries included."""
         abandoned = getattr(self._worker, "abandoned", None)
         if abandoned and abandoned.is_set():
             raise LlmcalError("the run has ended")
@@ -153,9 +151,7 @@ class Server:
         status, reply = error.status_code, self.redacted(error.response.text)
         shown = "200, with an error" if UNMASKED in error.response.headers else status
         said = f"{self.url} answered {shown}: {reply}"
-        cause = next(
-            (cause for cause, signs in SIGNS.items() if re.search(signs, reply, re.IGNORECASE)), None
-        )
+        cause = next((cause for cause, signs in SIGNS.items() if re.search(signs, reply.lower())), None)
         # A filter may quote the question, whose words say nothing of the account.
         if status in (401, 402) or (SPENT.search(reply) and not cause):
             return AccountError(f"{said}. {self.key_advice if status == 401 else RESUME}", status)
@@ -176,10 +172,11 @@ class Server:
             return "***" if quotes_key or word[0].startswith("sk-") else word[0]
 
         text = text[:5000].replace(self._key, "***") if self._key else text[:5000]
-        return printable(" ".join(re.sub(r"[\w*.…\-]+", hidden, text).split()))[:400]
+        text = re.sub(r"[\w*.…\-]+", hidden, text)
+        return printable(" ".join(text.split()))[:400]
 
 
-def or_failed(ask: Callable[[], Result], control: Callable[[], Any]) -> Result | Failed:
+def _or_failed(ask: Callable[[], Result], control: Callable[[], object]) -> Result | Failed:
     """Return what `ask` gives, or why its question is at fault. Any other fault is raised.
 
     Unless the server names a cause, the question must fail before and after a harmless `control` succeeds.
