@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,6 @@ from transformers import DynamicCache
 from llmcal.adapters.hf.local import LocalAdapter
 from llmcal.adapters.hf.passes import (
     MODEL_ERRORS,
-    Inputs,
     Job,
     Pair,
     Passes,
@@ -57,27 +57,26 @@ class CopiedStates:
     name = "copied states"
 
     def __init__(self, passes: Passes) -> None:
-        self.passes, self.model, self.config = passes, passes.model, passes.config
-        self._argument = cache_argument(self.model)
+        self.passes = passes
         self._shots: Ids = []
         self._state: Any = None
 
     def run(self, job: Job) -> None:
-        if not self._argument:
+        if not cache_argument(self.passes.model):
             raise Unshareable("it takes no cache that can be copied")
         by_shots: dict[Tokens, dict[Tokens, list[Row]]] = defaultdict(lambda: defaultdict(list))
         for row in job.rows():
             start = min(job.pairs[index].question_start for index in row.pairs)
-            question = row.context[start:]
-            by_shots[tuple(row.context[:start])][tuple(question)].append(Row(question, row.forced, row.pairs))
+            shots, question = tuple(row.context[:start]), tuple(row.context[start:])
+            by_shots[shots][question].append(replace(row, context=list(question)))
         for shots, questions in by_shots.items():
             self._compute_shots(list(shots))
             whole, by_length = [], defaultdict(list)
-            for tokens, rows in questions.items():
-                if (len(rows) - 1) * len(tokens) > WORTH_A_PASS:
-                    by_length[len(tokens)].append(rows)
+            for question, options in questions.items():
+                if (len(options) - 1) * len(question) > WORTH_A_PASS:
+                    by_length[len(question)].append(options)
                 else:
-                    whole += rows
+                    whole += options
             self._run_whole(job, whole)
             # Padding would get into a recurrent state, so only questions of one length go together.
             for length, group in by_length.items():
@@ -89,62 +88,55 @@ class CopiedStates:
         if shots == self._shots and self._state is not None:
             return
         self._state = None  # in case a pass fails
-        state = DynamicCache(config=self.config)
+        state = DynamicCache(config=self.passes.config)
         for first in range(0, len(shots), self.passes.tokens):
-            ids, _ = self.passes.padded([shots[first : first + self.passes.tokens]])
-            logits_at(self.model, [(0, -1)], self._inputs(ids, state))
+            self.passes.extend(state, [shots[first : first + self.passes.tokens]])
         self._shots, self._state = shots, state
 
     def _run_whole(self, job: Job, rows: list[Row]) -> None:
         """Nothing is kept after these rows, so padding at their end does no harm."""
         longest = max((len(row.ids) for row in rows), default=0)
         for batch in self.passes.batches(rows, most_rows=self._most_rows(longest)):
-            ids, mask = self.passes.padded([row.ids for row in batch])
+            inputs = self.passes.after(self._after_shots(len(batch)), [row.ids for row in batch])
             with self.passes.watching(job, batch, len(self._shots)):
-                self.passes.read(job, batch, mask, self._inputs(ids, self._after_shots(len(batch))))
+                self.passes.read(job, batch, inputs)
 
     def _run_branching(self, job: Job, questions: list[list[Row]]) -> None:
         """Run each question once, which scores its options' first tokens. The rest go on from its cache."""
-        asked, count = [question_row(rows) for rows in questions], len(questions)
-        ids, _ = self.passes.padded([row.context for row in asked])
-        state = self._after_shots(count)
+        asked, state = [question_row(rows) for rows in questions], self._after_shots(len(questions))
         with self.passes.watching(job, asked, len(self._shots)):
-            logits = logits_at(self.model, [(row, -1) for row in range(count)], self._inputs(ids, state))
+            logits = self.passes.extend(state, [row.context for row in asked])
         question_of = {index: number for number, row in enumerate(asked) for index in row.pairs}
-        firsts = [job.pairs[index].continuation[0] for index in question_of]
-        job.add_logprobs(logits, list(question_of.values()), firsts, list(question_of))
-        options = [
-            Row(row.forced[:1], row.forced[1:], row.pairs) for rows in questions for row in rows if row.forced
-        ]
-        for batch in self.passes.batches(options, most_rows=self._most_rows(ids.shape[1])):
-            option_ids, mask = self.passes.padded([row.ids for row in batch])
+        firsts = [(number, job.pairs[index].continuation[0], index) for index, number in question_of.items()]
+        job.add_logprobs(logits, np.array(firsts))
+        options = [Row(row.forced[:1], row.forced[1:], row.pairs) for row in chain(*questions) if row.forced]
+        for batch in self.passes.batches(options, most_rows=self._most_rows(len(asked[0].context))):
             copied = self.passes.copied(state, [question_of[row.pairs[0]] for row in batch])
-            self.passes.read(job, batch, mask, self._inputs(option_ids, copied))
+            self.passes.read(job, batch, self.passes.after(copied, [row.ids for row in batch]))
 
     def _after_shots(self, rows: int) -> Any:
-        return (
-            self.passes.copied(self._state, [0] * rows) if self._shots else DynamicCache(config=self.config)
-        )
+        if not self._shots:
+            return DynamicCache(config=self.passes.config)
+        return self.passes.copied(self._state, [0] * rows)
 
     def _most_rows(self, length: int) -> int:
         return self.passes.most_copies(len(self._shots) + length + 1)
-
-    def _inputs(self, ids: Tensor, state: Any) -> Inputs:
-        return {"input_ids": ids, str(self._argument): state, "use_cache": True}
 
 
 class CausalAdapter(LocalAdapter):
     def __post_init__(self) -> None:
         super().__post_init__()
-        model = self.model
-        # The ways to share that are left to try, the fastest first.
-        self._ways: list[PackedTrie | CopiedStates] = (
-            [PackedTrie(self.passes)] if _can_pack(model, self.config) else []
-        )
-        self._ways = [*self._ways, CopiedStates(self.passes)] if self.share_prefixes else []
-        self._checked_length = 0
-        known_code = all(type(m).__module__.startswith(("transformers.", "torch.")) for m in model.modules())
-        self._tested = self.config.model_type in TESTED and known_code
+        self._ways: list[PackedTrie | CopiedStates] = []  # of sharing that are left to try, the fastest first
+        if self.share_prefixes:
+            # A trie needs attention in every layer, and through transformers' interface for it.
+            layer_types = set(getattr(self.config, "layer_types", None) or ())
+            if layer_types <= {"full_attention", "sliding_attention"} and takes_other_attention(self.model):
+                self._ways.append(PackedTrie(self.passes))
+            self._ways.append(CopiedStates(self.passes))
+        self._checked_length = 0  # how long a prompt the first way has passed on; 0 before its first check
+        sources = [type(module).__module__ for module in self.model.modules()]
+        is_known_code = all(source.startswith(("transformers.", "torch.")) for source in sources)
+        self._tested = self.config.model_type in TESTED and is_known_code
 
     @property
     def path(self) -> str:
@@ -159,33 +151,29 @@ class CausalAdapter(LocalAdapter):
 
     def run(self, job: Job) -> None:
         short = [index for index, pair in enumerate(job.pairs) if pair.length <= self.passes.alone_above]
-        shared = self._shared(job.part(short)) if short else None
-        if shared:
-            job.absorb(short, shared)
-        rest = sorted(set(range(len(job.pairs))) - set(short if shared else ()))
-        job.absorb(rest, self._plain(job.part(rest)))
+        long = [index for index, pair in enumerate(job.pairs) if pair.length > self.passes.alone_above]
+        if short:
+            job.absorb(short, self._shared(job, short))
+        job.absorb(long, self._plain(job.part(long)))
 
     def _plain(self, job: Job) -> Job:
         for batch in self.passes.batches(job.rows()):
-            ids, mask = self.passes.padded([row.ids for row in batch])
             with self.passes.watching(job, batch):
-                self.passes.read(
-                    job, batch, mask, {"input_ids": ids, "attention_mask": mask, "use_cache": False}
-                )
+                self.passes.read(job, batch, self.passes.padded([row.ids for row in batch]))
         return job
 
-    def _shared(self, job: Job) -> Job | None:
-        """Return the finished job, or None if no way of sharing gives this model's own numbers."""
+    def _shared(self, job: Job, indexes: list[int]) -> Job:
+        """Run a part of the job in the fastest way that gives this model's own numbers."""
         while self._ways:
             try:
                 with _refusing_on_model_errors(not self._tested):
-                    return self._checked(self._ways[0], replace(job, summaries={}))
+                    return self._checked(self._ways[0], job.part(indexes))
             except Unshareable as reason:
                 self._ways.pop(0)
                 self._checked_length = 0
                 slower = "by copying states, which is slower" if self._ways else "on the slower plain path"
                 warn(f"{self.name} is scored {slower}: {reason}")
-        return None
+        return self._plain(job.part(indexes))
 
     def _checked(self, way: PackedTrie | CopiedStates, job: Job) -> Job:
         if not self._checked_length:
@@ -201,8 +189,8 @@ class CausalAdapter(LocalAdapter):
         longest = max(range(len(job.pairs)), key=lambda index: job.pairs[index].length)
         # Windows and chunked attention show only past some length, so each new longest prompt is checked.
         if not self._tested and job.pairs[longest].length > self._checked_length:
-            deepest = max(range(len(job.pairs)), key=lambda index: job.pairs[index].context)
-            self._compare(job, [longest, deepest])
+            last_in_trie = max(range(len(job.pairs)), key=lambda index: job.pairs[index].context)
+            self._compare(job, [longest, last_in_trie])
             self._checked_length = job.pairs[longest].length
         return job
 
@@ -225,7 +213,7 @@ class CausalAdapter(LocalAdapter):
             return embedded + embedded * steps * torch.finfo(self.model.dtype).eps / 2
 
         with self.model.get_input_embeddings().register_forward_hook(nudged):
-            return _gap(self._plain(replace(plain, summaries={})).totals, plain)
+            return _gap(self._plain(Job(plain.pairs)).totals, plain)
 
 
 def _gap(totals: np.ndarray, plain: Job) -> float:
@@ -246,10 +234,3 @@ def _refusing_on_model_errors(model_is_unknown: bool) -> Iterator[None]:
         if not (model_is_unknown and in_model) or is_out_of_memory(error) or isinstance(error, LlmcalError):
             raise
         raise Unshareable(f"its own code fails on a shared input ({first_line(error)})") from error
-
-
-def _can_pack(model: Any, config: Any) -> bool:
-    """A trie needs attention in every layer, and through transformers' interface for it."""
-    kinds = set(getattr(config, "layer_types", None) or ())
-    only_attention = kinds <= {"full_attention", "sliding_attention"}
-    return only_attention and takes_other_attention(model)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,6 @@ from llmcal.record.provenance import Provenance
 HYPOTHESIS = "This example is {}."  # as in transformers' own pipeline
 
 Texts = tuple[str] | tuple[str, str]
-Output = tuple[np.ndarray, bool, Any]  # an input's logits, whether it was cut, its hidden states' summary
 
 
 def head_labels(config: Any) -> list[str]:
@@ -39,20 +39,23 @@ def labels_for_file(config: Any, written: list[str]) -> list[str] | None:
     """Return the head's labels, or None if an NLI model is to classify into the file's own labels."""
     labels = head_labels(config)
     known = {label.casefold() for label in labels}
-    fits = all(text.casefold() in known or text.isdecimal() for text in written)
-    if not fits and _are_unnamed(labels):
-        raise LlmcalError(
-            f"the model's config does not name its {len(labels)} labels. Give them with --labels, in the "
-            "order of its outputs"
-        )
-    if fits and not _are_unnamed(labels) and not known.issuperset(text.casefold() for text in written):
-        first = 0 if "0" in written else 1 if str(len(labels)) in written else None  # else the user says
-        numbered = labels if first is None else [f"{at} = {name}" for at, name in enumerate(labels, first)]
+    unknown = [text for text in written if text.casefold() not in known]
+    if not all(text.isdecimal() for text in unknown):
+        if _are_unnamed(labels):
+            raise LlmcalError(
+                f"the model's config does not name its {len(labels)} labels. Give them with --labels, in the "
+                "order of its outputs"
+            )
+        return labels if entailment(labels) is None else None
+    if unknown and not _are_unnamed(labels):
+        numbered = labels
+        if "0" in written or str(len(labels)) in written:  # or the user has to say where the numbers start
+            numbered = [f"{at} = {name}" for at, name in enumerate(labels, 0 if "0" in written else 1)]
         warn(
             f"the file's numbers are read in the order of the model's labels: {first_few(numbered, 20)}. "
             "If the file numbers them otherwise, list their names in its order with --labels"
         )
-    return labels if fits or entailment(labels) is None else None
+    return labels
 
 
 class ClassifierAdapter(LoadedModel):
@@ -80,47 +83,50 @@ class ClassifierAdapter(LoadedModel):
         plans = [plan(request.bare, self.labels, self.name) for request in requests]
         inputs = list(dict.fromkeys(texts for asked, _ in plans for texts in asked))
         watch = any(request.hidden_states for request in requests)
-        with evaluating(self.model), in_float32(_output_layers(self.model), torch.empty(0)):
+        with evaluating(self.model), in_float32(_output_layers(self.model)):
             results = self.passes.within_memory(lambda some: self._run(some, watch), inputs)
         outputs: dict[Texts, Any] = dict(zip(inputs, results, strict=True))
         for index, (asked, classes) in enumerate(plans):
             if failures := [outputs[texts] for texts in asked if isinstance(outputs[texts], Failed)]:
                 yield index, failures[0]
                 continue
-            logits, cut, states = zip(*(outputs[texts] for texts in asked), strict=True)
-            values = np.array(logits)[:, classes].ravel()
-            self.require_finite(values)
-            summary = np.mean(states, axis=0) if watch else None
-            yield index, Scored(log_softmax(values), truncated=any(cut), hidden_state=summary)
+            parts = [outputs[texts] for texts in asked]
+            logits = np.concatenate([part.logprobs[classes] for part in parts])
+            self.require_finite(logits)
+            summary = np.mean([part.hidden_state for part in parts], axis=0) if watch else None
+            truncated = any(part.truncated for part in parts)
+            yield index, Scored(log_softmax(logits), truncated=truncated, hidden_state=summary)
 
-    def _run(self, inputs: list[Texts], watch: bool) -> list[Output]:
-        encoded = {texts: self._encode(texts) for texts in inputs}
-        waiting = sorted(inputs, key=lambda texts: -len(encoded[texts][0]["input_ids"]))
+    def _run(self, inputs: list[Texts], watch: bool) -> list[Scored]:
+        """Score each input alone. The scores are the logits of all of the head's labels."""
+        encode = partial(self.tokenizer, split_special_tokens=True, verbose=False)
+        encoded = {texts: encode(*texts) for texts in inputs}
+        cut = {texts for texts in inputs if len(encoded[texts].input_ids) > self.limit}
+        for texts in cut:
+            encoded[texts] = encode(*texts, truncation=True, max_length=self.limit)
+        waiting = sorted(inputs, key=lambda texts: -len(encoded[texts].input_ids))
         # Without a padding token, a model cannot tell where a row of a batch ends.
         pad_token = self.tokenizer.pad_token_id
         can_pad = pad_token is not None and pad_token == self.config.pad_token_id
         outputs = {}
         while waiting:
-            size = max(1, self.passes.tokens // len(encoded[waiting[0]][0]["input_ids"])) if can_pad else 1
+            size = max(1, self.passes.tokens // len(encoded[waiting[0]].input_ids)) if can_pad else 1
             batch, waiting = waiting[:size], waiting[size:]
-            rows = [encoded[texts][0] for texts in batch]
+            rows = [encoded[texts] for texts in batch]
             tensors = self.tokenizer.pad(rows, padding=can_pad, padding_side="right", return_tensors="pt")
             with tapping(self.model, self.config.num_hidden_layers, watch) as tapped:
                 logits = self.model(**tensors.to(self.passes.device)).logits.float().cpu()
             if logits.shape[1] == 1:
                 logits = torch.cat([torch.zeros_like(logits), logits], dim=1)
-            states = joined(tapped, tensors["input_ids"].shape[1]) if watch else None
+            states = joined(tapped, tensors.input_ids.shape[1]) if watch else None
             for row, texts in enumerate(batch):
-                tokens = None if states is None else states[row, : len(rows[row]["input_ids"])]
-                summary = None if tokens is None else np.concatenate([tokens[-1], tokens.mean(axis=0)])
-                outputs[texts] = logits[row].numpy().astype(float), encoded[texts][1], summary
+                summary = None
+                if states is not None:
+                    tokens = states[row, : len(rows[row].input_ids)]
+                    summary = np.concatenate([tokens[-1], tokens.mean(axis=0)])
+                values = logits[row].numpy().astype(float)
+                outputs[texts] = Scored(values, truncated=texts in cut, hidden_state=summary)
         return [outputs[texts] for texts in inputs]
-
-    def _encode(self, texts: Texts) -> tuple[Any, bool]:
-        encoded = self.tokenizer(*texts, split_special_tokens=True, verbose=False)
-        if len(encoded["input_ids"]) <= self.limit:
-            return encoded, False
-        return self.tokenizer(*texts, split_special_tokens=True, truncation=True, max_length=self.limit), True
 
 
 def _output_layers(model: Any) -> list[nn.Linear]:
@@ -131,7 +137,8 @@ def _output_layers(model: Any) -> list[nn.Linear]:
 
 def plan(bare: Bare, labels: list[str], name: str) -> tuple[list[Texts], list[int]]:
     """The inputs for one question, and the outputs that hold its options' logits."""
-    known, options = ([text.casefold() for text in texts] for texts in (labels, bare.options))
+    known = [label.casefold() for label in labels]
+    options = [option.casefold() for option in bare.options]
     context = "\n".join(bare.context.values())
     texts: Texts = (context, bare.question) if context else (bare.question,)
     if set(options) <= set(known):

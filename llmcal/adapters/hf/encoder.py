@@ -95,13 +95,13 @@ class Embedding:
         older = [name for name in POOLINGS if name.removesuffix("_tokens") in switched_on]
         poolings = pooling.get("pooling_mode") or older or "mean"
         return cls(
-            (poolings,) if isinstance(poolings, str) else tuple(poolings),
-            pooling.get("include_prompt", True),
-            (settings.get("prompts") or {}).get(settings.get("default_prompt_name")) or "",
-            reading.get("do_lower_case", False),
-            settings.get("truncate_dim"),
-            reading.get("max_seq_length"),
-            tuple(stages[2:]),
+            poolings=(poolings,) if isinstance(poolings, str) else tuple(poolings),
+            pools_prompt=pooling.get("include_prompt", True),
+            prompt=(settings.get("prompts") or {}).get(settings.get("default_prompt_name")) or "",
+            lower_case=reading.get("do_lower_case", False),
+            width=settings.get("truncate_dim"),
+            max_length=reading.get("max_seq_length"),
+            stages=tuple(stages[2:]),
         )
 
     @classmethod
@@ -112,12 +112,12 @@ class Embedding:
 
     def pooled(self, texts: Sequence[Tensor], prompt_tokens: int) -> Tensor:
         """Return the embeddings (B, width), given each text's token states (L, d) in the last layer."""
-        start, rows = 0 if self.pools_prompt else prompt_tokens, []
+        start = 0 if self.pools_prompt else prompt_tokens
+        rows = []
         for states in texts:
             positions = torch.arange(1, len(states) + 1)[:, None]
-            rows.append(
-                torch.cat([POOLINGS[one](states[start:], positions[start:]) for one in self.poolings])
-            )
+            parts = [POOLINGS[name](states[start:], positions[start:]) for name in self.poolings]
+            rows.append(torch.cat(parts))
         embeddings = torch.stack(rows)
         for stage in self.stages:
             embeddings = stage(embeddings)
@@ -184,11 +184,11 @@ class EncoderAdapter(LoadedModel):
     def embed(self, texts: Sequence[str], instruction: str = "") -> list[Embedded | Failed]:
         """An instruction takes the place of the model's own prompt."""
         prompt = instruction.rstrip() + " " if instruction else self.embedding.prompt
-        with scoring_mode(self.model, torch.empty(0)):
+        with scoring_mode(self.model):
             return self.passes.within_memory(partial(self._run, prompt), list(texts))
 
     def _run(self, prompt: str, texts: list[str]) -> list[Embedded]:
-        encoded = self._tokens([prompt + text for text in texts], self.limit + 1)
+        encoded = self._tokens([prompt + text for text in texts], self.limit + 1)  # one more shows a cut
         is_long = [len(ids) > self.limit for ids in encoded]
         for index in np.flatnonzero(is_long):
             [encoded[index]] = self._tokens([prompt + texts[index]], self.limit)
@@ -211,8 +211,8 @@ class EncoderAdapter(LoadedModel):
 
     def _forward(self, texts: list[list[int]], prompt_tokens: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the middle layers' means (B, layers * d), and the embeddings."""
-        ids, mask = self.passes.padded(texts)
-        output = self.model(input_ids=ids, attention_mask=mask, output_hidden_states=True)
+        inputs = self.passes.padded(texts)
+        output, mask = self.model(**inputs, output_hidden_states=True), inputs["attention_mask"]
         depth = len(output.hidden_states) - 1
         middle = np.unique(np.linspace(depth / 3, depth, WATCHED_LAYERS).round())[:-1]
         states = torch.stack([output.hidden_states[int(layer)] for layer in middle], dim=2).float()

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
-from typing import Any
+from functools import partial
+from itertools import pairwise
+from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
@@ -18,7 +19,6 @@ from llmcal.adapters.hf.passes import (
     Passes,
     cache_argument,
     input_names,
-    logits_at,
     needs_whole_prompts,
     without_peft,
 )
@@ -26,6 +26,7 @@ from llmcal.adapters.hf.patches import evaluating, replaced, scoring_mode, takes
 from llmcal.adapters.hf.prompting import Encoded, Encoder, Ids
 from llmcal.errors import LlmcalError, first_line
 
+P = ParamSpec("P")
 SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 STOP_WITHIN = 16  # tokens; no stop is longer
 STRAGGLERS = 0.25  # when no more than this share of a batch is still writing, it goes on without the rest
@@ -63,7 +64,7 @@ class Generator:
         self.model, self.encoder, self.passes, self.tokenizer = model, encoder, passes, encoder.tokenizer
         ends = getattr(model.generation_config, "eos_token_id", None)
         self._ends = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None}
-        self._memo: Callable[..., list[Any]] = lru_cache(1)(lambda *prompt: [])  # for `_run_once`
+        self._last_pass: dict[tuple[int, ...], Any] = {}  # the model's output, by one prompt's tokens
 
     def write(self, writings: Sequence[Writing]) -> Iterator[tuple[int, Written | Failed]]:
         """Greedy replies of one length limit are written together, and so are the samples of one prompt."""
@@ -81,7 +82,7 @@ class Generator:
             groups[sampling if draft.shares_prompt else draft.limit].append(draft)
         for group in groups.values():
             try:
-                with scoring_mode(self.model, torch.empty(0)):
+                with scoring_mode(self.model):
                     written = self.passes.within_memory(self._write_group, group, not group[0].shares_prompt)
             except MODEL_ERRORS as error:
                 raise LlmcalError(f"{self.passes.name} fails when it writes: {first_line(error)}") from error
@@ -120,8 +121,9 @@ class Generator:
         while waiting := [draft for draft in waiting if not draft.is_done]:
             waiting.sort(key=lambda draft: draft.length)
             longest = waiting[-1].length
-            size = max(1, min(2 * self.passes.tokens // longest, self._most_rows(longest + waiting[0].limit)))
-            together = can_pad and longest + waiting[0].limit <= self.passes.alone_above
+            final_length = longest + waiting[0].limit
+            size = max(1, min(2 * self.passes.tokens // longest, self._most_rows(final_length)))
+            together = can_pad and final_length <= self.passes.alone_above
             alike = waiting if together else [draft for draft in waiting if draft.length == longest]
             for first in range(0, len(alike), size):
                 self._generate(alike[first : first + size], {}, regroup=not self.encoder.seq2seq)
@@ -133,8 +135,7 @@ class Generator:
         state, argument = None, cache_argument(self.model)
         if argument and len(prompt) > 1 and not (self.encoder.seq2seq or needs_whole_prompts(self.model)):
             state = DynamicCache(config=self.passes.config)
-            ids, _ = self.passes.padded([prompt[:-1]])
-            logits_at(self.model, [(0, -1)], {"input_ids": ids, "use_cache": True, argument: state})
+            self.passes.extend(state, [prompt[:-1]])
         for start in range(0, len(drafts), size):
             batch = drafts[start : start + size]
             cache = {} if state is None else {str(argument): self.passes.copied(state, [0] * len(batch))}
@@ -142,32 +143,43 @@ class Generator:
 
     def _sample_one_token(self, drafts: list[Draft]) -> None:
         """`generate` draws the first sample, and the others are drawn from the same distribution."""
-        first, memo = drafts[0], self._memo(*drafts[0].prompt.contexts[0])
-        with wrapped(without_peft(self.model), partial(_run_once, memo)):
-            output = self._generate([first], {"return_dict_in_generate": True, "output_scores": True})
+        first, prompt = drafts[0], tuple(drafts[0].prompt.contexts[0])
+
+        def run_once(forward: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Any:
+            """A prompt's first logits are the same at every sampling temperature."""
+            if prompt not in self._last_pass:
+                self._last_pass = {prompt: forward(*args, **kwargs)}
+            return self._last_pass[prompt]
+
+        wanted = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
+        with wrapped(without_peft(self.model), run_once):
+            output = self._generate([first], wanted)
         scores = output.scores[0][0]  # (V,) after the sampling temperature, top_k and top_p
         drawn = torch.multinomial(scores.softmax(dim=0), len(drafts), replacement=True).tolist()
         tokens = drawn if first.writing.sampling_temperature else [int(scores.argmax())] * len(drafts)
-        for draft, token in zip(drafts[1:], tokens, strict=False):
-            self._append(draft, token, sum(first.logprobs))
+        logprobs = output.logits[0][0].log_softmax(dim=0)[tokens].tolist()
+        for draft, token, logprob in zip(drafts[1:], tokens, logprobs, strict=False):
+            self._append(draft, token, logprob)
 
     def _generate(self, batch: list[Draft], options: Inputs, regroup: bool = False) -> Any:
         """Add to each draft's tokens. With `regroup`, a few that are left may still be unfinished."""
-        writing, seq2seq = batch[0].writing, self.encoder.seq2seq
+        writing = batch[0].writing
         sequences = [draft.prompt.contexts[0] + draft.tokens for draft in batch]
         # A causal model writes on from the end, so its padding goes before the prompt.
-        ids, mask = self.passes.padded([sequence if seq2seq else sequence[::-1] for sequence in sequences])
-        ids, mask = (ids, mask) if seq2seq else (ids.flip(1), mask.flip(1))
-        best: list[float] = []
+        inputs = self.passes.padded(sequences, "right" if self.encoder.seq2seq else "left")
+        latest: list[Tensor] = []  # the log-probabilities (B, V) of the last step, if any draft wants them
 
-        def note_best(_: Tensor, logits: Tensor) -> Tensor:
-            best[:] = logits.log_softmax(dim=-1).amax(dim=-1).tolist()
+        def note_logprobs(_: Tensor, logits: Tensor) -> Tensor:
+            if any(draft.writing.wants_logprob for draft in batch):
+                latest[:] = [logits.log_softmax(dim=-1)]
             return logits
 
         def take_tokens(written: Tensor, _scores: Any) -> Tensor:
-            for row, (draft, token) in enumerate(zip(batch, written[:, -1].tolist(), strict=True)):
+            tokens = written[:, -1].tolist()
+            logprobs = latest[0][range(len(batch)), tokens].tolist() if latest else [0.0] * len(batch)
+            for draft, token, logprob in zip(batch, tokens, logprobs, strict=True):
                 if not draft.is_done:
-                    self._append(draft, token, best[row] if best else 0.0)
+                    self._append(draft, token, logprob)
             done = [draft.is_done for draft in batch]
             few_left = regroup and len(batch) >= 8 and done.count(False) <= STRAGGLERS * len(batch)
             return torch.tensor(done, device=written.device) | few_left
@@ -177,10 +189,9 @@ class Generator:
             options |= {"top_k": writing.top_k or 0, "top_p": writing.top_p or 1.0}
         with _neutral(self.model):
             return self.model.generate(
-                input_ids=ids,
-                attention_mask=mask,
+                **inputs,
                 max_new_tokens=max(draft.limit - len(draft.tokens) for draft in batch),
-                logits_processor=[note_best] if writing.wants_logprob else None,
+                logits_processor=[note_logprobs],
                 stopping_criteria=[take_tokens],
                 do_sample=bool(writing.sampling_temperature),
                 **options,
@@ -208,7 +219,7 @@ class Generator:
         if draft.writing.wants_logprob:
             # A character of several tokens belongs to the last of them, so that all of them count.
             so_far = [decode(anchor + tokens[:count]).rstrip("\ufffd") for count in range(len(tokens) + 1)]
-            pieces = [now[len(before) :] for before, now in zip(so_far, so_far[1:], strict=False)]
+            pieces = [now[len(before) :] for before, now in pairwise(so_far)]
             logprob = logprob_before_stop(list(zip(pieces, draft.logprobs, strict=True)), draft.stops)
         text = text.rstrip() if draft.writing.is_thought else text
         return Written(text, cut=not draft.ended, logprob=logprob, truncated=truncated)
@@ -224,15 +235,8 @@ def _neutral(model: Any) -> Iterator[None]:
     """Keep the model's own generation config, with its top_k or penalties, out of the samples."""
     tokens = {name: getattr(model.generation_config, name, None) for name in SPECIAL_TOKENS}
     tokens["pad_token_id"] = tokens["pad_token_id"] or 0
-    with evaluating(model), ExitStack() as stack:
+    with evaluating(model), ExitStack() as stack:  # `evaluating` also clears what the last batch left behind
         # A PEFT wrapper reads its base model's config until it has its own, so the wrapper goes first.
         for owner in (model, without_peft(model)):
             stack.enter_context(replaced(owner, "generation_config", GenerationConfig(**tokens)))
         yield
-
-
-def _run_once(memo: list[Any], forward: Callable[..., Any], **inputs: Any) -> Any:
-    """A prompt's first logits are the same at every sampling temperature."""
-    if not memo:
-        memo.append(forward(**inputs))
-    return memo[0]

@@ -18,7 +18,7 @@ import torch
 import transformers
 from accelerate import PartialState, dispatch_model
 from huggingface_hub import try_to_load_from_cache
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from safetensors.torch import load_file
 
 from llmcal.adapters.hf.causal import CausalAdapter
@@ -114,11 +114,16 @@ class Checkpoint:
             tokenizer.chat_template = (home.json("chat_template.json") or {}).get("chat_template")
         return tokenizer
 
+    @property
+    def is_classifier(self) -> bool:
+        kinds = self.config.architectures or ()
+        return self.tunes_a_classifier or any(kind.endswith("ForSequenceClassification") for kind in kinds)
+
     @cached_property
     def is_encoder(self) -> bool:
         if self._lists(MODULES):  # a cross-encoder lists its modules too
-            return not (self._lists("config.json") and _is_classifier(self))
-        return not _is_classifier(self) and _only_encodes(self.config)
+            return not (self._lists("config.json") and self.is_classifier)
+        return not self.is_classifier and _only_encodes(self.config)
 
     @cached_property
     def embedding(self) -> Embedding:
@@ -171,8 +176,6 @@ class Checkpoint:
         while cause:
             if isinstance(cause, GatedRepoError):
                 return f"it is gated. Ask for access at huggingface.co/{self.name}, then run `hf auth login`"
-            if isinstance(cause, RevisionNotFoundError):
-                return "it has no such revision"
             if isinstance(cause, RepositoryNotFoundError) or "Repo id must" in str(cause):
                 return NOT_FOUND
             cause = cause.__cause__
@@ -266,7 +269,6 @@ def open_local(
         checkpoint, place = Checkpoint.named(model, settings), _placement(device)
         with checkpoint.explaining_failure():
             embedding = checkpoint.embedding if checkpoint.is_encoder else None
-            checkpoint.config  # noqa: B018 (it is read early, as its errors name the cause best)
             tokenizer = checkpoint.tokenizer() if tokenizer is None else tokenizer
             if chat and not tokenizer.chat_template:
                 raise LlmcalError(f"{checkpoint.name} has no chat template: leave out --chat")
@@ -274,12 +276,12 @@ def open_local(
         if not checkpoint.trust_remote_code:
             UNTRUSTED.add(model)
         name, revision = checkpoint.name, checkpoint.commit()
-    elif tokenizer is None and not _is_sentence_transformer(model):
-        raise LlmcalError("a loaded model needs its tokenizer: pass tokenizer=")
     elif dtype or device:
         raise LlmcalError("a loaded model is scored as it is: leave out dtype and device")
     elif _is_sentence_transformer(model):
         embedding, model, tokenizer = Embedding.of_loaded(model), model[0].auto_model, model.tokenizer
+    elif tokenizer is None:
+        raise LlmcalError("a loaded model needs its tokenizer: pass tokenizer=")
     elif is_encoder(model, settings):
         embedding, model = Embedding(), model.base_model
     loaded = model, tokenizer, name, revision, settings.get("max_length"), length_cap
@@ -307,11 +309,11 @@ def classifier_config(model: Any, settings: "LocalFlags") -> Any:
         model = model.model if isinstance(model, transformers.Pipeline) else model
         return model.config if _has_a_head(model) else None
     checkpoint = Checkpoint.named(model, settings)
-    try:
-        with checkpoint.explaining_failure():
-            return checkpoint.config if _is_classifier(checkpoint) else None
-    except LlmcalError:  # it is raised again when the model is opened, after any faults in the questions
-        return None
+    # An error is raised again when the model is opened, after any faults in the questions.
+    with suppress(LlmcalError), checkpoint.explaining_failure():
+        if checkpoint.is_classifier:
+            return checkpoint.config
+    return None
 
 
 def default_dtype(place: Any) -> str:
@@ -319,17 +321,13 @@ def default_dtype(place: Any) -> str:
     return "bfloat16" if on_cuda and torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
 
 
-def _is_classifier(checkpoint: Checkpoint) -> bool:
-    kinds = checkpoint.config.architectures or ()
-    return checkpoint.tunes_a_classifier or any(kind.endswith("ForSequenceClassification") for kind in kinds)
-
-
 def _only_encodes(config: Any) -> bool:
     """Whether the model is of BERT's kind, with no head that was tuned for a task."""
     is_bidirectional = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     decodes = config.is_encoder_decoder or getattr(config, "is_decoder", False)
     heads = ("ForCausalLM", "LMHeadModel", "Classification")
-    return is_bidirectional and not decodes and not any(k.endswith(heads) for k in config.architectures or ())
+    is_tuned = any(kind.endswith(heads) for kind in config.architectures or ())
+    return is_bidirectional and not decodes and not is_tuned
 
 
 def _is_sentence_transformer(model: Any) -> bool:
@@ -391,7 +389,7 @@ def _load_base(checkpoint: Checkpoint, tuning: Tuning | None, dtype: str, place:
 
 def _auto_class(checkpoint: Checkpoint, tuned_as_multimodal: bool) -> Any:
     config = checkpoint.config
-    if _is_classifier(checkpoint):
+    if checkpoint.is_classifier:
         return transformers.AutoModelForSequenceClassification
     if checkpoint.is_encoder:
         is_half = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING  # such as T5's encoder

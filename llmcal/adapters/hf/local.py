@@ -7,7 +7,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate, chain
@@ -78,16 +78,16 @@ class LoadedModel:
     @cached_property
     def identity(self) -> Provenance:
         """Identify the weights, in any dtype, and everything else that shapes the model's scores."""
-        model, tokenizer, ignored = self.model, self.tokenizer, ("transformers_version", "use_cache", "dtype")
+        model, tokenizer = self.model, self.tokenizer
+        ignored = ("transformers_version", "use_cache", "dtype")
         config = {key: value for key, value in model.config.to_diff_dict().items() if key not in ignored}
         layers = [module for module in model.modules() if hasattr(module, "adapter_layer_names")]  # PEFT's
         adapters = [(m.active_adapters, m.disable_adapters, getattr(m, "scaling", None)) for m in layers]
         vocabulary = tokenizer.get_vocab()
+        tokenising = vocabulary, tokenizer.chat_template, self.opening
         settings = {
             # Version 1 stored only this digest of the other four, and its runs resume by it.
-            "setup": digest(
-                [config, adapters, (vocabulary, tokenizer.chat_template, self.opening), self.limit]
-            ),
+            "setup": digest([config, adapters, tokenising, self.limit]),
             "config": digest([_without_dtypes(config), adapters]),
             "tokenizer": digest([vocabulary, self.opening]),
             "chat_template": digest(tokenizer.chat_template),
@@ -126,7 +126,7 @@ class LocalAdapter(LoadedModel, ABC):
             # A chunk is some tens of seconds of work.
             self.chunk_size = int(np.clip(1e10 / self.model.num_parameters(), 8, 64))
         else:
-            self._scratch, self.chunk_size = torch.empty(0), 512
+            self._scratch, self.chunk_size = None, 512
 
     @abstractmethod
     def run(self, job: Job) -> None:
@@ -145,15 +145,12 @@ class LocalAdapter(LoadedModel, ABC):
     def score(
         self, requests: Sequence[Request], sampling_temperatures: Sequence[float] = ()
     ) -> Iterator[tuple[int, Scored | Failed]]:
-        states_only = all(isinstance(request, StatesRequest) for request in requests)
         encoded = self.encoder.encode(requests)
-        live = {index: one for index, one in enumerate(encoded) if isinstance(one, Encoded)}
-        asked = [(one, requests[index].hidden_states) for index, one in live.items()]
-        work = partial(self._replies, grid=sampling_temperatures, states_only=states_only)
+        live = [(requests[index], one) for index, one in enumerate(encoded) if isinstance(one, Encoded)]
         with scoring_mode(self.model, self._scratch):
-            replies = dict(zip(live, self.passes.within_memory(work, asked), strict=True))
+            replies = iter(self.passes.within_memory(partial(self._replies, sampling_temperatures), live))
         for index, one in enumerate(encoded):
-            yield index, one if isinstance(one, Failed) else replies[index]
+            yield index, one if isinstance(one, Failed) else next(replies)
 
     def write(self, writings: Sequence[Writing]) -> Iterator[tuple[int, Written | Failed]]:
         return Generator(self.model, self.encoder, self.passes).write(writings)
@@ -166,63 +163,65 @@ class LocalAdapter(LoadedModel, ABC):
             raise LlmcalError(f"--max-length is {asked}, but {self.name} takes {most} tokens at most")
         return asked or int(min(self.length_cap or window, most))
 
-    def _replies(
-        self, asked: list[tuple[Encoded, bool]], grid: Sequence[float], states_only: bool
-    ) -> list[Scored]:
-        """Each question comes with whether its hidden states are wanted."""
-        pairs = [_pairs(one, watched, states_only) for one, watched in asked]
-        firsts = accumulate(map(len, pairs[:-1]), initial=0)  # each question's first pair
+    def _replies(self, grid: Sequence[float], asked: list[tuple[Request, Encoded]]) -> list[Scored]:
+        pairs = [_pairs(request, encoded) for request, encoded in asked]
         temperatures = list(dict.fromkeys([1.0, *grid]))
-        self.run(job := Job(list(chain(*pairs)), temperatures))
+        job = Job(list(chain(*pairs)), temperatures)
+        self.run(job)
         self.require_finite(job.totals[:, 0])
         columns = [temperatures.index(temperature) for temperature in grid]
+        firsts = accumulate(map(len, pairs[:-1]), initial=0)  # each question's first pair
         replies = []
-        for (one, _), first in zip(asked, firsts, strict=True):
-            values, summary = job.totals[first : first + len(one.contexts)], job.summaries.get(first)
-            if states_only:  # no option was scored, so all are equally likely
+        for (request, one), first in zip(asked, firsts, strict=True):
+            values = job.totals[first : first + len(one.contexts)]
+            if isinstance(request, StatesRequest):  # no option was scored, so all are equally likely
                 values = np.full((len(one.contexts), len(temperatures)), -np.log(len(one.contexts)))
-            state = None if summary is None else summary.ravel()
+            state = job.summaries[first].ravel() if first in job.summaries else None
             scored = Scored(values[:, 0], values[:, columns] if columns else None, hidden_state=state)
             replies.append(replace(scored, shots_dropped=one.shots_dropped, truncated=one.truncated))
         return replies
 
 
-def _pairs(encoded: Encoded, watched: bool, states_only: bool) -> list[Pair]:
+def _pairs(request: Request, encoded: Encoded) -> list[Pair]:
     """The first option's pair stands for the question in its hidden states."""
-    if states_only:  # a pair's last token does not go into the model, so this is the context alone
-        return [Pair(encoded.contexts[0], encoded.continuations[0][:1], encoded.question_start, True)]
-    options = enumerate(zip(encoded.contexts, encoded.continuations, strict=True))
-    return [Pair(*option, encoded.question_start, watched and position == 0) for position, option in options]
+    options = zip(encoded.contexts, encoded.continuations, strict=True)
+    first, *others = (Pair(*option, encoded.question_start) for option in options)
+    if isinstance(request, StatesRequest):  # a pair's last token is no input, so this runs the context alone
+        return [replace(first, continuation=first.continuation[:1], watched=True)]
+    return [replace(first, watched=request.hidden_states), *others]
 
 
 class Seq2SeqAdapter(LocalAdapter):
     """Each question is encoded once, whatever its number of options."""
 
     def run(self, job: Job) -> None:
-        if not self.share_prefixes:
-            for batch in self.passes.batches(job.rows()):
-                ids, mask = self.passes.padded([row.context for row in batch])
-                with self.passes.watching(job, [question_row([row]) for row in batch]):
-                    self._decode(job, batch, {"input_ids": ids, "attention_mask": mask})
+        if self.share_prefixes:
+            self._run_shared(job)
             return
+        for batch in self.passes.batches(job.rows()):
+            with self.passes.watching(job, [question_row([row]) for row in batch]):
+                prompts = self.passes.padded([row.context for row in batch])
+                self._decode(job, self._decoder_rows(batch), prompts)
+
+    def _run_shared(self, job: Job) -> None:
         by_context = defaultdict(list)
         for row in job.rows():
             by_context[tuple(row.context)].append(row)
         for asked in self.passes.batches([question_row(rows) for rows in by_context.values()]):
-            ids, mask = self.passes.padded([row.context for row in asked])
+            prompts = self.passes.padded([row.context for row in asked])
             with self.passes.watching(job, asked):
-                states = self.model.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state
-            # Here a row's context is only the number of its question in the batch.
-            options = [
-                Row([number], row.forced, row.pairs)
-                for number, question in enumerate(asked)
-                for row in by_context[tuple(question.context)]
-            ]
-            for batch in self.passes.batches(options):
-                self._decode_shared(job, batch, states, mask)
+                states = self.model.get_encoder()(**prompts).last_hidden_state
+            question_of = {index: number for number, row in enumerate(asked) for index in row.pairs}
+            options = chain(*(by_context[tuple(question.context)] for question in asked))
+            for batch in self.passes.batches(self._decoder_rows(options)):
+                owners = torch.tensor([question_of[row.pairs[0]] for row in batch])
+                with self._repeating(states, owners) as encoded:
+                    mask = prompts["attention_mask"][owners]
+                    self._decode(job, batch, {"encoder_outputs": encoded, "attention_mask": mask})
 
-    def _decode_shared(self, job: Job, batch: Sequence[Row], states: Tensor, mask: Tensor) -> None:
-        owners = torch.tensor([row.context[0] for row in batch])
+    @contextmanager
+    def _repeating(self, states: Tensor, owners: Tensor) -> Iterator[BaseModelOutput]:
+        """Give each option the encoder's states of the question that it belongs to."""
         used, copies = owners.unique(return_inverse=True)
         repeated = states[owners]  # (rows, L, d)
 
@@ -231,21 +230,22 @@ class Seq2SeqAdapter(LocalAdapter):
             return original(states[used])[copies] if x is repeated else original(x)
 
         with ExitStack() as stack:
-            for layer in linears(self.model.get_decoder()) if len(used) < len(batch) else ():
+            for layer in linears(self.model.get_decoder()) if len(used) < len(owners) else ():
                 stack.enter_context(wrapped(layer, project_once))
-            encoded = BaseModelOutput(last_hidden_state=repeated)
-            self._decode(job, batch, {"encoder_outputs": encoded, "attention_mask": mask[owners]})
+            yield BaseModelOutput(last_hidden_state=repeated)
 
     def _decode(self, job: Job, batch: Sequence[Row], prompts: Inputs) -> None:
-        ids, mask = self.passes.padded([[self._start_token, *row.forced] for row in batch])
-        self.passes.read(job, batch, mask, {"decoder_input_ids": ids, "use_cache": False, **prompts})
+        ids = self.passes.padded([row.ids for row in batch])["input_ids"]
+        self.passes.read(job, batch, prompts | {"decoder_input_ids": ids})
 
-    @property
-    def _start_token(self) -> int:
-        for source in (self.model.config, self.model.generation_config):
-            if (token := getattr(source, "decoder_start_token_id", None)) is not None:
-                return token
-        return self.model.generation_config.bos_token_id
+    def _decoder_rows(self, rows: Iterable[Row]) -> list[Row]:
+        """To the decoder, each option's context is the start token alone."""
+        start = getattr(self.model.config, "decoder_start_token_id", None)
+        if start is None:
+            start = self.model.generation_config.decoder_start_token_id
+        if start is None:
+            start = self.model.generation_config.bos_token_id
+        return [replace(row, context=[start]) for row in rows]
 
 
 def _without_dtypes(config: Any) -> Any:
@@ -285,14 +285,11 @@ def checksum(parameters: Iterable[Tensor]) -> str:
 
 
 def _fingerprints(state: Iterable[Any]) -> dict[str, str]:
+    """Hash a sample of the weights at each lower precision, so that a model is known in another dtype."""
     sums = {name: hashlib.blake2b(digest_size=8) for name in ("bfloat16", "float16", "signs")}
     for values in _plain(state):
         sample = values[:: len(values) // SAMPLED + 1].cpu().float()
-        forms = {
-            "bfloat16": sample.bfloat16().float(),
-            "float16": sample.half().float(),
-            "signs": sample.signbit(),
-        }
-        for name, form in forms.items():
-            sums[name].update(form.numpy().tobytes())
-    return {name: checksum.hexdigest() for name, checksum in sums.items()}
+        sums["bfloat16"].update(sample.bfloat16().float().numpy().tobytes())
+        sums["float16"].update(sample.half().float().numpy().tobytes())
+        sums["signs"].update(sample.signbit().numpy().tobytes())
+    return {name: summed.hexdigest() for name, summed in sums.items()}

@@ -5,12 +5,13 @@ import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from llmcal.adapters.contract import Failed
 from llmcal.adapters.hf.patches import MODEL_LOCK, execution_device, takes_the_usual_cache, wrapped
@@ -74,30 +75,24 @@ class Row:
 
 
 def question_row(options: Sequence[Row]) -> Row:
-    """The context that these rows share, with all of their pairs."""
+    """Return the context that these rows share, with all of their pairs."""
     return Row(options[0].context, [], [index for row in options for index in row.pairs])
 
 
-@dataclass
 class Job:
     """Pairs that are scored together, and what the forward passes have given for them so far."""
 
-    pairs: Sequence[Pair]
-    sampling_temperatures: Sequence[float] = (1.0,)  # the first is always 1
-    totals: np.ndarray = field(init=False)  # (pairs, G) log-probabilities
-    summaries: dict[int, np.ndarray] = field(default_factory=dict)  # by pair: (2, d), last state and mean
-
-    def __post_init__(self) -> None:
-        self.totals = np.zeros((len(self.pairs), len(self.sampling_temperatures)))
-
-    @property
-    def watches(self) -> bool:
-        return any(pair.watched for pair in self.pairs)
+    def __init__(self, pairs: Sequence[Pair], sampling_temperatures: Sequence[float] = (1.0,)) -> None:
+        self.pairs, self.sampling_temperatures = pairs, sampling_temperatures  # the first is always 1
+        self.watches = any(pair.watched for pair in pairs)
+        self.totals = np.zeros((len(pairs), len(sampling_temperatures)))  # log-probabilities
+        self.summaries: dict[int, np.ndarray] = {}  # by pair: (2, d), its last hidden state and their mean
 
     def part(self, indexes: Sequence[int]) -> "Job":
         return Job([self.pairs[index] for index in indexes], self.sampling_temperatures)
 
     def absorb(self, indexes: Sequence[int], part: "Job") -> None:
+        """Take over the results of the part that has these pairs."""
         self.totals[list(indexes)] = part.totals
         self.summaries |= {indexes[place]: summary for place, summary in part.summaries.items()}
 
@@ -110,11 +105,10 @@ class Job:
             row.pairs.append(index)
         return list(rows.values())
 
-    def add_logprobs(
-        self, logits: Tensor, rows: Sequence[int], tokens: Sequence[int], pairs: Sequence[int]
-    ) -> None:
-        """Add the log-probability of tokens[i] under logits[rows[i]] to the total of pairs[i]."""
-        np.add.at(self.totals, list(pairs), _token_logprobs(logits, rows, tokens, self.sampling_temperatures))
+    def add_logprobs(self, logits: Tensor, reads: np.ndarray) -> None:
+        """Add to the totals. Each of the reads (R, 3) is a row of the logits, a token, and a pair's index."""
+        rows, tokens, pairs = reads.T
+        np.add.at(self.totals, pairs, _token_logprobs(logits, rows, tokens, self.sampling_temperatures))
 
     def add_states(self, states: np.ndarray, index: int, ends_question: bool = True) -> None:
         """Add the states (tokens, d) of some consecutive tokens of a pair's question to its summary."""
@@ -154,11 +148,14 @@ def joined(tapped: list[Tensor], width: int) -> np.ndarray:
 
 
 def layers_of(stack: nn.Module, depth: int) -> Sequence[nn.Module]:
+    """Models name their layers differently, so this finds the first list of that length."""
     lists = (module for module in stack.modules() if isinstance(module, nn.ModuleList))
     return next((layers for layers in lists if len(layers) == depth), [])
 
 
 class Passes:
+    """Cuts work into forward passes of about `tokens` tokens, and runs them."""
+
     def __init__(self, model: Any, name: str, pause: Callable[[], bool] | None = None) -> None:
         self.model, self.name, self.config = model, name, model.config.get_text_config()
         self.device, self.alone_above = execution_device(model), _alone_above(self.config)
@@ -198,8 +195,9 @@ class Passes:
         An item that fails even alone is Failed. The next call starts with a full pass again.
         """
         full, divisible = self.tokens, divisible and len(items) > 1
+        too_small = full // (2 * MOST_SHRINKING) if divisible else 0
         try:
-            while items and self.tokens > (full // (2 * MOST_SHRINKING) if divisible else 0):
+            while items and self.tokens > too_small:
                 try:
                     return list(work(items))
                 except (RuntimeError, MemoryError) as error:
@@ -230,13 +228,22 @@ class Passes:
         if batch:
             yield batch
 
-    def padded(self, sequences: Sequence[Ids]) -> tuple[Tensor, Tensor]:
+    def padded(self, sequences: Sequence[Ids], side: Literal["left", "right"] = "right") -> Inputs:
         """Return the token ids and the attention mask (B, L). Padding on the right changes no position."""
-        lengths = torch.tensor([len(ids) for ids in sequences])
-        width = int(lengths.max())
-        ids = torch.tensor([[*ids, *[0] * (width - len(ids))] for ids in sequences])
-        mask = torch.arange(width) < lengths[:, None]
-        return ids.to(self.device), mask.long().to(self.device)
+        rows = [torch.tensor(ids, dtype=torch.long) for ids in sequences]
+        ids = pad_sequence(rows, batch_first=True, padding_side=side)
+        mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side=side)
+        return {"input_ids": ids.to(self.device), "attention_mask": mask.to(self.device)}
+
+    def after(self, cache: Any, sequences: Sequence[Ids]) -> Inputs:
+        """Return the inputs of a pass that goes on from a cache, and adds to it."""
+        ids = self.padded(sequences)["input_ids"]
+        return {"input_ids": ids, str(cache_argument(self.model)): cache, "use_cache": True}
+
+    def extend(self, cache: Any, sequences: Sequence[Ids]) -> Tensor:
+        """Add sequences of one length to the cache's rows, and return the logits (B, V) that follow them."""
+        ends = [(row, -1) for row in range(len(sequences))]
+        return logits_at(self.model, ends, self.after(cache, sequences))
 
     @contextmanager
     def watching(self, job: Job, batch: list[Row], skipped: int = 0) -> Iterator[None]:
@@ -253,18 +260,17 @@ class Passes:
                     question = job.pairs[index].question
                     job.add_states(states[question.start - skipped : question.stop - skipped], index)
 
-    def read(self, job: Job, batch: Sequence[Row], mask: Tensor, inputs: Inputs) -> None:
-        """Run a batch whose rows are padded as in `mask`, and add what it gives to the job's totals."""
+    def read(self, job: Job, batch: Sequence[Row], inputs: Inputs) -> None:
+        """Run a batch whose rows are padded on the right, and add what it gives to the job's totals."""
+        width = max(len(row.ids) for row in batch)
         places: list[tuple[int, int]] = []
-        reads = []
-        for number, (row, padding) in enumerate(zip(batch, (mask == 0).sum(dim=1).tolist(), strict=True)):
+        reads = []  # each has the number of a place, the token that is predicted there, and its pair
+        for number, row in enumerate(batch):
             for index in row.pairs:
-                continuation = job.pairs[index].continuation[-len(row.forced) - 1 :]
-                reads += [(len(places) + i, token, index) for i, token in enumerate(continuation)]
-            places += [(number, column - padding) for column in range(-len(row.forced) - 1, 0)]
-        logits = logits_at(self.model, places, inputs)
-        rows, tokens, owners = zip(*reads, strict=True)
-        job.add_logprobs(logits, rows, tokens, owners)
+                tokens = [*row.forced, job.pairs[index].continuation[-1]]
+                reads += [(place, token, index) for place, token in enumerate(tokens, len(places))]
+            places += [(number, column - width) for column in range(len(row.context) - 1, len(row.ids))]
+        job.add_logprobs(logits_at(self.model, places, inputs), np.array(reads))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -326,12 +332,12 @@ def logits_at(model: nn.Module, places: Sequence[tuple[int, int]], inputs: Input
 
     head = model.get_output_embeddings()
     with wrapped(head, select) if head is not None else nullcontext():
-        logits = model(**inputs).logits
+        logits = model(**({"use_cache": False} | inputs)).logits
     return (logits[0] if selected else logits[where]).float()
 
 
 def _token_logprobs(
-    logits: Tensor, rows: Sequence[int], tokens: Sequence[int], temperatures: Sequence[float]
+    logits: Tensor, rows: np.ndarray, tokens: np.ndarray, temperatures: Sequence[float]
 ) -> np.ndarray:
     """Return log softmax(logits[rows[i]] / temperature)[tokens[i]], as (reads, G). 0 is greedy."""
     index, wanted = (torch.tensor(x, dtype=torch.long, device=logits.device) for x in (rows, tokens))

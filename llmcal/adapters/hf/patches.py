@@ -179,7 +179,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def scoring_mode(model: nn.Module, scratch: Tensor) -> Iterator[None]:
+def scoring_mode(model: nn.Module, scratch: Tensor | None = None) -> Iterator[None]:
     """Like `evaluating`, but with the faster matrix product and a float32 output layer.
 
     Logits may be written to `scratch`, so they last only until the next forward pass.
@@ -194,22 +194,23 @@ def scoring_mode(model: nn.Module, scratch: Tensor) -> Iterator[None]:
 
 
 @contextmanager
-def in_float32(layers: list[nn.Linear], scratch: Tensor) -> Iterator[None]:
+def in_float32(layers: list[nn.Linear], scratch: Tensor | None = None) -> Iterator[None]:
     """Run these output layers in float32, because logits in 16 bits often tie."""
-    space = scratch if len(layers) == 1 else scratch[:0]  # the parts of a LoRA layer cannot share it
+    space = scratch if len(layers) == 1 else None  # the parts of a LoRA layer cannot share it
     with ExitStack() as stack:
         for layer in layers:
             stack.enter_context(wrapped(layer, partial(_head_forward, layer, space)))
         yield
 
 
-def _head_forward(layer: nn.Linear, scratch: Tensor, _: Any, hidden: Tensor) -> Tensor:
-    # Slices avoid a float32 copy of the whole matrix.
+def _head_forward(layer: nn.Linear, scratch: Tensor | None, _: Any, hidden: Tensor) -> Tensor:
     hidden, shape = hidden.float(), (*hidden.shape[:-1], len(layer.weight))
     # Logits are large enough for every new array to be paged in afresh, so each pass overwrites the last.
-    fits = hidden.is_cpu and prod(shape) <= len(scratch)
-    logits = scratch[: prod(shape)].view(shape) if fits else hidden.new_empty(shape)
-    for start in range(0, len(layer.weight), HEAD_SLICE):
+    if scratch is not None and hidden.is_cpu and prod(shape) <= len(scratch):
+        logits = scratch[: prod(shape)].view(shape)
+    else:
+        logits = hidden.new_empty(shape)
+    for start in range(0, len(layer.weight), HEAD_SLICE):  # slices avoid a float32 copy of the whole matrix
         weight = layer.weight[start : start + HEAD_SLICE].float()
         product = onednn_linear if _suits_onednn(weight) else linear
         logits[..., start : start + HEAD_SLICE] = product(hidden, weight)

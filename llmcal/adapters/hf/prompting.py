@@ -3,11 +3,11 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -43,11 +43,6 @@ class Thinking:
     opening: str
     closing: str
 
-    @property
-    def stop(self) -> str:
-        match = _TAG.search(self.closing)
-        return match[0] if match else self.closing.strip()
-
 
 class ChatTemplate:
     """Where a chat model writes its answer and its thoughts, found from its template alone."""
@@ -69,13 +64,6 @@ class ChatTemplate:
         changes = [f"{prefill!r} before the answer"] if prefill else []
         changes += ["thinking turned off"] if self._prompt(self.thinking_off) != default else []
         self.answer_place = " and ".join(changes) or None
-
-    def before_answer(self, messages: Messages) -> str:
-        return self.render(messages, True, self.thinking_off) + self.prefill
-
-    def before_thought(self, messages: Messages) -> str:
-        assert self.thinking
-        return self.render(messages, True, self.thinking_on) + self.thinking.opening
 
     @cached_property
     def after_answer(self) -> str:
@@ -151,37 +139,39 @@ class Frame:
     is_thought: bool  # the prompt ends where the model starts to reason
 
     @property
-    def thinks_by_steps(self) -> bool:
-        thinks = self.is_thought or self.request.thought is not None
-        return thinks and not (self.template and self.template.thinking)
+    def thinks(self) -> bool:
+        return self.is_thought or self.request.thought is not None
 
     @property
     def continuations(self) -> tuple[str, ...]:
-        if self.thinks_by_steps:
+        if self.thinks and not (self.template and self.template.thinking):  # they follow STEPS_CLOSING
             return tuple(" " + text.lstrip(" ") for text in self.request.continuations)
         space = self.template.space if self.template else ""
         return tuple(space + text for text in self.request.continuations)
 
     @property
     def thought_stops(self) -> tuple[str, ...]:
-        return (self.template.thinking.stop,) if self.template and self.template.thinking else STEPS_STOPS
+        if not (self.template and self.template.thinking):
+            return STEPS_STOPS
+        closing = self.template.thinking.closing
+        tag = _TAG.search(closing)
+        return (tag[0] if tag else closing.strip(),)
 
     def text(self, context: str, shots: int) -> str:
         request, template = self.request, self.template
-        if template and template.thinking and (self.is_thought or request.thought is not None):
-            start = template.before_thought(request.messages(context, shots))
-            return start if self.is_thought else f"{start}{request.thought}{template.thinking.closing}"
-        if template:
-            text = template.before_answer(request.messages(context, shots))
-        else:
+        if not template:
             text = request.text(context, shots)
-        if not self.thinks_by_steps:
-            return text
-        start = text + template.space + STEPS_OPENING if template else f"{text.rstrip()} {STEPS_OPENING}"
-        return start if self.is_thought else f"{start}{request.thought}{STEPS_CLOSING}"
-
-    def before_question(self, shots: int) -> str:
-        return self.text(ASKED, shots).partition(ASKED)[0]
+            before_thought, closing = f"{text.rstrip()} {STEPS_OPENING}", STEPS_CLOSING
+        elif self.thinks and template.thinking:
+            text = template.render(request.messages(context, shots), True, template.thinking_on)
+            before_thought, closing = text + template.thinking.opening, template.thinking.closing
+        else:
+            text = template.render(request.messages(context, shots), True, template.thinking_off)
+            text += template.prefill
+            before_thought, closing = text + template.space + STEPS_OPENING, STEPS_CLOSING
+        if self.is_thought:
+            return before_thought
+        return text if request.thought is None else before_thought + request.thought + closing
 
 
 class Framer:
@@ -256,7 +246,7 @@ class QuotingTokenizer:
     def _unmarking(self) -> Tokenizer:
         """A copy that finds special tokens first, and takes the marks out after that."""
         if not hasattr(self.tokenizer, "backend_tokenizer"):
-            raise LlmcalError("it holds a special token, which this model's tokenizer cannot keep as text")
+            raise _Unencodable("it holds a special token, which this model's tokenizer cannot keep as text")
         spec = json.loads(self.tokenizer.backend_tokenizer.to_str())
         unmark = {"type": "Replace", "pattern": {"String": MARK}, "content": ""}
         steps = [unmark, spec["normalizer"]] if spec["normalizer"] else [unmark]
@@ -280,11 +270,8 @@ class Encoded:
     truncated: bool = False
 
 
-class _Head(NamedTuple):
-    """A start that several prompts share, tokenised once."""
-
-    text: str = ""
-    ids: Ids = []
+class _Unencodable(LlmcalError):
+    """This request cannot be turned into tokens, though others may be."""
 
 
 def common_length(*sequences: Any) -> int:
@@ -295,7 +282,7 @@ class Encoder:
     def __init__(self, tokenizer: Any, max_length: int, *, seq2seq: bool) -> None:
         self.tokenizer, self.max_length, self.seq2seq = tokenizer, max_length, seq2seq
         self.framer, self._quoting = Framer(tokenizer), QuotingTokenizer(tokenizer)
-        self._start_ids = lru_cache(64)(lambda text: self._wrap(self._ids(text.rstrip())))
+        self._start_ids = lru_cache(64)(self._ids)  # so that the instruction and shots are tokenised once
         bare, wrapped = self._ids("a"), tokenizer("a")["input_ids"]
         start = wrapped.index(bare[0])
         self.opening: Ids = wrapped[:start]
@@ -303,56 +290,57 @@ class Encoder:
         self.closing: Ids = wrapped[start + len(bare) :] if seq2seq else []
 
     def encode(self, requests: Sequence[Request]) -> list[Encoded | Failed]:
-        frames = [self.frame(request) for request in requests]
-        texts = [self._texts(frame, len(frame.request.shots)) for frame in frames]
-        shared = os.path.commonprefix([text for options in texts for text in options]).rstrip()
-        head = _Head(shared, self._ids(shared))
-        encoded: list[Encoded | Failed] = []
-        for frame, options in zip(frames, texts, strict=True):
-            try:
-                encoded.append(self._fit(frame, options, head))
-            except LlmcalError as error:
-                encoded.append(Failed(str(error)))
-        return encoded
+        return [self._fit(self._with_options, self.frame(request)) for request in requests]
 
     def frame(self, request: Request, is_thought: bool = False) -> Frame:
         return self.framer.frame(self._quoting.quoted_request(request), is_thought)
 
     def prompt(self, frame: Frame, reply_tokens: int) -> Encoded | Failed:
         """Encode the first context, so that it leaves room for a reply of this length."""
-        shots = len(frame.request.shots)
-        room = self.max_length - (0 if self.seq2seq else reply_tokens)
-        for kept in range(shots, -1, -1):
-            text = frame.text(frame.request.contexts[0], kept)
-            ids = self._wrap(self._ids(text if frame.template else text.rstrip(" "))) or self._stand_in()
-            if len(ids) <= room:
-                return Encoded([ids], [], shots_dropped=shots - kept)
-        if room <= len(self.opening) + len(self.closing):
-            return Failed(f"a reply of {reply_tokens} tokens does not fit in {self.max_length}")
-        return Encoded([self._cut(ids, len(ids) - room)], [], shots_dropped=shots, truncated=True)
+        return self._fit(self._without_options, frame, reply_tokens)
 
-    def _fit(self, frame: Frame, texts: list[str], head: _Head) -> Encoded:
+    def _fit(
+        self, tokenise: Callable[[Frame, int], Encoded], frame: Frame, reply_tokens: int = 0
+    ) -> Encoded | Failed:
+        """A prompt that is too long loses its shots first, and then its start."""
         shots = len(frame.request.shots)
         for kept in range(shots, -1, -1):
-            if kept < shots:
-                texts, head = self._texts(frame, kept), _Head()
-            contexts, continuations = self._split(frame, texts, head)
-            # A causal model reads its continuation too, all but the last token.
-            room = self.max_length - (0 if self.seq2seq else max(map(len, continuations)) - 1)
-            if (excess := max(map(len, contexts)) - room) <= 0:
-                start = common_length(self._start_ids(frame.before_question(kept)), *contexts)
-                return Encoded(contexts, continuations, min(start, min(map(len, contexts)) - 1), shots - kept)
-        if min(map(len, contexts)) - excess <= len(self.opening) + len(self.closing):
-            raise LlmcalError(f"an option does not fit in {self.max_length} tokens")
-        return Encoded([self._cut(ids, excess) for ids in contexts], continuations, 0, shots, truncated=True)
+            try:
+                encoded = tokenise(frame, kept)
+            except _Unencodable as error:
+                return Failed(str(error))
+            # A causal model also needs room for its reply, or for all but the last token of an option.
+            following = max((len(ids) - 1 for ids in encoded.continuations), default=reply_tokens)
+            excess = max(map(len, encoded.contexts)) + (0 if self.seq2seq else following) - self.max_length
+            if excess <= 0:
+                return replace(encoded, shots_dropped=shots - kept)
+        start = len(self.opening)
+        if min(map(len, encoded.contexts)) - excess <= start + len(self.closing):
+            return Failed(f"an option or a reply does not fit in {self.max_length} tokens")
+        contexts = [ids[:start] + ids[start + excess :] for ids in encoded.contexts]
+        return Encoded(contexts, encoded.continuations, shots_dropped=shots, truncated=True)
 
-    def _cut(self, ids: Ids, excess: int) -> Ids:
-        keep = len(self.opening)
-        return ids[:keep] + ids[keep + excess :]
+    def _without_options(self, frame: Frame, shots: int) -> Encoded:
+        text = frame.text(frame.request.contexts[0], shots)
+        ids = self._ids(text if frame.template else text.rstrip(" "))
+        return Encoded([self._wrap(ids) or self._stand_in()], [])
 
-    def _texts(self, frame: Frame, shots: int) -> list[str]:
-        rendered = {context: frame.text(context, shots) for context in set(frame.request.contexts)}
-        return [rendered[context] for context in frame.request.contexts]
+    def _with_options(self, frame: Frame, shots: int) -> Encoded:
+        start = frame.text(ASKED, shots).partition(ASKED)[0].rstrip()  # all that comes before the question
+        options, end = frame.continuations, self._end_of_answer(frame)
+        contexts: list[Ids] = [[] for _ in frame.request.contexts]
+        continuations = contexts.copy()
+        for context in dict.fromkeys(frame.request.contexts):
+            positions = [at for at, other in enumerate(frame.request.contexts) if other == context]
+            text = frame.text(context, shots)
+            # Trailing whitespace goes to the option, unless it is the chat template's own.
+            stem = text if frame.template else text.rstrip()
+            endings = [text[len(stem) :] + options[position] + end for position in positions]
+            ids, own = self._split(start, stem, endings)
+            for position, continuation in zip(positions, own, strict=True):
+                contexts[position], continuations[position] = ids, continuation
+        question_start = common_length(self._wrap(self._start_ids(start)), *contexts)
+        return Encoded(contexts, continuations, min(question_start, min(map(len, contexts)) - 1))
 
     def _end_of_answer(self, frame: Frame) -> str:
         if not frame.request.closed:
@@ -361,29 +349,20 @@ class Encoder:
             return self.tokenizer.eos_token
         return frame.template.after_answer if frame.template else "\n"
 
-    def _split(self, frame: Frame, texts: list[str], head: _Head) -> tuple[list[Ids], list[Ids]]:
-        end, options = self._end_of_answer(frame), frame.continuations
-        contexts: list[Ids] = [[] for _ in texts]
-        continuations = contexts.copy()
-        for text in dict.fromkeys(texts):
-            positions = [position for position, other in enumerate(texts) if other == text]
-            # Trailing whitespace goes to the option, unless it is the chat template's own.
-            stem = text if frame.template else text.rstrip()
-            endings = [text[len(stem) :] + options[position] + end for position in positions]
-            (ids,) = self._extend(head.text, head.ids, [stem[len(head.text) :]])
-            if self.seq2seq:
-                scored = self._quoting.ids(endings)
-            else:
-                wholes = self._extend(stem, ids, endings)
-                # A token can span the join: back off to what every option shares.
-                ids = ids[: min(common_length(ids, *wholes), min(map(len, wholes)) - 1)]
-                scored = [whole[len(ids) :] for whole in wholes]
-            if not all(scored):
-                raise LlmcalError("an option has no tokens under this model's tokenizer")
-            context = self._wrap(ids) or self._stand_in()
-            for position, continuation in zip(positions, scored, strict=True):
-                contexts[position], continuations[position] = context, continuation
-        return contexts, continuations
+    def _split(self, start: str, text: str, endings: list[str]) -> tuple[Ids, list[Ids]]:
+        """Return the tokens of a text, which mostly opens with `start`, and those of each of its endings."""
+        start = os.path.commonprefix([start, text])
+        (ids,) = self._extend(start, self._start_ids(start), [text[len(start) :]])
+        if self.seq2seq:
+            scored = self._quoting.ids(endings)
+        else:
+            wholes = self._extend(text, ids, endings)
+            # A token can span the join: back off to what every option shares.
+            ids = ids[: min(common_length(ids, *wholes), min(map(len, wholes)) - 1)]
+            scored = [whole[len(ids) :] for whole in wholes]
+        if not all(scored):
+            raise _Unencodable("an option has no tokens under this model's tokenizer")
+        return self._wrap(ids) or self._stand_in(), scored
 
     def _wrap(self, ids: Ids) -> Ids:
         if ids[: len(self.opening)] != self.opening:
@@ -395,7 +374,7 @@ class Encoder:
         for token in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id):
             if token is not None:
                 return [token]
-        raise LlmcalError("the prompt is empty, and the tokenizer has no start or end token to stand for it")
+        raise _Unencodable("the prompt is empty, and the tokenizer has no start or end token to stand for it")
 
     def _extend(self, text: str, ids: Ids, endings: list[str]) -> list[Ids]:
         """The tokens of text + ending for each ending, given that `ids` are those of the text."""

@@ -7,11 +7,12 @@ pass's size.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from math import ceil
-from typing import Any
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypedDict, Unpack
 
 import numpy as np
 import torch
@@ -24,13 +25,14 @@ from llmcal.adapters.hf.patches import attention_named, wrapped
 from llmcal.adapters.hf.prompting import Ids, common_length
 
 NAME = "llmcal_trie"
-# Tensors that models hand to every attention implementation, and that do not change its result.
-HARMLESS_ARGUMENTS = {"position_ids", "cache_position", "position_embeddings"}
+# Of the tensors that models hand to their attention, the first is in `Form`, and the rest change nothing.
+KNOWN_TENSORS = {"s_aux", "position_ids", "cache_position", "position_embeddings"}
 
 MAX_PADDING = 1.5  # of a block's keys, to share a kernel call with a deeper block
 FUSED_FROM_KEYS = 256  # with fewer keys, plain matrix products beat the CPU's fused kernel
 MAX_KEYS_PER_QUERY = 8  # bounds the copies of a long prefix that one call holds
 
+P = ParamSpec("P")
 PathCache = dict[int, tuple[Tensor, Tensor]]  # by layer: keys and values, each (depth, Hk, D)
 # Nodes to a block of attention. A larger block wastes work on its own mask, and copies a prefix less often.
 SHALLOW_BLOCK_SIZE, DEEP_BLOCK_SIZE, ACCELERATOR_BLOCK_SIZE = 32, 64, 128
@@ -84,41 +86,50 @@ def visibility(depths: np.ndarray) -> np.ndarray:
     return np.hstack([on_path, within])
 
 
-@dataclass(frozen=True)
-class Form:
-    """How one layer attends."""
+class Form(TypedDict, total=False):
+    """How one layer attends, in the names that transformers passes."""
 
-    scale: float
-    window: int | None
-    cap: float | None
-    sinks: Tensor | None  # (H,) a logit for each head, which takes attention and gives nothing
+    scaling: float | None
+    sliding_window: int | None
+    softcap: float | None
+    s_aux: Tensor | None  # (H,) each head's sink: a logit that takes attention and gives nothing
 
 
 def _mixed(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, form: Form) -> Tensor:
     """q (blocks, Hk, H / Hk * B, D), k and v (blocks, Hk, L, D) -> like q"""
+    scale, cap, sinks = form.get("scaling") or q.shape[-1] ** -0.5, form.get("softcap"), form.get("s_aux")
     few_keys = q.is_cpu and q.dtype == torch.float32 and k.shape[2] < FUSED_FROM_KEYS
-    if not few_keys and not form.cap and form.sinks is None:
-        return scaled_dot_product_attention(q, k, v, mask, scale=form.scale)
+    if not few_keys and not cap and sinks is None:
+        return scaled_dot_product_attention(q, k, v, mask, scale=scale)
     logits = q @ k.mT
-    if form.cap:
-        logits.mul_(form.scale / form.cap).tanh_()
-    torch.add(mask, logits, alpha=form.cap or form.scale, out=logits)
+    if cap:
+        logits.mul_(scale / cap).tanh_()
+    torch.add(mask, logits, alpha=cap or scale, out=logits)
     mixed = logits.softmax(dim=-1, dtype=torch.float32).to(v.dtype) @ v
-    if form.sinks is None:
+    if sinks is None:
         return mixed
-    sinks = form.sinks.repeat_interleave(q.shape[1] * q.shape[2] // len(form.sinks)).view(*q.shape[1:3], 1)
+    sinks = sinks.repeat_interleave(q.shape[1] * q.shape[2] // len(sinks)).view(*q.shape[1:3], 1)
     return mixed * torch.sigmoid(logits.float().logsumexp(dim=-1, keepdim=True) - sinks).to(v.dtype)
 
 
-@dataclass
-class _Batch:
-    """Blocks that see about as many keys, padded to one shape."""
+class _Block(NamedTuple):
+    queries: np.ndarray  # (B,) nodes; a short block repeats its last
+    keys: np.ndarray  # (L,) rows of the path followed by the pass
+    visible: np.ndarray  # (B, L)
 
-    queries: np.ndarray  # (blocks, B) nodes; a short block repeats its last
-    keys: np.ndarray  # (blocks, L) rows of the path followed by the pass
-    visible: np.ndarray  # (blocks, B, L)
-    depths: tuple[np.ndarray, np.ndarray]  # of the queries and of the keys
-    tensors: dict[Any, tuple[Tensor, ...]] = field(default_factory=dict)
+
+class _Batch:
+    """Blocks that see about as many keys, padded to one shape. The first block has the most."""
+
+    def __init__(self, blocks: list[_Block], depths: np.ndarray, known: int) -> None:
+        self.queries = np.stack([block.queries for block in blocks])  # (blocks, B)
+        self.keys = np.zeros((len(blocks), len(blocks[0].keys)), int)  # (blocks, L)
+        self.visible = np.zeros((len(blocks), *blocks[0].visible.shape), bool)  # (blocks, B, L)
+        for number, block in enumerate(blocks):
+            self.keys[number, : len(block.keys)] = block.keys
+            self.visible[number, :, : len(block.keys)] = block.visible
+        self.query_depths, self.key_depths = depths[self.queries + known], depths[self.keys]
+        self.tensors: dict[Any, tuple[Tensor, ...]] = {}  # layers of one shape share what `on` gives
 
     def on(self, query: Tensor, key_heads: int, window: int | None) -> tuple[Tensor, ...]:
         """Flat (token, head) indexes of the queries and of the keys, and the additive mask.
@@ -129,7 +140,7 @@ class _Batch:
         if (place := (query.device, query.dtype, heads, key_heads, window)) not in self.tensors:
             visible = self.visible
             if window:
-                visible = visible & (self.depths[0][:, :, None] - self.depths[1][:, None, :] < window)
+                visible = visible & (self.query_depths[:, :, None] - self.key_depths[:, None, :] < window)
             arrays = (
                 self.queries[:, None, :] * heads + np.arange(heads)[:, None],  # (blocks, H, B)
                 self.keys[:, None, :] * key_heads + np.arange(key_heads)[:, None],  # (blocks, Hk, L)
@@ -155,7 +166,7 @@ class TriePass:
             visible = visibility(depths[nodes])
             path = keys[visible[-1]]
             filled = np.minimum(np.arange(min(block_size, self.size)), len(nodes) - 1)
-            blocks.append((nodes[filled], keys, visible[filled]))
+            blocks.append(_Block(nodes[filled], keys, visible[filled]))
         self.path = torch.from_numpy(path)
         self.batches = list(self._batched(blocks))
 
@@ -165,7 +176,7 @@ class TriePass:
         key, value = self._after_path(key, value)
         flat = [x.reshape(-1, x.shape[2]) for x in (query, key, value)]
         for batch in self.batches:
-            nodes, rows, mask = batch.on(query, key.shape[1], form.window)
+            nodes, rows, mask = batch.on(query, key.shape[1], form.get("sliding_window"))
             q, k, v = (
                 x.index_select(0, index).view(len(mask), key.shape[1], -1, x.shape[1])
                 for x, index in zip(flat, (nodes, rows, rows), strict=True)
@@ -185,18 +196,14 @@ class TriePass:
         self.cache[layer] = key.index_select(0, self.path), value.index_select(0, self.path)
         return key, value
 
-    def _batched(self, blocks: list[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Iterator[_Batch]:
-        blocks.sort(key=lambda block: -len(block[1]))
+    def _batched(self, blocks: list[_Block]) -> Iterator[_Batch]:
+        blocks.sort(key=lambda block: -len(block.keys))
         while blocks:
-            width = len(blocks[0][1])
+            width = len(blocks[0].keys)
             most = max(1, MAX_KEYS_PER_QUERY * self.size // width)
-            count = sum(len(keys) * MAX_PADDING >= width for _, keys, _ in blocks[:most])
-            batch, blocks = blocks[:count], blocks[count:]
-            queries = np.stack([nodes for nodes, _, _ in batch])
-            keys, visible = np.zeros((count, width), int), np.zeros((*queries.shape, width), bool)
-            for i, (_, rows, seen) in enumerate(batch):
-                keys[i, : len(rows)], visible[i, :, : len(rows)] = rows, seen
-            yield _Batch(queries, keys, visible, (self.depths[queries + self.known], self.depths[keys]))
+            count = sum(len(block.keys) * MAX_PADDING >= width for block in blocks[:most])
+            yield _Batch(blocks[:count], self.depths, self.known)
+            blocks = blocks[count:]
 
 
 _current: ContextVar[TriePass] = ContextVar(NAME)
@@ -214,18 +221,15 @@ def attending(config: Any, trie_pass: TriePass) -> Iterator[None]:
 
 
 def trie_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
+    _: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **form: Unpack[Form]
 ) -> tuple[Tensor, None]:
     """transformers calls this in each layer, in place of its own attention."""
     trie_pass = _current.get()
-    sinks = options.pop("s_aux", None)
-    extras = {name for name, option in options.items() if isinstance(option, Tensor)} - HARMLESS_ARGUMENTS
+    extras = {name for name, option in form.items() if isinstance(option, Tensor)} - KNOWN_TENSORS
     if extras or attention_mask is not None:
         raise Unshareable(f"its attention takes {', '.join(sorted(extras)) or 'a mask of its own'}")
     if query.shape[2] != trie_pass.size or key.shape[2] != trie_pass.size:
         raise Unshareable("it adds tokens of its own to the input")
-    scale = options.get("scaling") or query.shape[-1] ** -0.5
-    form = Form(scale, options.get("sliding_window"), options.get("softcap"), sinks)
     query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
     return trie_pass.attend(query, key, value, form)[None], None
 
@@ -269,7 +273,7 @@ class PackedTrie:
         with tapping(self.decoder, self.config.num_hidden_layers, job.watches) as tapped:
             logits = self._forward(tree.tokens[start:stop], tree.depths[start:stop], nodes - start)
         if len(reads):
-            job.add_logprobs(logits, rows.tolist(), reads[:, 1].tolist(), reads[:, 2].tolist())
+            job.add_logprobs(logits, np.column_stack([rows, reads[:, 1:]]))
         if tree.questions:
             (states,) = joined(tapped, stop - start)
             for index, question in tree.questions.items():
@@ -283,23 +287,24 @@ class PackedTrie:
         trie_pass = TriePass(depths, self.cache, block_size)
         read = read if len(read) else np.array([0])  # not every layer accepts an empty input
         ids, positions = (torch.tensor(array[None], device=device) for array in (tokens, depths))
-        inputs = {"input_ids": ids, "position_ids": positions, "use_cache": False}
-        with attending(self.config, trie_pass), self._last_mlp_only_at(torch.from_numpy(read)):
+        inputs = {"input_ids": ids, "position_ids": positions}
+        only_read = partial(_only_at, torch.from_numpy(read))
+        shortcut = nullcontext() if self.last_mlp is None else wrapped(self.last_mlp, only_read)
+        with attending(self.config, trie_pass), shortcut:
             logits = logits_at(self.model, [(0, node - len(tokens)) for node in read.tolist()], inputs)
         if trie_pass.layers_run < self.config.num_hidden_layers:
             raise Unshareable("not all of its layers use transformers' attention interface")
         return logits
 
-    def _last_mlp_only_at(self, read: Tensor) -> AbstractContextManager[None]:
-        """No later token depends on the last layer's output, so it is needed only where it is read."""
 
-        def forward(original: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-            if args or kwargs or hidden.ndim != 3:
-                return original(hidden, *args, **kwargs)
-            result = original(hidden[:, read])
-            # Some mixtures of experts also give their router's scores.
-            output, *others = result if isinstance(result, tuple) else (result,)
-            whole = output.new_zeros(hidden.shape).index_copy_(1, read.to(output.device), output)
-            return (whole, *others) if isinstance(result, tuple) else whole
-
-        return wrapped(self.last_mlp, forward) if self.last_mlp is not None else nullcontext()
+def _only_at(
+    read: Tensor, mlp: Callable[Concatenate[Tensor, P], Any], x: Tensor, /, *args: P.args, **kwargs: P.kwargs
+) -> Any:
+    """No later token depends on the last layer's MLP, so it is needed only at the nodes that are read."""
+    if args or kwargs or x.ndim != 3:
+        return mlp(x, *args, **kwargs)
+    result = mlp(x[:, read], *args, **kwargs)
+    # Some mixtures of experts also give their router's scores.
+    output, *others = result if isinstance(result, tuple) else (result,)
+    whole = output.new_zeros(x.shape).index_copy_(1, read.to(output.device), output)
+    return (whole, *others) if isinstance(result, tuple) else whole

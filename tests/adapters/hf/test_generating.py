@@ -1,5 +1,7 @@
 """What a local model writes, against transformers' `generate` and plain forward passes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -66,6 +68,21 @@ def test_every_token_of_a_last_character_counts_in_the_answer_s_probability():
         whole = sum(forward_logprob(model, context + answer[:at], [answer[at]]) for at in range(2))
     assert (written.text, len(answer)) == ("é", 2)
     assert written.logprob == pytest.approx(whole, abs=1e-3)
+
+
+@pytest.mark.parametrize(("sampling_temperature", "length"), [(0.0, 3), (5.0, 3), (5.0, 1)])
+def test_a_reply_s_log_probability_is_that_of_its_own_tokens(sampling_temperature, length):
+    """That holds for a sample too, and beside a writing that wants no log-probability."""
+    model, tokenizer = tiny_model(), tiny_tokenizer()
+    model.lm_head = torch.nn.Linear(model.lm_head.in_features, model.lm_head.out_features)
+    # It writes only these, so that its text gives back its tokens.
+    model.lm_head.bias.data[tokenizer.encode(" A B", add_special_tokens=False)] += 200
+    plain = Writing(Request(("Why?",), ()), length, (), sampling_temperature)
+    _, *wanted = open_local(model, tokenizer).write([plain] + [replace(plain, wants_logprob=True)] * 8)
+    for _, written in wanted:
+        tokens = tokenizer.encode(written.text, add_special_tokens=False)
+        expected = forward_logprob(model, tokenizer.encode("Why?"), tokens)
+        assert written.logprob == pytest.approx(expected, abs=1e-3)
 
 
 def test_samples_share_their_prompt():
