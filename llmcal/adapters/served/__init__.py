@@ -153,7 +153,7 @@ class CompletionsAdapter:
         chat = writing.request.chat  # a chat reply may open with blank lines, which do not end it
         text = before_stop(reply.text, stops, after_space=chat)
         logprob = None
-        if writing.wants_logprob and reply.tokens:
+        if writing.wants_logprob and reply.tokens and not reply.thinks:  # or the tokens are a thought's
             logprob = logprob_before_stop(reply.tokens, stops, after_space=chat)
         return Written(text.lstrip() if chat else text, reply.cut and text == reply.text, logprob)
 
@@ -241,6 +241,7 @@ class SystemOneAdapter:
         return self.server.each(self._score_one, requests, partial(self._score_one, text="Hello"))
 
     def _score_one(self, request: Request, text: str | None = None) -> Scored | Failed:
+        """If `text` is given, it is classified in place of the request's own."""
         options = request.bare.options
         criteria: dict[str, str | None] = dict.fromkeys(options)
         if len(criteria) < len(options):  # options with the same text need distinct names

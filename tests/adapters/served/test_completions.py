@@ -187,10 +187,8 @@ def test_stated_confidence_from_score_to_predict(server, tmp_path):
     assert rows[0]["answer"] == STARTER[0]["choices"][0]
 
 
-@pytest.mark.parametrize("opening", [[], [("\n\n", -0.25)]])
-def test_an_open_answer_s_probability_is_that_of_its_tokens_up_to_the_stop(server, tmp_path, opening):
-    """A chat reply may open with a line break, which does not end the answer."""
-    tokens = [*opening, ("Par", -0.5), ("is", -1.0), ("\n", -2.0), ("It", -4.0)]
+def open_answer(server, folder, tokens):
+    """Score one open question, to which the server writes these (text, log-probability) tokens."""
 
     def answer(body):
         if "at random" in prompt_of(body):
@@ -200,10 +198,24 @@ def test_an_open_answer_s_probability_is_that_of_its_tokens_up_to_the_stop(serve
         return reply
 
     server.answer = answer
-    path = write_lines(tmp_path / "q.jsonl", [{"question": "The capital of France?", "answer": "Paris"}])
-    scores = server.score(path, chat=True, style="open")
+    path = write_lines(folder / "q.jsonl", [{"question": "The capital of France?", "answer": "Paris"}])
+    return server.score(path, chat=True, style="open")
+
+
+@pytest.mark.parametrize("opening", [[], [("\n\n", -0.25)]])
+def test_an_open_answer_s_probability_is_that_of_its_tokens_up_to_the_stop(server, tmp_path, opening):
+    """A chat reply may open with a line break, which does not end the answer."""
+    scores = open_answer(
+        server, tmp_path, [*opening, ("Par", -0.5), ("is", -1.0), ("\n", -2.0), ("It", -4.0)]
+    )
     assert scores.features["answer"].tolist() == ["Paris"]
     assert scores.features["confidence"][0] == pytest.approx(np.exp(-1.75 if opening else -1.5))
+
+
+def test_the_probability_of_an_unexpected_thought_is_not_taken_for_the_answer_s(server, tmp_path):
+    tokens = [("<think>", -0.01), ("\n", 0.0), ("Hmm", -1.0), ("</think>", -0.5), ("Paris", -2.0)]
+    with pytest.raises(LlmcalError, match="1 of 1 questions failed.*no log-probabilities"):
+        open_answer(server, tmp_path, tokens)
 
 
 def test_no_paid_reply_is_asked_for_twice(server, tmp_path):
