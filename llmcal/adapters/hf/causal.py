@@ -22,7 +22,6 @@ from llmcal.adapters.hf.passes import (
     Passes,
     Row,
     Unshareable,
-    cache_argument,
     is_out_of_memory,
     logits_at,
     question_row,
@@ -62,7 +61,7 @@ class CopiedStates:
         self._state: Any = None
 
     def run(self, job: Job) -> None:
-        if not cache_argument(self.passes.model):
+        if not self.passes.cache_argument:
             raise Unshareable("it takes no cache that can be copied")
         by_shots: dict[Tokens, dict[Tokens, list[Row]]] = defaultdict(lambda: defaultdict(list))
         for row in job.rows():

@@ -17,7 +17,6 @@ from llmcal.adapters.hf.passes import (
     MODEL_ERRORS,
     Inputs,
     Passes,
-    cache_argument,
     input_names,
     needs_whole_prompts,
     without_peft,
@@ -132,7 +131,7 @@ class Generator:
         """These drafts all have the same prompt, which is computed once."""
         prompt = drafts[0].prompt.contexts[0]
         size = self._most_rows(len(prompt) + drafts[0].limit)
-        state, argument = None, cache_argument(self.model)
+        state, argument = None, self.passes.cache_argument
         if argument and len(prompt) > 1 and not (self.encoder.seq2seq or needs_whole_prompts(self.model)):
             state = DynamicCache(config=self.passes.config)
             self.passes.extend(state, [prompt[:-1]])

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -177,6 +178,12 @@ class Passes:
         """The most places at which one pass may compute logits."""
         return max(1, self.tokens * LOGITS_PER_PASS_TOKEN // self.config.vocab_size)
 
+    @cached_property
+    def cache_argument(self) -> str | None:
+        """The name under which the model takes its cache, or None if it takes none of the usual kind."""
+        names = input_names(self.model) if takes_the_usual_cache(self.model) else ()
+        return next((name for name in ("cache", "past_key_values", "cache_params") if name in names), None)
+
     def most_copies(self, length: int) -> int:
         """The most rows that a batch may have, if each holds a cache of this many tokens."""
         return max(1, STATE_PER_PASS_TOKEN * self.tokens // length)
@@ -238,7 +245,7 @@ class Passes:
     def after(self, cache: Any, sequences: Sequence[Ids]) -> Inputs:
         """Return the inputs of a pass that goes on from a cache, and adds to it."""
         ids = self.padded(sequences)["input_ids"]
-        return {"input_ids": ids, str(cache_argument(self.model)): cache, "use_cache": True}
+        return {"input_ids": ids, str(self.cache_argument): cache, "use_cache": True}
 
     def extend(self, cache: Any, sequences: Sequence[Ids]) -> Tensor:
         """Add sequences of one length to the cache's rows, and return the logits (B, V) that follow them."""
@@ -290,12 +297,6 @@ def without_peft(model: Any) -> Any:
 
 def input_names(model: Any) -> set[str]:
     return set(inspect.signature(type(without_peft(model)).forward).parameters)
-
-
-def cache_argument(model: Any) -> str | None:
-    """The name under which the model takes its cache, or None if it takes none of the usual kind."""
-    names = input_names(model) if takes_the_usual_cache(model) else ()
-    return next((name for name in ("cache", "past_key_values", "cache_params") if name in names), None)
 
 
 def context_window(config: Any, tokenizer: Any) -> int:
