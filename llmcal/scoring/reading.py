@@ -4,8 +4,11 @@ Many questions are put at once. A question whose request fails is set aside, and
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -17,7 +20,7 @@ from llmcal.data.questions import Question
 from llmcal.errors import LlmcalError
 from llmcal.record.features import SIGNAL
 from llmcal.record.files import digest
-from llmcal.record.prompts import Asking, PromptFormat, Request, StatesRequest
+from llmcal.record.prompts import PromptFormat, Request, StatesRequest
 from llmcal.record.top_lists import Unread
 from llmcal.stats.metrics import smoothed_shares
 
@@ -31,6 +34,7 @@ IS_IT_TRUE = "Is the proposed answer true?\nA. True\nB. False\nAnswer:"
 
 SHORT_OPTION = 120  # characters; a longer one is an answer in its own right, whatever words it holds
 _LETTER = r"\(?[A-F]\)?"
+# An option that refers to others: "none of the above", "option B", "A and C only".
 _REFERENCE = re.compile(
     r"(?i:\b(all|none|both|neither|either|any|each|some) of (the )?(above|below|these|those|them|preceding|"
     r"previous|foregoing|(other )?(options|answers|choices))\b|\b(the|listed) (above|below)\W*$|"
@@ -55,14 +59,27 @@ _NUMBER = r"(?<![\w.,-])(\d+(?:[.,]\d+)?|\.\d+)"
 _RANGE = re.compile(r"\d\s*%?\s*(?:-|–|to|or)\s*\d")
 
 
-@dataclass
+@dataclass(eq=False)
 class Item:
     """A question on its way through the model."""
 
     question: Question
+    prompt: PromptFormat
     request: Request  # with the options in the order of the user's file
     row: dict[str, Any]  # its features so far
     answer: str = ""  # the model's answer, as text
+
+    @cached_property
+    def orders(self) -> list[Order]:
+        return rotations(self.question.options, self.prompt.asking.orders)
+
+    def options_in(self, order: Order) -> tuple[str, ...]:
+        return tuple(self.question.options[index] for index in order)
+
+    def request_in(self, order: Order) -> Request:
+        if order == sorted(order):
+            return self.request
+        return self.prompt.request(self.question.text, self.options_in(order), self.question.context)
 
     @property
     def is_live(self) -> bool:
@@ -81,60 +98,85 @@ class Item:
         if not was_read:
             self.row.setdefault("unparsed", []).append(text)
 
+    def keep_thought(self, thought: Written) -> None:
+        """The first thought is the row's `reasoning`, and any others are among its replies."""
+        self.flag("thought_cut", thought.cut)
+        if "reasoning" in self.row:
+            self.keep_reply(thought.text)
+        self.row.setdefault("reasoning", thought.text)
+
 
 @dataclass(frozen=True)
 class Asker:
-    """Sends requests to a model. Replies come in the order of the requests, with None for a failure."""
+    """Sends each question's requests to a model, and returns its replies in the same order.
+
+    A question that is set aside, now or earlier, is missing from the result.
+    """
 
     prompt: PromptFormat
     scorer: Callable[[Sequence[Request], Sequence[float]], Replies]
     writer: Callable[[Sequence[Writing]], Replies]
 
-    def score(self, asked: Sequence[tuple[Item, Request]], grid: Sequence[float] = ()) -> list[Scored | None]:
+    def score(self, asked: dict[Item, list[Request]], grid: Sequence[float] = ()) -> dict[Item, list[Scored]]:
         return _replies(asked, lambda requests: self.scorer(requests, grid))
 
-    def write(self, asked: Sequence[tuple[Item, Writing]]) -> list[Written | None]:
+    def write(self, asked: dict[Item, list[Writing]], as_votes: bool = False) -> dict[Item, list[Written]]:
+        if as_votes:
+            asked = {item: _as_votes(item, writings) for item, writings in asked.items()}
         return _replies(asked, self.writer)
 
-    def after_thinking(
-        self,
-        asked: Sequence[tuple[Item, Request]],
-        sampling_temperature: float = 0.0,
-        seeds: Sequence[int] = (),
-    ) -> list[tuple[Item, Request]]:
-        """With --think, add the model's reasoning to each request. A row's `reasoning` is its first."""
-        if not (budget := self.prompt.asking.think):
-            return list(asked)
-        writings = [
-            (item, Writing(request, budget, (), sampling_temperature, seed, is_thought=True))
-            for (item, request), seed in zip(asked, seeds or [0] * len(asked), strict=True)
-        ]
-        with_thoughts = []
-        for (item, request), thought in zip(asked, self.write(writings), strict=True):
-            if thought:
-                item.flag("thought_cut", thought.cut)
-                if "reasoning" in item.row:
-                    item.keep_reply(thought.text)
-                item.row.setdefault("reasoning", thought.text)
-            with_thoughts.append((item, replace(request, thought=thought.text if thought else None)))
+    def think(self, asked: dict[Item, list[Request]], as_votes: bool = False) -> dict[Item, list[Request]]:
+        """With --think, add the model's reasoning to each request."""
+        budget = self.prompt.asking.think
+        if not budget:
+            return asked
+        writings = {item: [Writing(one, budget, is_thought=True) for one in asked[item]] for item in asked}
+        with_thoughts = {}
+        for item, thoughts in self.write(writings, as_votes).items():
+            pairs = zip(asked[item], thoughts, strict=True)
+            with_thoughts[item] = [replace(request, thought=thought.text) for request, thought in pairs]
         return with_thoughts
 
+    def answer(self, asked: dict[Item, list[Request]], as_votes: bool = False) -> dict[Item, list[Written]]:
+        """Have the model write an answer to each request: its greedy one, or a sample for a vote."""
+        stops = tuple(self.prompt.stops)
+        wants_logprob = "logits" in self.prompt.asking.confidence and not as_votes
+        writings = {
+            item: [Writing(one, ANSWER_TOKENS, stops, wants_logprob=wants_logprob) for one in requests]
+            for item, requests in self.think(asked, as_votes).items()
+        }
+        return self.write(writings, as_votes)
 
-def _replies(asked: Sequence[tuple[Item, Any]], ask: Callable[[list[Any]], Replies]) -> list[Any]:
-    """Only the items that are not yet set aside go to the model."""
-    live = [place for place, (item, _) in enumerate(asked) if item.is_live]
-    replies = dict(ask([asked[place][1] for place in live])) if live else {}
-    if sorted(replies) != list(range(len(live))):
-        raise LlmcalError(f"the adapter gave {len(replies)} distinct replies to {len(live)} requests")
-    ordered: list[Any] = [None] * len(asked)
-    for index, place in enumerate(live):
-        item, reply = asked[place][0], replies[index]
+
+def _replies(asked: dict[Item, list], ask: Callable[[list], Replies]) -> dict[Item, list]:
+    sent = [(item, request) for item in asked if item.is_live for request in asked[item]]
+    replies = dict(ask([request for _, request in sent])) if sent else {}
+    if sorted(replies) != list(range(len(sent))):
+        raise LlmcalError(f"the adapter gave {len(replies)} distinct replies to {len(sent)} requests")
+    by_item = defaultdict(list)
+    for index, (item, request) in enumerate(sent):
+        reply = replies[index]
         if isinstance(reply, Failed):
             item.set_aside(reply.reason, reply.server_reply)
-        else:
-            item.flag("truncated", reply.truncated)
-            ordered[place] = reply
-    return ordered
+            continue
+        item.flag("truncated", reply.truncated)
+        if isinstance(request, Writing) and request.is_thought:
+            item.keep_thought(reply)
+        by_item[item].append(reply)
+    return {item: own for item, own in by_item.items() if item.is_live}
+
+
+def _as_votes(item: Item, writings: list[Writing]) -> list[Writing]:
+    """Each vote's seed follows the question, so that it is the same in any chunk and any process."""
+    asking, key = item.prompt.asking, item.question.key
+    return [
+        replace(
+            writing,
+            sampling_temperature=asking.sampling_temperature,
+            seed=int(digest([asking.seed, key, vote]), 16) % 2**31,
+        )
+        for vote, writing in enumerate(writings)
+    ]
 
 
 def rotations(options: Sequence[str], count: int) -> list[Order]:
@@ -150,102 +192,72 @@ def rotations(options: Sequence[str], count: int) -> list[Order]:
     return [by_text[shift:] + by_text[:shift] for shift in shifts]
 
 
-def _in_order(prompt: PromptFormat, item: Item, order: Order) -> Request:
-    if order == sorted(order):
-        return item.request
-    question = item.question
-    return prompt.request(question.text, [question.options[index] for index in order], question.context)
-
-
 def read_logits(asker: Asker, items: Sequence[Item], grid: Sequence[float]) -> None:
     """Read each option's log-probability, in every order that is asked for."""
-    prompt, asking = asker.prompt, asker.prompt.asking
-    all_orders = [rotations(item.question.options, asking.orders) for item in items]
-    asked = [
-        (item, _with_states(_in_order(prompt, item, order), asking))
-        for item, orders in zip(items, all_orders, strict=True)
-        for order in orders
-    ]
-    replies = iter(asker.score(asker.after_thinking(asked), grid))
-    for item, orders in zip(items, all_orders, strict=True):
-        readings = [next(replies) for _ in orders]
-        if item.is_live:
-            _combine(item, orders, [reading for reading in readings if reading], prompt)
+    asking = asker.prompt.asking
+    asked = {item: [_scoring_request(item, order) for order in item.orders] for item in items}
+    replies = asker.score(asker.think(asked), grid)
+    for item, readings in replies.items():
+        _combine(item, readings)
     if asking.pmi and not asking.states_only:
-        _read_priors(asker, items, all_orders)
+        _read_priors(asker, list(replies))
     for item in items:
         if np.all(item.row.get("bounded", False)):
             item.set_aside(Unread.NO_OPTION)
 
 
-def _with_states(request: Request, asking: Asking) -> Request:
-    request = replace(request, hidden_states=asking.hidden_states or asking.states_only)
+def _scoring_request(item: Item, order: Order) -> Request:
+    asking = item.prompt.asking
+    request = replace(item.request_in(order), hidden_states=asking.hidden_states or asking.states_only)
     return StatesRequest(**vars(request)) if asking.states_only else request
 
 
-def _combine(item: Item, orders: list[Order], readings: list[Scored], prompt: PromptFormat) -> None:
+def _combine(item: Item, readings: list[Scored]) -> None:
     """Take the mean over the orders, which cancels the model's bias towards an option's position."""
-    row, first, question = item.row, readings[0], item.question
+    row, question, asking, first = item.row, item.question, item.prompt.asking, readings[0]
     for reading in readings:
         if np.shape(reading.logprobs) != (len(question.options),) or not np.isfinite(reading.logprobs).all():
             raise LlmcalError(
                 f"the adapter must give a finite score for each option of question {question.id}"
             )
-    by_order = _in_file_order(orders, [reading.logprobs for reading in readings])  # (K, orders)
+    by_order = _in_file_order(item, [reading.logprobs for reading in readings])
     row["logprobs"] = by_order.mean(axis=1)
     row["tempered_logprobs"] = first.tempered
-    own_shots = len(prompt.shots) - len(item.request.shots)  # a question is never its own example
+    own_shots = len(item.prompt.shots) - len(item.request.shots)  # a question is never its own example
     row["shots_dropped"] = own_shots + max(reading.shots_dropped for reading in readings)
     if first.bounded is not None:
-        row["bounded"] = _in_file_order(orders, [reading.bounded for reading in readings]).any(axis=1)
-    if prompt.asking.orders > 1:
-        row["order_logprobs"], row["kept_order"] = by_order, len(orders) == 1
-    if prompt.asking.hidden_states or prompt.asking.states_only:
+        row["bounded"] = _in_file_order(item, [reading.bounded for reading in readings]).any(axis=1)
+    if asking.orders > 1:
+        row["order_logprobs"], row["kept_order"] = by_order, len(readings) == 1
+    if asking.hidden_states or asking.states_only:
         if first.hidden_state is None:
             raise LlmcalError("this model gives no hidden states: leave out --hidden-states")
-        row["hidden_state"] = np.array([reading.hidden_state for reading in readings], np.float32).mean(
-            axis=0
-        )
+        states = np.array([reading.hidden_state for reading in readings], np.float32)
+        row["hidden_state"] = states.mean(axis=0)
     item.answer = question.options[int(row["logprobs"].argmax())]
 
 
-def _read_priors(asker: Asker, items: Sequence[Item], all_orders: list[list[Order]]) -> None:
-    """Score the options without their question. Questions that have the same options share one request."""
-    all_shown = [
-        [tuple(item.question.options[index] for index in order) for order in orders]
-        for item, orders in zip(items, all_orders, strict=True)
-    ]
-    owners = {
-        options: item
-        for item, shown in zip(items, all_shown, strict=True)
-        if item.is_live
-        for options in shown
-    }
-    asked = [(item, asker.prompt.without_question(options)) for options, item in owners.items()]
-    priors = dict(zip(owners, asker.score(asked), strict=True))
-    for item, orders, shown in zip(items, all_orders, all_shown, strict=True):
-        logprobs = [reading.logprobs for options in shown if (reading := priors.get(options))]
-        if len(logprobs) < len(orders):
-            item.set_aside("its options could not be scored without the question")
+def _read_priors(asker: Asker, items: Sequence[Item]) -> None:
+    """Score the options without their question. Of questions that show the same options, one asks for all."""
+    shown = {item: tuple(map(item.options_in, item.orders)) for item in items}
+    owners = {options: item for item, options in shown.items()}
+    asked = {item: list(map(asker.prompt.without_question, shown[item])) for item in owners.values()}
+    priors = asker.score(asked)
+    for item in items:
+        if readings := priors.get(owners[shown[item]]):
+            item.row["prior_logprobs"] = _in_file_order(item, [one.logprobs for one in readings]).mean(axis=1)
         else:
-            item.row["prior_logprobs"] = _in_file_order(orders, logprobs).mean(axis=1)
+            item.set_aside("its options could not be scored without the question")
 
 
-def _in_file_order(orders: list[Order], values: list) -> np.ndarray:
-    """(K, orders), from each order's values as its options were shown."""
-    return np.take_along_axis(np.array(values), np.argsort(orders, axis=1), axis=1).T
+def _in_file_order(item: Item, values: list) -> np.ndarray:
+    """Turn each order's values, which follow the options as they were shown, into an array (K, orders)."""
+    return np.take_along_axis(np.array(values), np.argsort(item.orders, axis=1), axis=1).T
 
 
 def read_answers(asker: Asker, items: Sequence[Item]) -> None:
     """Have the model write its greedy answer, as an open question or a model without logits needs."""
-    wants_logprob, stops = "logits" in asker.prompt.asking.confidence, tuple(asker.prompt.stops)
-    asked = asker.after_thinking([(item, item.request) for item in items])
-    writings = [
-        (item, Writing(request, ANSWER_TOKENS, stops, wants_logprob=wants_logprob)) for item, request in asked
-    ]
-    for item, written in zip(items, asker.write(writings), strict=True):
-        if not written:
-            continue
+    for item, (written,) in asker.answer({item: [item.request] for item in items}).items():
         options = item.question.options
         if not options:
             item.answer = written.text.strip()
@@ -258,41 +270,26 @@ def read_answers(asker: Asker, items: Sequence[Item]) -> None:
             item.set_aside(Unread.UNPARSED)
         elif written.logprob is not None:
             item.row[SIGNAL + "logits"] = float(np.exp(min(written.logprob, 0)))
-        elif wants_logprob:
+        elif "logits" in asker.prompt.asking.confidence:
             item.set_aside("the reply has no log-probabilities: use --confidence votes or stated")
 
 
 def _read_votes(asker: Asker, items: Sequence[Item]) -> None:
     """Sample several answers to each question. With several orders, the samples take them in turn."""
-    prompt, asking = asker.prompt, asker.prompt.asking
-    asked, seeds, shown = [], [], []
-    for item in items:
-        orders = rotations(item.question.options, asking.orders)
-        for vote in range(asking.votes):
-            shown.append(orders[vote % len(orders)])
-            asked.append((item, _in_order(prompt, item, shown[-1])))
-            # The seed follows the question, so that it is the same in any chunk and any process.
-            seeds.append(int(digest([asking.seed, item.question.key, vote]), 16) % 2**31)
-    asked = asker.after_thinking(asked, asking.sampling_temperature, seeds)
-    writings = [
-        (item, Writing(request, ANSWER_TOKENS, tuple(prompt.stops), asking.sampling_temperature, seed))
-        for (item, request), seed in zip(asked, seeds, strict=True)
-    ]
-    samples = list(zip(asker.write(writings), shown, strict=True))
-    for place, item in enumerate(items):
-        own = samples[place * asking.votes : (place + 1) * asking.votes]
-        votes = [(written, order) for written, order in own if written]
-        if item.is_live and item.question.options:
+    count = asker.prompt.asking.votes
+    asked = {item: list(islice(cycle(map(item.request_in, item.orders)), count)) for item in items}
+    for item, votes in asker.answer(asked, as_votes=True).items():
+        if item.question.options:
             _count_options(item, votes)
-        elif item.is_live:
-            _count_agreement(item, [written.text.strip() for written, _ in votes], prompt.grading)
+        else:
+            _count_agreement(item, [vote.text.strip() for vote in votes])
 
 
-def _count_options(item: Item, votes: list[tuple[Written, Order]]) -> None:
+def _count_options(item: Item, votes: list[Written]) -> None:
     options = item.question.options
     counts = np.zeros(len(options), int)
-    for written, order in votes:
-        position = _choice(written, [options[index] for index in order])
+    for written, order in zip(votes, cycle(item.orders)):
+        position = _choice(written, item.options_in(order))
         item.keep_reply(written.text, was_read=position is not None)
         if position is not None:
             counts[order[position]] += 1
@@ -306,28 +303,27 @@ def _count_options(item: Item, votes: list[tuple[Written, Order]]) -> None:
         item.set_aside(Unread.UNPARSED)
 
 
-def _count_agreement(item: Item, texts: list[str], grading: str) -> None:
+def _count_agreement(item: Item, texts: list[str]) -> None:
     """The confidence of an open answer is the share of the samples that agree with it."""
     for text in texts:
         item.keep_reply(text, was_read=bool(text))
     if valid := [text for text in texts if text]:
-        agreeing = sum(is_accepted(text, [item.answer], grading) for text in valid)
+        agreeing = sum(is_accepted(text, [item.answer], item.prompt.grading) for text in valid)
         item.row[SIGNAL + "votes"] = float(smoothed_shares(np.array(agreeing), len(valid), 2))
 
 
 def _read_stated(asker: Asker, items: Sequence[Item]) -> None:
-    writings = [(item, Writing(_follow_up(item, HOW_SURE, ()), STATED_TOKENS)) for item in items]
-    for item, written in zip(items, asker.write(writings), strict=True):
-        if written:
-            item.row[SIGNAL + "stated"] = value = parsed_confidence(written.text)
-            item.keep_reply(written.text, was_read=value is not None)
+    asked = {item: [Writing(_follow_up(item, HOW_SURE, ()), STATED_TOKENS)] for item in items}
+    for item, (written,) in asker.write(asked).items():
+        item.row[SIGNAL + "stated"] = value = parsed_confidence(written.text)
+        item.keep_reply(written.text, was_read=value is not None)
 
 
 def _read_self_check(asker: Asker, items: Sequence[Item]) -> None:
     letters = ("A", "B") if asker.prompt.chat else (" A", " B")
-    asked = [(item, _follow_up(item, IS_IT_TRUE, letters)) for item in items]
-    for item, scored in zip(items, asker.score(asked), strict=True):
-        if scored and (scored.bounded is None or not scored.bounded.all()):
+    asked = {item: [_follow_up(item, IS_IT_TRUE, letters)] for item in items}
+    for item, (scored,) in asker.score(asked).items():
+        if scored.bounded is None or not scored.bounded.all():
             item.row[SIGNAL + "self-check"] = float(expit(scored.logprobs[0] - scored.logprobs[1]))
 
 
@@ -360,11 +356,13 @@ def parsed_option(reply: str, options: Sequence[str]) -> int | None:
     It is None, and never a guess, if the rest of the reply names another option or casts doubt.
     """
     reply = re.split(r"\n(?:Question|Text):", reply.strip())[0]  # a plain completion makes up the next one
-    text, (first_line, _, later_lines) = _DECORATION.sub("", reply).strip(), reply.partition("\n")
+    text = _DECORATION.sub("", reply).strip()
+    first_line, _, later_lines = reply.partition("\n")
     said = re.sub(r"(?i)^(the )?(correct |right )?answer( is|:):? ", "", first_line).strip()
     spelled = [index for index, known in enumerate(options) if is_accepted(said, [known], "match")]
     letter = _OPENING_LETTER.match(text.upper() if len(text) <= 2 else text) or _NAMED_LETTER.search(text)
-    index, rest = ord(letter[1]) - ord("A") if letter else len(options), text
+    index = ord(letter[1]) - ord("A") if letter else len(options)
+    rest = text
     # "E. coli" and "A*" are texts. A lone letter is a letter, also where it is another option's text.
     if len(spelled) == 1 and (index >= len(options) or len(options[spelled[0]].strip("().")) > 1):
         index, rest = spelled[0], later_lines
@@ -389,12 +387,10 @@ def parsed_confidence(reply: str) -> float | None:
     bare = re.fullmatch(rf"(?i:(?:confidence|probability)\W*?(?:is\s*)?)?{_NUMBER}\.?", line.strip())
     if len(percentages) == 1:
         value = float(percentages.pop().replace(",", ".")) / 100
-    elif bare and not percentages:
-        value = float(bare[1].replace(",", "."))
-        is_fraction = not bare[1].isdecimal() and value <= 1
-        if bare[1] == "1":  # one per cent, or certainty
-            return None
-        value = value if is_fraction else value / 100
-    else:
+    elif percentages or not bare or bare[1] == "1":  # a bare 1 may be one per cent, or certainty
         return None
+    else:
+        value = float(bare[1].replace(",", "."))
+        if bare[1].isdecimal() or value > 1:  # it is no fraction, such as 0.7
+            value /= 100
     return value if value <= 1 else None

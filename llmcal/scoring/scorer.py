@@ -22,13 +22,14 @@ from llmcal.record.features import SIGNAL, Truth
 from llmcal.record.files import digest
 from llmcal.record.joining import concat
 from llmcal.record.prompts import PromptFormat, Request
-from llmcal.record.provenance import Provenance
+from llmcal.record.provenance import Prompts, Provenance
 from llmcal.record.scores import Kind, Scores, from_rows
 from llmcal.record.top_lists import Unread
 from llmcal.scoring.reading import SIGNALS, Asker, Item, Replies, read_answers, read_logits, rotations
 
 JOURNAL_VERSION = 1
 THINKING_CHUNK = 16  # thoughts take many times as long as scores, and should not wait that long to be stored
+_installed_version = cache(version)
 
 
 class Journal:
@@ -115,7 +116,7 @@ class Scorer:
         if prompt.chat and isinstance(self.adapter, Templated):
             place = self.adapter.answer_place(Request((), (), chat=True, chat_args=prompt.chat_args))
             run = replace(run, settings=run.settings | {"answer_place": place})
-        versions = {**run.details.get("versions", {}), "llmcal": _version()}
+        versions = {**run.details.get("versions", {}), "llmcal": _installed_version("llmcal")}
         # Vote shares, and the placeholders beside hidden states, are not the model's log-probabilities.
         raw = run.raw and "logits" in prompt.asking.confidence and not prompt.asking.states_only
         return replace(run, raw=raw, details=run.details | {"versions": versions})
@@ -135,8 +136,8 @@ class Scorer:
             mine = self._processes.share(chunk) if self._processes else chunk
             rows = _read(Asker(task.prompt, self._score, self._write), mine, grid)
             rows = self._processes.gather(rows) if self._processes else rows
-            prompts = dict.fromkeys((row["task"] for row in rows), task.prompt)
-            scores = from_rows(rows, dict(prompts), self.provenance(task.prompt), grid)
+            prompts: Prompts = {row["task"]: task.prompt for row in rows}
+            scores = from_rows(rows, prompts, self.provenance(task.prompt), grid)
             yield graded(scores, [item.question for item in chunk], task.prompt)
 
     def score(self, task: Task, on_chunk: Callable[[Scores], Any] | None = None) -> Scores:
@@ -163,13 +164,16 @@ class Scorer:
 
         Returns (temperatures, K + 1). The last column counts those that start with none.
         """
-        item, asker = _item(task, question), Asker(task.prompt, self._score, self._write)
+        item = _item(task, question)
         places = [place for place, tau in enumerate(grid) for _ in range(samples if tau else 1)]
-        writings = [(item, Writing(item.request, 1, (), grid[at], seed + at, top_k, top_p)) for at in places]
+        writings = [Writing(item.request, 1, (), grid[at], seed + at, top_k, top_p) for at in places]
+        replies = Asker(task.prompt, self._score, self._write).write({item: writings}).get(item)
+        if not replies or any(written.choice is None for written in replies):
+            cause = item.row.get("set_aside", "the adapter does not say which option a sample starts with")
+            raise LlmcalError(f"{task.name}, question {question.id} cannot be sampled: {cause}")
         counts = np.zeros((len(grid), len(question.options) + 1), int)
-        for place, written in zip(places, asker.write(writings), strict=True):
-            choice = written.choice if written and written.choice is not None else -1
-            counts[place, choice] += 1 if grid[place] else samples  # greedy decoding always gives the same
+        for place, written in zip(places, replies, strict=True):
+            counts[place, written.choice] += 1 if grid[place] else samples  # greedy always gives the same
         return counts
 
     def _score(self, requests: Sequence[Request], grid: Sequence[float]) -> Replies:
@@ -217,13 +221,16 @@ def graded(scores: Scores, questions: Sequence[Question], prompt: PromptFormat) 
 
 def requests_for(prompt: PromptFormat, question: Question) -> int:
     """How many requests a server gets for one question."""
-    asking, thought = prompt.asking, int(prompt.asking.think > 0)
-    orders = len(rotations(question.options, asking.orders))
-    count = sum(name in asking.confidence for name in ("stated", "self-check"))
-    count += asking.votes * (1 + thought) if "votes" in asking.confidence else 0
+    asking, signals = prompt.asking, prompt.asking.confidence
+    per_answer = 2 if asking.think else 1  # a thought is a request of its own
+    count = ("stated" in signals) + ("self-check" in signals)
+    if "votes" in signals:
+        count += asking.votes * per_answer
     if kind_of(prompt) is Kind.CONFIDENCE:
-        return count + 1 + thought
-    return count + (orders * (1 + thought + asking.pmi) if "logits" in asking.confidence else 0)
+        count += per_answer
+    elif "logits" in signals:
+        count += len(rotations(question.options, asking.orders)) * (per_answer + asking.pmi)
+    return count
 
 
 def questions_of(scores: Scores) -> list[Question]:
@@ -243,7 +250,7 @@ def _item(task: Task, question: Question) -> Item:
     """A question with the features that are known before the model is asked."""
     prompt, request = task.prompt, task.request(question)
     context = json.dumps(question.context, ensure_ascii=False, default=str) if question.context else None
-    row = {
+    row: dict[str, Any] = {
         "task": task.group(question),
         "id": question.id,
         "fold_key": question.key,
@@ -253,13 +260,13 @@ def _item(task: Task, question: Question) -> Item:
         "prompt_digest": request.digest(),
     }
     if kind_of(prompt) is Kind.CONFIDENCE:
-        return Item(
-            question, request, row | {"correct": Truth.UNLABELLED, "confidence": np.nan, "answer": ""}
-        )
-    scored = request.continuations if prompt.blank else question.options
-    scores_text = prompt.style == "cloze" and "logits" in prompt.asking.confidence
-    lengths = [max(1, len(text)) if scores_text else 1 for text in scored]
-    return Item(question, request, row | {"label": Truth.UNLABELLED, "lengths": lengths})
+        row |= {"correct": Truth.UNLABELLED, "confidence": np.nan, "answer": ""}
+    else:
+        scored = request.continuations if prompt.blank else question.options
+        scores_text = prompt.style == "cloze" and "logits" in prompt.asking.confidence
+        lengths = [max(1, len(text)) if scores_text else 1 for text in scored]
+        row |= {"label": Truth.UNLABELLED, "lengths": lengths}
+    return Item(question, prompt, request, row)
 
 
 def _read(asker: Asker, items: Sequence[Item], grid: Sequence[float]) -> list[dict[str, Any]]:
@@ -271,20 +278,17 @@ def _read(asker: Asker, items: Sequence[Item], grid: Sequence[float]) -> list[di
         read_logits(asker, items, grid)
     for name, read in SIGNALS.items():
         if name in wanted and not asker.prompt.asking.states_only:
-            read(asker, [item for item in items if item.is_live])
+            read(asker, items)
+    signals = [SIGNAL + name for name in wanted if name != "logits" or kind is Kind.CONFIDENCE]
     for item in items:
-        if kind is Kind.CONFIDENCE and item.row.get(SIGNAL + wanted[0]) is None:
+        for name in signals:  # each gets its column, even if no question has a value
+            if item.row.get(name) is None:
+                item.row[name] = np.nan
+        if kind is Kind.OPTIONS:
+            if not item.is_live:
+                item.row["logprobs"] = np.full(len(item.question.options), -np.inf)
+        elif np.isnan(item.row[signals[0]]):  # the first signal is the answer's confidence
             item.set_aside(Unread.UNPARSED)
-        if kind is Kind.CONFIDENCE and item.is_live:  # the first signal is the answer's confidence
-            item.row["confidence"] = item.row[SIGNAL + wanted[0]]
-        if kind is Kind.OPTIONS and not item.is_live:
-            item.row["logprobs"] = np.full(len(item.question.options), -np.inf)
-        for name in wanted:  # a signal that was asked for gets its column, even if no question has a value
-            if (name != "logits" or kind is Kind.CONFIDENCE) and item.row.get(SIGNAL + name) is None:
-                item.row[SIGNAL + name] = np.nan
+        elif item.is_live:
+            item.row["confidence"] = item.row[signals[0]]
     return [item.row for item in items]
-
-
-@cache
-def _version() -> str:
-    return version("llmcal")

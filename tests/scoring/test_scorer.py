@@ -11,12 +11,13 @@ from scipy.special import log_softmax
 import llmcal
 from llmcal import LlmcalError
 from llmcal.adapters import Failed, Provenance, Scored
-from llmcal.data.questions import Question
+from llmcal.adapters.contract import Written
+from llmcal.data.questions import Question, Task
 from llmcal.record.features import Truth
 from llmcal.record.prompts import PromptFormat
 from llmcal.scoring import run
 from llmcal.scoring.reading import rotations
-from llmcal.scoring.scorer import graded, questions_of
+from llmcal.scoring.scorer import Scorer, graded, questions_of
 from tests.helpers import RANDOM_MODEL, STARTER, allowing, planted, write_lines
 
 pytestmark = RANDOM_MODEL
@@ -173,3 +174,15 @@ def test_labels_that_are_no_index_pass_through_a_preview_and_an_early_stop(tmp_p
     scores = llmcal.score(adapter, path, stop_within=0.25)
     assert scores.run.stopped["known"]
     assert {question.label for question in questions_of(scores)} == {Truth.OTHER, None, 0, 1, 2, 3}
+
+
+@pytest.mark.parametrize("reply", [Failed("out of memory"), Written("A")])
+def test_a_sample_without_a_known_choice_is_not_counted_as_naming_no_option(reply):
+    class Sampling(Own):
+        def write(self, writings):
+            return ((index, reply) for index in range(len(writings)))
+
+    question = Question("7", "Q?", ["x", "y"], 0)
+    task = Task("quiz", PromptFormat("letter", "{{ question }} {{ options }}"), [question])
+    with pytest.raises(LlmcalError, match="question 7 cannot be sampled"):
+        Scorer(Sampling(likes_a)).sample_counts(task, question, [1.0], samples=3, seed=0)
