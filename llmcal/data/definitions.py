@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -102,11 +102,10 @@ def _explained(fault: Any) -> str:
 
 def expand(name: str, definition: TaskDefinition) -> dict[str, TaskDefinition]:
     """Returns the tasks that a definition stands for: itself, or one for each subject."""
-    subjects = {
-        f"{name}_{s}": definition.model_copy(update={"config": s, "subjects": []})
-        for s in definition.subjects
-    }
-    return subjects or {name: definition}
+    tasks = {}
+    for subject in definition.subjects:
+        tasks[f"{name}_{subject}"] = definition.model_copy(update={"config": subject, "subjects": []})
+    return tasks or {name: definition}
 
 
 @cache
@@ -127,12 +126,13 @@ def find_built_in(name: str) -> dict[str, TaskDefinition]:
     return expand(name.lower(), known[name.lower()])
 
 
-def fetch_splits(
-    name: str, definition: TaskDefinition, data_dir: PathLike | None
-) -> dict[str, Callable[[], Table]]:
-    """Returns a function that reads each split. Local copies are laid out as the Hub serves them."""
+def read_splits(
+    name: str, definition: TaskDefinition, wanted: Sequence[str | None], data_dir: PathLike | None
+) -> dict[str, Table]:
+    """Reads those of the wanted splits that exist. Local copies are laid out as the Hub serves them."""
     if definition.file:
-        return {definition.split: partial(_read_file, definition.file, definition.question)}
+        named, needs = keys_named(definition.question), f"the columns that {definition.question!r} names"
+        return {definition.split: read_table(definition.file, named.intersection, needs)}
     source = local_copy(name, str(definition.dataset), data_dir) if data_dir else str(definition.dataset)
     import datasets
 
@@ -145,11 +145,11 @@ def fetch_splits(
         raise LlmcalError(f"cannot load {source} for {name}: {cause}") from error
     if definition.split not in splits:
         raise LlmcalError(f"{source} has no split {definition.split} for {name}; it has {first_few(splits)}")
-
-    def read(split: str) -> Table:
-        return from_columns(f"{source} ({split})", list(splits[split].to_dict().items()), first_row=0)
-
-    return {split: partial(read, split) for split in splits}
+    return {
+        split: from_columns(f"{source} ({split})", list(rows.to_dict().items()), first_row=0)
+        for split, rows in splits.items()
+        if split in wanted
+    }
 
 
 def local_copy(name: str, dataset: str, data_dir: PathLike) -> str:
@@ -173,11 +173,6 @@ def keys_named(source: str) -> set[str]:
     return {column_key(word) for word in (source, *re.findall(r"\w+", source))}
 
 
-def _read_file(path: str, question: str) -> Table:
-    named = keys_named(question)
-    return read_table(path, lambda keys: not named.isdisjoint(keys), f"the columns that {question!r} names")
-
-
 def mapped_questions(
     table: Table,
     definition: TaskDefinition,
@@ -187,33 +182,38 @@ def mapped_questions(
     verbatim: bool,
 ) -> list[Question]:
     """`verbatim` keeps the whitespace around text, as lm-evaluation-harness does."""
-    clean: Callable[[Any], str] = str if verbatim else cell_text
-    if definition.cleaner:
-        clean = _hellaswag
-    is_open, listed = definition.style == "open", definition.labels or definition.options
-    column, rows = (settings["unlabelled"] and settings["answer_column"]) or definition.answer, []
-    for position, (number, row) in enumerate(named_rows(table)):
+    answers = (settings["unlabelled"] and settings["answer_column"]) or definition.answer
+    rows = []
+    for position, (number, cells) in enumerate(named_rows(table)):
         try:
-            question = Question(
-                cell_text(field_of(definition.id, row)) if definition.id else str(position),
-                clean(_present(field_of(definition.question, row))),
-                [] if is_open else [clean(_present(option)) for option in _options(listed, row)],
-                context={name: _json_value(field_of(name, row)) for name in context},
-            )
-            answer = field_of(column, row) if reads_answers(settings) else None
+            name = cell_text(field_of(definition.id, cells)) if definition.id else str(position)
+            text, options = _question_and_options(definition, cells, verbatim)
+            values = {column: _json_value(field_of(column, cells)) for column in context}
+            answer = field_of(answers, cells) if reads_answers(settings) else None
+            rows.append(Row(number, Question(name, text, options, context=values), Choices(options), answer))
         except Exception as error:  # a user's template can raise anything
             table.problems.append((number, first_line(error)))
-            continue
-        texts = question.options
-        while not verbatim and texts and not texts[-1]:
-            texts.pop()
-        if not verbatim and not (question.text and all(texts)):
-            table.problems.append((number, "its question or an option is empty"))
-        elif not is_open and not (verbatim and len(texts) == 1) and (problem := option_problem(texts)):
-            table.problems.append((number, problem))
-        else:
-            rows.append(Row(number, question, Choices(texts), answer))
     return with_a_choice(str(table.path), merged(table, rows, with_answers(table, rows, settings, None)))
+
+
+def _question_and_options(definition: TaskDefinition, cells: Cells, verbatim: bool) -> tuple[str, list[str]]:
+    is_open = definition.style == "open"
+    values = [field_of(definition.question, cells)]
+    if not is_open:
+        values += _options(definition.labels or definition.options, cells)
+    if any(value is None or isinstance(value, list | dict) for value in values):
+        raise LlmcalError("its question or an option is null, or is not text")
+    as_text: Callable[[Any], str] = str if verbatim else cell_text
+    text, *options = map(_hellaswag if definition.cleaner else as_text, values)
+    if not verbatim:
+        while options and not options[-1]:
+            options.pop()
+        if not (text and all(options)):
+            raise LlmcalError("its question or an option is empty")
+    is_left_out = verbatim and len(options) == 1  # by `with_a_choice`
+    if not is_open and not is_left_out and (problem := option_problem(options)):
+        raise LlmcalError(problem)
+    return text, options
 
 
 def named_rows(table: Table) -> list[tuple[int, Cells]]:
@@ -259,12 +259,6 @@ def _options(source: str | list[str], row: Cells) -> list[Any]:
 def _json_value(value: Any) -> Any:
     """A template may index a list or an object. Anything else is text."""
     return value if isinstance(value, list | dict | bool) else cell_text(value)
-
-
-def _present(value: Any) -> Any:
-    if value is None or isinstance(value, list | dict):
-        raise LlmcalError("its question or an option is null, or is not text")
-    return value
 
 
 def _hellaswag(text: str) -> str:

@@ -195,14 +195,12 @@ def _from_list(cell: Any) -> Choices:
 
 def _texts(items: list[Any]) -> list[str]:
     """Empty cells at the end are options that this question lacks."""
-    count = len(items)
-    while count and cell_text(items[count - 1]) == "":
-        count -= 1
-    kept = items[: min(count, MAX_OPTIONS + 1)]
-    texts = [text_of(item, f"option {option_name(place)}") for place, item in enumerate(kept)]
-    if problem := option_problem(items[:count]):
+    items = list(items)
+    while items and not cell_text(items[-1]):
+        items.pop()
+    if problem := option_problem(items):
         raise LlmcalError(problem)
-    return texts
+    return [text_of(item, f"option {option_name(place)}") for place, item in enumerate(items)]
 
 
 class Row(NamedTuple):
@@ -249,7 +247,7 @@ def with_answers(
             f"{table.path} is a sheet with blank or missing rows, which a guarantee must know of. Score it "
             "with --unlabelled and no --answer-column, and give it to `fit` or `report` as an --answer-key"
         )
-    blank = [] if settings["unlabelled"] else [row for row in rows if not row.is_filled]
+    blank = [row for row in rows if not row.is_filled and not settings["unlabelled"]]
     if len(blank) >= (1 if column in EXPORTED[2:] else MANY_ROWS):  # those tools let people skip a row
         raise LlmcalError(
             f"{table.path}: {len(blank):,} of its {len(rows):,} rows have no answer ({table.unit} "
@@ -257,9 +255,8 @@ def with_answers(
             f"there, pass --unlabelled --answer-column {column}"
         )
     for row in blank:
-        table.problems.append(
-            (row.number, "it has no answer" + (" (-1 hides a label)" if row.answer else ""))
-        )
+        cause = "it has no answer (-1 hides a label)" if row.answer else "it has no answer"
+        table.problems.append((row.number, cause))
     if is_open:
         return [replace(row.question, accepted=row.answer or None) for row in rows]
     indexes = iter(_indexes(table, [row for row in rows if row.is_filled], settings, labels))
@@ -272,9 +269,8 @@ def merged(table: Table, rows: list[Row], questions: list[Question], allowed: bo
     for row, question in zip(rows, questions, strict=True):
         earlier, first = kept.setdefault((question.group, question.id), (row, question))
         if row is not earlier and not (allowed and row.question == earlier.question):
-            table.problems.append(
-                (row.number, f"the id {first.id} is used twice: pass --id-column none|NAME")
-            )
+            cause = f"the id {first.id} is used twice: pass --id-column none|NAME"
+            table.problems.append((row.number, cause))
         elif not first.is_labelled:
             kept[question.group, question.id] = row, question
         elif question.is_labelled and question != first:

@@ -12,11 +12,11 @@ from typing import Any
 from llmcal.data.definitions import (
     TaskDefinition,
     expand,
-    fetch_splits,
     find_built_in,
     keys_named,
     mapped_questions,
     read_definition,
+    read_splits,
 )
 from llmcal.data.harness import harness_tasks, is_harness_task
 from llmcal.data.question_files import CONTEXT, ModelLabels, open_table, to_questions
@@ -138,10 +138,14 @@ def _from_definition(
     source: _Source, definition: TaskDefinition, settings: TaskSettings, by_letter: bool
 ) -> tuple[Task, list[Question] | None]:
     """Returns the task, and the questions of its split for shots if it has one."""
-    style = _defined_style(source.name, definition, settings["style"], by_letter)
+    style = settings["style"] or ("letter" if by_letter and definition.style != "open" else definition.style)
+    if (style == "open") != (definition.style == "open"):
+        has = "options, which its answers refer to" if style == "open" else "no options"
+        raise LlmcalError(f"{source.name} has {has}: leave out --style {style}")
     prompt = _defined_prompt(definition, style, settings, source.is_built_in)
     is_folder = not source.is_built_in and Path(str(definition.dataset)).is_dir()
-    splits = fetch_splits(source.name, definition, None if is_folder else settings["data_dir"])
+    wanted = [definition.split, definition.shots_split] if settings["shots"] else [definition.split]
+    splits = read_splits(source.name, definition, wanted, None if is_folder else settings["data_dir"])
     settings = settings | {"answer_format": definition.answer_format or settings["answer_format"]}
     if source.is_built_in:
         settings["answer_column"] = None
@@ -154,23 +158,12 @@ def _from_definition(
         questions = mapped_questions(table, definition, context, settings, verbatim=source.is_built_in)
         return [shuffled(question) for question in questions] if shuffles else questions
 
-    examples = None
-    if settings["shots"] and definition.shots_split in splits.keys() - {definition.split}:
-        labelled = read(splits[definition.shots_split](), settings | {"unlabelled": False})
+    table, examples = splits.pop(definition.split), None
+    if definition.shots_split in splits:
+        labelled = read(splits[definition.shots_split], settings | {"unlabelled": False})
         examples = list(filter(_can_be_shot, labelled))
-    table = splits[definition.split]()
     columns = None if source.is_built_in else _column_use(table, definition, context)
     return Task(source.name, prompt, read(table, settings), columns), examples
-
-
-def _defined_style(name: str, definition: TaskDefinition, given: str | None, by_letter: bool) -> str:
-    if definition.style == "open":
-        if given not in (None, "open"):
-            raise LlmcalError(f"{name} has no options: leave out --style {given}")
-        return "open"
-    if given == "open":
-        raise LlmcalError(f"{name} has options, which its answers refer to: leave out --style open")
-    return given or ("letter" if by_letter else definition.style)
 
 
 def _defined_prompt(
@@ -228,10 +221,10 @@ def _with_shots(
     if not questions:
         raise LlmcalError(f"{task.name} has no questions")
     if count and examples is None:
-        questions, examples = _set_aside(task.name, questions, settings, bool(task.prompt.labels), recorded)
-    if count > len(examples or ()):
-        raise LlmcalError(f"{task.name} has {len(examples or ())} examples for shots, not {count}")
+        questions, examples = _set_aside(task, count, settings["seed"], recorded)
     shots = [_stored_form(question, settings["orders"] != 1) for question in (examples or [])[:count]]
+    if len(shots) < count:
+        raise LlmcalError(f"{task.name} has {len(shots)} examples for shots, not {count}")
     prompt = replace(
         task.prompt,
         chat=settings["chat"],
@@ -290,28 +283,28 @@ def _can_be_shot(question: Question) -> bool:
 
 
 def _set_aside(
-    name: str, questions: list[Question], settings: TaskSettings, classifying: bool, recorded: Sequence[Shot]
+    task: Task, count: int, seed: int, recorded: Sequence[Shot]
 ) -> tuple[list[Question], list[Question]]:
     """Takes the shots from the task's own questions. Returns the questions that are left, and the shots.
 
     The `recorded` shots of a stored run are used again if they are still there, so that it can resume.
     """
-    count = settings["shots"] or 0
+    questions = task.questions
     usable = [place for place, question in enumerate(questions) if _can_be_shot(question)]
     if count >= len(questions) or count > len(usable):
-        raise LlmcalError(f"{name} has too few labelled questions to set {count} aside as shots")
-    places = {(questions[place].id, questions[place].text): place for place in usable}
-    moved = {questions[place].text: place for place in usable}  # row numbers shift
-    found = [places.get((shot["id"], shot["question"]), moved.get(shot["question"])) for shot in recorded]
+        raise LlmcalError(f"{task.name} has too few labelled questions to set {count} aside as shots")
+    by_id = {(questions[place].id, questions[place].text): place for place in usable}
+    by_text = {questions[place].text: place for place in usable}  # for when row numbers have shifted
+    found = [by_id.get((shot["id"], shot["question"]), by_text.get(shot["question"])) for shot in recorded]
     chosen = [place for place in dict.fromkeys(found) if place is not None]
     which = f"the {count} questions that its stored run used"
     if len(chosen) != count:
         chosen, which = usable[-count:], f"its last {count} questions"
         possible = min(count, len({questions[place].label for place in usable}))
-        if classifying and len({questions[place].label for place in chosen}) < possible:
-            chosen = _of_each_label(questions, usable, count, settings["seed"])
+        if task.prompt.labels and len({questions[place].label for place in chosen}) < possible:
+            chosen = _of_each_label(questions, usable, count, seed)
             which = f"{count} questions of {possible} labels, chosen by seed as the last {count} have fewer,"
-    warn(f"{name} has no split for shots, so {which} are set aside as shots")
+    warn(f"{task.name} has no split for shots, so {which} are set aside as shots")
     left = [question for place, question in enumerate(questions) if place not in chosen]
     return left, [questions[place] for place in chosen]
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any, Unpack
 
 from llmcal.adapters.opening import traits_of
@@ -79,8 +78,16 @@ def _edited(old: Table, new: Table) -> list[str]:
 
 def _as_seen(run: RunConfig, task: Task, tokenizer: Any) -> AsSeen:
     if traits_of(run["model"], run).is_remote:  # the server applies the template
-        return partial(_by_language_model, None, run)
-    return _by_classifier(run, task) or partial(_by_language_model, _framer(run, tokenizer), run)
+        return _as_written
+    return _by_classifier(run, task) or _by_chat_template(run, tokenizer) or _as_written
+
+
+def _as_written(request: Request) -> tuple[str, tuple[str, ...]]:
+    context, shots = request.contexts[0], len(request.shots)
+    if not request.chat:
+        return request.text(context, shots), request.continuations
+    turns = [f"[{turn['role']}]\n{turn['content']}" for turn in request.messages(context, shots)]
+    return "\n".join(turns), request.continuations
 
 
 def _by_classifier(run: RunConfig, task: Task) -> AsSeen | None:
@@ -102,8 +109,8 @@ def _by_classifier(run: RunConfig, task: Task) -> AsSeen | None:
     return as_seen
 
 
-def _framer(run: RunConfig, tokenizer: Any) -> Any:
-    """What applies the model's chat template. None where the prompt is plain text."""
+def _by_chat_template(run: RunConfig, tokenizer: Any) -> AsSeen | None:
+    """None where the prompt is plain text."""
     if not (run["chat"] or (run["think"] and (run["model"] or tokenizer))):
         return None
     if tokenizer is None and not run["model"]:
@@ -115,15 +122,20 @@ def _framer(run: RunConfig, tokenizer: Any) -> Any:
         checkpoint = Checkpoint.named(run["model"], run)
         with checkpoint.explaining_failure():
             tokenizer = checkpoint.tokenizer()
-    return Framer(tokenizer)
+    framer = Framer(tokenizer)
+
+    def as_seen(request: Request) -> tuple[str, tuple[str, ...]]:
+        frame = framer.frame(request, is_thought=bool(run["think"]))
+        return frame.text(request.contexts[0], len(request.shots)), frame.continuations
+
+    return as_seen
 
 
 def _row(task: Task, question: Question, as_seen: AsSeen) -> dict[str, Any]:
     """With several orders, the row shows the first."""
     order = rotations(question.options, task.prompt.asking.orders)[0]
     options = [question.options[index] for index in order]
-    request = task.request(replace(question, options=options))
-    prompt, continuations = as_seen(request)
+    prompt, continuations = as_seen(task.request(replace(question, options=options)))
     return {
         "task": task.group(question),
         "id": question.id,
@@ -133,14 +145,3 @@ def _row(task: Task, question: Question, as_seen: AsSeen) -> dict[str, Any]:
         "scored": list(continuations),
         "accepted": question.accepted,
     }
-
-
-def _by_language_model(framer: Any, run: RunConfig, request: Request) -> tuple[str, tuple[str, ...]]:
-    context, shots = request.contexts[0], len(request.shots)
-    if framer:
-        frame = framer.frame(request, is_thought=bool(run["think"]))
-        return frame.text(context, shots), frame.continuations
-    if request.chat:
-        turns = request.messages(context, shots)
-        return "\n".join(f"[{turn['role']}]\n{turn['content']}" for turn in turns), request.continuations
-    return request.text(context, shots), request.continuations
