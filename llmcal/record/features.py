@@ -7,7 +7,7 @@ way in which they are stored, as the columns of a Parquet file.
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
 
@@ -47,29 +47,23 @@ class Feature:
     axes: tuple[str, ...] = ()  # those that follow the axis of the questions
 
 
-def _numbers(*axes: str, gap: float = np.nan) -> Feature:
-    return Feature(np.float64, pa.float64(), gap, axes)
-
-
-def _counts(*axes: str, gap: int = 0) -> Feature:
-    return Feature(np.int64, pa.int32(), gap, axes)
-
-
-def _flags(*axes: str) -> Feature:
-    return Feature(bool, pa.bool_(), False, axes)
-
-
+NUMBER = Feature(np.float64, pa.float64(), np.nan)
+COUNT = Feature(np.int64, pa.int32(), 0)
+FLAG = Feature(bool, pa.bool_(), False)
 TEXT = Feature(object, pa.string(), None)
 TEXTS = Feature(object, pa.list_(pa.string()), None)
 
 # By the name of its column in the file.
 FEATURES = {
+    # Every record has these two, which `Scores` holds apart from the others.
+    "task": TEXT,
+    "id": TEXT,
     # A record of options has these two.
-    "label": _counts(gap=Truth.UNLABELLED),  # index of the right option
-    "logprobs": _numbers(OPTION, gap=-np.inf),
+    "label": replace(COUNT, gap=Truth.UNLABELLED),  # index of the right option
+    "logprobs": replace(NUMBER, gap=-np.inf, axes=(OPTION,)),
     # A record of confidence alone has these two.
-    "correct": _counts(gap=Truth.UNLABELLED),  # 1 or 0
-    "confidence": _numbers(),
+    "correct": replace(COUNT, gap=Truth.UNLABELLED),  # 1 or 0
+    "confidence": NUMBER,
     # The question.
     "fold_key": TEXT,
     "group": TEXT,  # stands in for fold_key once near-duplicates are grouped, which is never stored
@@ -77,28 +71,28 @@ FEATURES = {
     "question": TEXT,
     "context": TEXT,  # its other columns in the prompt, as a JSON object
     "options": TEXTS,
-    "lengths": _counts(OPTION),  # characters
+    "lengths": replace(COUNT, axes=(OPTION,)),  # characters
     "accepted": TEXTS,  # the right answers of an open question
     "drawn": TEXT,  # the sampling design that put it on a sheet
-    "skipped": _flags(),  # it was left blank there, though a later row has a label
-    "first_part": _flags(),  # it was scored for its place in the task, as under --limit, and not at random
+    "skipped": FLAG,  # it was left blank there, though a later row has a label
+    "first_part": FLAG,  # it was scored for its place in the task, as under --limit, and not at random
     # How it was put.
     "prompt_digest": TEXT,
-    "shots_dropped": _counts(),
-    "truncated": _flags(),
+    "shots_dropped": COUNT,
+    "truncated": FLAG,
     "set_aside": TEXT,  # why it has no answer
     "server_reply": TEXT,  # what a server said of that, in its own words
-    "kept_order": _flags(),  # its options refer to each other, so they were not rotated
+    "kept_order": FLAG,  # its options refer to each other, so they were not rotated
     # What else the model gave.
-    "bounded": _flags(OPTION),  # the log-probability is only an upper bound
-    "tempered_logprobs": _numbers(OPTION, SAMPLING_TEMPERATURE),
-    "order_logprobs": _numbers(OPTION, ORDER),
-    "prior_logprobs": _numbers(OPTION),  # without the question
+    "bounded": replace(FLAG, axes=(OPTION,)),  # the log-probability is only an upper bound
+    "tempered_logprobs": replace(NUMBER, axes=(OPTION, SAMPLING_TEMPERATURE)),
+    "order_logprobs": replace(NUMBER, axes=(OPTION, ORDER)),
+    "prior_logprobs": replace(NUMBER, axes=(OPTION,)),  # without the question
     "hidden_state": Feature(np.float16, pa.float16(), np.nan, (DIMENSION,)),
-    "votes": _counts(OPTION),
+    "votes": replace(COUNT, axes=(OPTION,)),
     "answer": TEXT,  # as it was written
     "reasoning": TEXT,
-    "thought_cut": _flags(),
+    "thought_cut": FLAG,
     "replies": TEXTS,  # every sample and stated confidence, as it was written
     "unparsed": TEXTS,  # those of them that could not be read
 }
@@ -107,7 +101,7 @@ FEATURES = {
 def declared(name: str) -> Feature:
     if name.startswith(COLUMN):
         return TEXT
-    return _numbers() if name.startswith(SIGNAL) else FEATURES[name]
+    return NUMBER if name.startswith(SIGNAL) else FEATURES[name]
 
 
 def as_array(name: str, values: Sequence[Any]) -> np.ndarray:
@@ -166,50 +160,39 @@ def checked_probabilities(values: np.ndarray) -> np.ndarray:
     return values
 
 
-def checked_confidence(values: np.ndarray) -> np.ndarray:
-    if values.ndim != 1 or not len(values):
-        raise LlmcalError(f"give one confidence for each question, not an array of shape {values.shape}")
-    refuse(~((values >= 0) & (values <= 1 + ROUNDING)), "have a confidence outside 0 to 1")
-    return values.clip(max=1)
-
-
-def checked_labels(
-    labels: ArrayLike | None, logits: np.ndarray, names: list[str] | None = None
-) -> np.ndarray:
+def checked_labels(labels: Any, logits: np.ndarray, names: list[str] | None) -> np.ndarray:
+    """(n,): the index of each row's label, which is given as that index or as one of the names."""
     n, width = logits.shape
     if labels is None:
         return np.full(n, Truth.UNLABELLED)
-    given = np.asarray(labels.tolist() if hasattr(labels, "detach") else labels)  # type: ignore[union-attr]
-    if names and given.shape == (n,) and given.dtype.kind not in "biuf":
-        # A missing value may be None, NaN or pandas' NA.
-        written = [
-            "" if label is None or str(label) in {"nan", "<NA>"} - set(names) else str(label)
-            for label in np.asarray(labels, object)
-        ]
-        indexes_by_name = {"": Truth.UNLABELLED} | {name: index for index, name in enumerate(names)}
-        refuse(
-            np.array([label not in indexes_by_name for label in written]),
-            "have labels that are none of the option_names",
-        )
-        return np.array([indexes_by_name[label] for label in written])
-    if given.shape != (n,) or given.dtype.kind not in "biuf":
-        raise LlmcalError(
-            f"labels must be {n} option indexes, one for each row, or text beside option_names="
-        )
-    if names and all(name.isdecimal() for name in names) and names != list(map(str, range(width))):
+    given = np.asarray(labels.tolist() if hasattr(labels, "detach") else labels)
+    if given.shape != (n,):
+        raise LlmcalError(f"labels must be {n} option indexes or names, one for each row")
+    is_missing = np.zeros(n, bool)
+    if given.dtype.kind not in "biuf":
+        cells = np.asarray(labels, object)
+        blanks = {"", "nan", "<NA>"} - set(names or ())  # as NaN and pandas' NA print
+        is_missing[:] = [cell is None or str(cell) in blanks for cell in cells]
+        given = np.array(np.where(is_missing, False, cells).tolist())  # False leaves numbers their type
+        if is_missing.all() or given.dtype.kind not in "biuf":
+            positions = {name: index for index, name in enumerate(names or ())}
+            indexes = np.array([positions.get(str(cell), Truth.UNLABELLED) for cell in cells])
+            refuse((indexes < 0) & ~is_missing, "have labels that are none of the option_names")
+            return np.where(is_missing, Truth.UNLABELLED, indexes)
+    if names and _could_be_names(given, names):
         raise LlmcalError("these labels could be indexes, or the options of those names: give them as text")
     valid = (given >= 0) & (given < width) & (given == np.floor(given))
     indexes = np.where(valid, given, 0).astype(int)
     valid &= logits[np.arange(n), indexes] > -np.inf
-    refuse(~valid, "have labels that are not indexes of an option")
-    return indexes
+    refuse(~valid & ~is_missing, "have labels that are not indexes of an option")
+    return np.where(is_missing, Truth.UNLABELLED, indexes)
 
 
-def checked_names(names: Sequence[str], width: int) -> list[str]:
-    texts = [str(name) for name in names]
-    if isinstance(names, str) or not len(set(texts)) == len(texts) == width:
-        raise LlmcalError(f"option_names must be {width} distinct names, one for each column of the logits")
-    return texts
+def _could_be_names(labels: np.ndarray, names: list[str]) -> bool:
+    """Whether numbers, or True and False, would mean other options as names than they do as indexes."""
+    if labels.dtype == bool and [name.lower() for name in names] == ["true", "false"]:
+        return True
+    return all(name.isdecimal() for name in names) and names != list(map(str, range(len(names))))
 
 
 def checked_states(states: Any, n: int) -> np.ndarray:
@@ -217,33 +200,14 @@ def checked_states(states: Any, n: int) -> np.ndarray:
     values = np.asarray(states.detach().cpu().float() if hasattr(states, "detach") else states, np.float32)
     if values.ndim != 2 or len(values) != n:
         raise LlmcalError(f"hidden_states must have a row for each of the {n} questions, not {values.shape}")
-    refuse(
-        ~(np.abs(values) <= np.finfo(np.float16).max).all(axis=1),
-        "have hidden states that are NaN or over 65,504",
-    )
+    fits = np.abs(values) <= np.finfo(np.float16).max
+    refuse(~fits.all(axis=1), "have hidden states that are NaN or over 65,504")
     return values.astype(np.float16)
 
 
-def checked_outcomes(correct: ArrayLike | None, n: int) -> np.ndarray:
-    if correct is None:
-        return np.full(n, Truth.UNLABELLED)
-    given = np.asarray(correct)
-    if given.shape != (n,) or given.dtype.kind not in "biuf" or not np.isin(given, (0, 1)).all():
-        raise LlmcalError(f"correct must be {n} values that are true or false, one for each confidence")
-    return given.astype(int)
-
-
-def checked_tasks(tasks: ArrayLike, n: int) -> tuple[np.ndarray, list[str]]:
-    """Each row's task, and the distinct ones in their order."""
-    names = np.asarray(tasks, dtype=str).astype(object)
-    if names.ndim and names.shape != (n,):
-        raise LlmcalError(f"there are {n} rows but {names.size} task names")
-    return np.broadcast_to(names, n), list(dict.fromkeys(names.ravel()))
-
-
-def refuse(bad: Any, cause: str) -> None:
+def refuse(bad: ArrayLike, cause: str) -> None:
     """Raise an error that names the rows under this mask, if there are any."""
-    if bad.any():
+    if np.any(bad):
         raise LlmcalError(f"rows {first_few(np.flatnonzero(bad))} {cause}")
 
 
@@ -263,17 +227,11 @@ def _has_header(path: PathLike) -> bool:
 SCORES = Output("a file of scores", _has_header)
 
 
-def write_parquet(
-    path: PathLike,
-    header: dict[str, Any],
-    tasks: np.ndarray,
-    ids: np.ndarray,
-    features: dict[str, np.ndarray],
-) -> None:
+def write_parquet(path: PathLike, header: dict[str, Any], features: dict[str, np.ndarray]) -> None:
     """Store each feature as a column, and the header as JSON in the schema's metadata."""
     check_replaceable(path, SCORES)
-    columns = {"task": pa.array(tasks, pa.string()), "id": pa.array([str(name) for name in ids], pa.string())}
     option_counts = _option_counts(features["logprobs"]) if "logprobs" in features else None
+    columns = {}
     for name, values in features.items():
         feature = declared(name)
         counts = option_counts if OPTION in feature.axes else None
@@ -284,10 +242,8 @@ def write_parquet(
     write_whole(path, buffer.getvalue().to_pybytes())
 
 
-def read_parquet(
-    path: PathLike, newest: int
-) -> tuple[dict[str, Any], np.ndarray, np.ndarray, dict[str, np.ndarray]]:
-    """Return the header, the tasks, the ids and the features. `newest` is the last known format version."""
+def read_parquet(path: PathLike, newest: int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Return the header and the features. `newest` is the last known format version."""
     with pq.ParquetFile(path, page_checksum_verification=True) as file:
         metadata = file.schema_arrow.metadata or {}
         if HEADER_KEY not in metadata:
@@ -295,12 +251,11 @@ def read_parquet(
         header = json.loads(metadata[HEADER_KEY])
         check_version(path, header.get("format_version"), newest)
         table = file.read()
-    tasks, ids = (np.array(table[name].to_pylist(), object) for name in ("task", "id"))
     features = {}
-    for name in table.drop_columns(["task", "id"]).column_names:
+    for name in table.column_names:
         feature, column = declared(name), table[name].combine_chunks()
         features[name] = padded(column, feature) if feature.axes else as_array(name, column.to_pylist())
-    return header, tasks, ids, features
+    return header, features
 
 
 @contextmanager

@@ -120,17 +120,18 @@ class RunFolder:
             found.append(path)
         return found
 
-    def clear(self, tasks: list[str]) -> None:
-        for path in self.replaceable(tasks):
-            path.unlink()
+    def clear(self, files: list[Path]) -> None:
+        """Delete these files of scores, and all unfinished work."""
+        for path in files:
+            path.unlink(missing_ok=True)
         shutil.rmtree(self.path / PARTS, ignore_errors=True)
 
 
 def read_scores(path: PathLike) -> Scores:
     """Read one file of scores, of any format version."""
     with explaining_damage(path):
-        header, tasks, ids, features = read_parquet(path, FORMAT_VERSION)
-        header, features = migrations.scores(header, features)
+        header, features = migrations.scores(*read_parquet(path, FORMAT_VERSION))
+        tasks, ids = features.pop("task"), features.pop("id")
         prompts = prompts_from_json(header["prompts"])
         grid = tuple(header["sampling_temperatures"])
         scores = Scores(tasks, ids, features, prompts, Provenance(**header["run"]), grid)
@@ -154,9 +155,8 @@ def _check_values(scores: Scores) -> None:
         refuse(~(scores.logprobs < np.inf).all(axis=1), "hold NaN or +inf")
         refuse(answered & (present.sum(axis=1) < 2), "have fewer than two options")
         is_option = (labels < present.shape[1]) & present[np.arange(len(labels)), labels % present.shape[1]]
-        refuse(
-            (labels < Truth.OTHER) | (answered & (labels >= 0) & ~is_option), "have a label that is no option"
-        )
+        is_stray = (labels < Truth.OTHER) | (answered & (labels >= 0) & ~is_option)
+        refuse(is_stray, "have a label that is no option")
     else:
         refuse(~np.isin(features["correct"], (Truth.UNLABELLED, 0, 1)), "are neither right (1) nor wrong (0)")
         is_share = (features["confidence"] >= 0) & (features["confidence"] <= 1)
@@ -182,12 +182,9 @@ def check_prompt(prompt: PromptFormat) -> None:
     """Refuse a stored prompt format that was edited into nonsense."""
     _check_types("prompts", PromptFormat, asdict(prompt))
     for shot in prompt.shots:
-        has_answer = (
-            "answer" in shot
-            if prompt.style == "open"
-            else shot.get("label") in range(len(shot.get("options") or ()))
-        )
+        if prompt.style == "open":
+            has_answer = "answer" in shot
+        else:
+            has_answer = shot.get("label") in range(len(shot.get("options") or ()))
         if not has_answer or not isinstance(shot.get("question"), str):
-            raise LlmcalError(
-                f"the shot {shot.get('id')} lacks its question, or has a label that is no option"
-            )
+            raise LlmcalError(f"the shot {shot.get('id')} lacks its question or a right answer")

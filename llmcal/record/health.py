@@ -102,7 +102,9 @@ def mass_warnings(scores: Scores) -> list[str]:
         return []
     per_character = _per_character(scores)
     chat = any(prompt and prompt.chat for prompt in scores.prompts.values())
-    cause = _likely_cause(scores, chat)
+    cause = "It may open with a thinking tag (try --think, or its template's switch in --chat-args)"
+    if scores.run.is_served:
+        cause = "It may open with a thinking tag (turn that off with --extra-body, or pass --think)"
     if has_no_mass(scores):
         return [
             f"the options hold no probability mass ({per_character:.0f} nats a character), so do not trust "
@@ -120,15 +122,3 @@ def mass_warnings(scores: Scores) -> list[str]:
             f"wants to write something else. {cause}, or need --style letter or --shots"
         ]
     return []
-
-
-def _likely_cause(scores: Scores, chat: bool) -> str:
-    if scores.run.is_served:
-        return "It may open with a thinking tag (turn that off with --extra-body, or pass --think)"
-    if chat and "answer_place" not in scores.run.settings:
-        return (
-            "These scores were read right after the chat template's generation prompt, which is the wrong "
-            "place if the model opens a thinking tag there: score again with --overwrite. Else it may be "
-            "too weak"
-        )
-    return "It may open with a thinking tag (try --think, or its template's switch in --chat-args)"

@@ -11,8 +11,9 @@ from llmcal.errors import LlmcalError, first_few, flag, warn
 from llmcal.record import provenance
 from llmcal.record.features import OPTION, SAMPLING_TEMPERATURE, declared
 from llmcal.record.prompts import PromptFormat, are_positions
-from llmcal.record.provenance import merged
 from llmcal.record.scores import Kind, Scores
+
+RowPair = tuple[np.ndarray, np.ndarray]  # some rows of one run, and some of another
 
 
 def concat(parts: Sequence[Scores]) -> Scores:
@@ -28,7 +29,7 @@ def concat(parts: Sequence[Scores]) -> Scores:
         np.concatenate([part.ids.astype(object) for part in parts]),
         {name: _joined(name, parts, grid) for name in names},
         {task: prompt for part in parts for task, prompt in part.prompts.items()},
-        merged([part.run for part in parts]),
+        provenance.merged([part.run for part in parts]),
         tuple(grid),
     )
 
@@ -69,6 +70,9 @@ def pool(parts: Sequence[Scores]) -> Scores:
             )
         for doubt in provenance.POOLING.doubts(found):
             warn(f"scores that were made in two ways are pooled: {doubt}")
+    widths = {part.features["hidden_state"].shape[1] for part in parts if "hidden_state" in part.features}
+    if len(widths) > 1:
+        raise LlmcalError(f"cannot mix models: their hidden states have the widths {first_few(widths)}")
     counts = Counter(task for part in parts for task in part.prompts)
     if twice := [task for task, count in counts.items() if count > 1]:
         raise LlmcalError(
@@ -129,35 +133,34 @@ def same_questions(first: Scores, second: Scores) -> Iterator[tuple[tuple[str, s
     if len(ours) == len(theirs) == 1:  # two tables, each named after its file
         names = list(zip(ours, theirs, strict=True))
     for pair in names:
-        rows = ours[pair[0]], theirs[pair[1]]
-        left, right = _same_rows(first, second, rows)
+        left, right = _same_rows(first, second, (ours[pair[0]], theirs[pair[1]]))
         if len(left):
             yield pair, left, right
 
 
-def _same_rows(
-    first: Scores, second: Scores, rows: tuple[np.ndarray, np.ndarray]
-) -> tuple[np.ndarray, np.ndarray]:
+def _same_rows(first: Scores, second: Scores, rows: RowPair) -> RowPair:
     """Match the rows of two runs by their text, or else by their id."""
     if "fold_key" in first.features and "fold_key" in second.features:
         left, right = _matched(first.features["fold_key"], second.features["fold_key"], rows)
         if len(left) or (first.options is not None and second.options is not None):
             return left, right
     left, right = _matched(first.ids, second.ids, rows)
-    if Kind.CONFIDENCE in (first.kind, second.kind):  # row numbers need the same right answers beside them
-        ours, theirs = first.features.get("accepted"), second.features.get("accepted")
-        same = first.ids.dtype == object and second.ids.dtype == object
-        lacks_text = first.questions is None or second.questions is None
-        if not same and lacks_text and ours is not None and theirs is not None:
-            same = list(ours[left]) == list(theirs[right]) and len(set(map(str, ours[left]))) > 1
-    else:  # if any label differs, these are not the same questions
-        are_vouched_for = (first.labelled[left] & second.labelled[right]).any()
-        same = not other_labels(first, second, left, right).any()
-        same = same and (bool(are_vouched_for) or not are_misaligned(first.ids, second.ids))
-    ours, theirs = first.questions, second.questions
-    if not same and Kind.CONFIDENCE in (first.kind, second.kind) and ours is not None and theirs is not None:
-        return _matched(ours, theirs, rows)  # a table has no options, so its keys are not a scored run's
-    return (left, right) if same else (left[:0], right[:0])
+    if first.kind is second.kind is Kind.OPTIONS:  # if any label differs, these are not the same questions
+        can_tell = (first.labelled[left] & second.labelled[right]).any()
+        are_same = not other_labels(first, second, left, right).any()
+        are_same = are_same and (can_tell or not are_misaligned(first.ids, second.ids))
+    elif first.ids.dtype == object and second.ids.dtype == object:  # these are no bare row numbers
+        are_same = True
+    elif first.questions is not None and second.questions is not None:
+        # A table has no options, so its fold keys are not a scored run's.
+        return _matched(first.questions, second.questions, rows)
+    elif "accepted" in first.features and "accepted" in second.features:
+        # Row numbers need the same right answers beside them, and not one answer throughout.
+        ours, theirs = first.features["accepted"][left], second.features["accepted"][right]
+        are_same = list(ours) == list(theirs) and len(set(map(str, ours))) > 1
+    else:
+        are_same = False
+    return (left, right) if are_same else (left[:0], right[:0])
 
 
 def are_misaligned(first: np.ndarray, second: np.ndarray) -> bool:
@@ -173,8 +176,9 @@ def other_labels(first: Scores, second: Scores, left: np.ndarray, right: np.ndar
     differ = np.array([bool(ours and theirs) and ours.isdisjoint(theirs) for ours, theirs in pairs], bool)
     if Kind.CONFIDENCE in (first.kind, second.kind):
         return differ & (first.kind is second.kind)
-    # One run may name the options by their letters, and the other by their text.
-    return differ & (differ & (first.labels[left] != second.labels[right])).any()
+    # One run may name the options by their letters, and the other by their text. Then positions agree.
+    has_moved = first.labels[left] != second.labels[right]
+    return differ if (differ & has_moved).any() else np.zeros_like(differ)
 
 
 def _right_answers(scores: Scores, rows: np.ndarray) -> list[set[str]]:
@@ -189,9 +193,7 @@ def _right_answers(scores: Scores, rows: np.ndarray) -> list[set[str]]:
     ]
 
 
-def _matched(
-    first: np.ndarray, second: np.ndarray, rows: tuple[np.ndarray, np.ndarray]
-) -> tuple[np.ndarray, np.ndarray]:
+def _matched(first: np.ndarray, second: np.ndarray, rows: RowPair) -> RowPair:
     """The k-th row with some key in one run goes with the k-th in the other."""
 
     def numbered(keys: np.ndarray, among: np.ndarray) -> dict[tuple[str, int], int]:

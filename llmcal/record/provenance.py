@@ -1,6 +1,6 @@
 """What produced a run's scores, and the one rule for "is this the same model, asked the same way?"
 
-`differences` finds what changed. Each purpose has a `Tolerance`, which says what it can live with.
+`differences` finds what changed. A `Tolerance` says which changes one purpose can live with.
 """
 
 import json
@@ -69,17 +69,17 @@ def prompts_from_json(content: dict[str, Any]) -> Prompts:
 CHAT_SETTINGS = ("chat_template", "answer_place")
 # A setting that a record lacks is unknown, and is not compared. These two, if it lacks them, were not in use.
 UNSET = {"answer_place": None, "extra_body": None}
-SETTING_NAMES = {
+CHANGES_IN_WORDS = {
     "chat_template": "the chat template has changed",
     "tokenizer": "the tokenizer has changed",
     "config": "the model's config, or its PEFT settings, have changed",
     "embedding": "the encoder's pooling or prompt has changed",
     "base_url": "it belongs to another server",
+    "answer_place": (
+        "its scores were read at another place in the model's reply. If the model opens a thought or a "
+        "channel there, they mean nothing: score it again"
+    ),
 }
-WRONG_PLACE = (
-    "its scores were read at another place in the model's reply. If the model opens a thought or a channel "
-    "there, they mean nothing: score it again"
-)
 
 
 @dataclass(frozen=True)
@@ -92,8 +92,8 @@ class Difference:
 class Tolerance:
     """The kinds of difference that one purpose accepts. Any other kind is refused."""
 
-    ignored: frozenset[str] = frozenset()
-    doubted: frozenset[str] = frozenset()  # these pass, with a warning
+    ignored: frozenset[str]
+    doubted: frozenset[str]  # these pass, with a warning
 
     def refusals(self, found: list[Difference]) -> list[str]:
         return [one.text for one in found if one.kind not in self.ignored | self.doubted]
@@ -102,7 +102,6 @@ class Tolerance:
         return [one.text for one in found if one.kind in self.doubted]
 
 
-RESUMING = Tolerance()  # a run, from stored scores
 APPLYING = Tolerance(  # a calibrator, to new scores
     ignored=frozenset({"dtype", "base_url", "pmi", "hidden_states", "seed"}),
     # A model's config also changes with the version of transformers.
@@ -171,7 +170,7 @@ def _common_rounding(first: str | None, second: str | None) -> str:
 def _settings(stored: dict[str, Any], current: dict[str, Any], chat: bool) -> list[Difference]:
     old, new = UNSET | stored, UNSET | current
     names = [name for name in old if name in new and name != "setup" and (chat or name not in CHAT_SETTINGS)]
-    found = [_setting(name, old[name], new[name]) for name in names if old[name] != new[name]]
+    found = [_changed(name, old[name], new[name]) for name in names if old[name] != new[name]]
     # `setup` is one digest of several other settings, and cannot be taken apart. It speaks only where a
     # record lacks those settings, and none that it has explains the change.
     itemised = "tokenizer" in old and "tokenizer" in new
@@ -181,11 +180,6 @@ def _settings(stored: dict[str, Any], current: dict[str, Any], chat: bool) -> li
     return found
 
 
-def _setting(name: str, old: Any, new: Any) -> Difference:
-    if name == "answer_place":
-        return Difference(name, WRONG_PLACE)
-    return Difference(name, SETTING_NAMES[name]) if name in SETTING_NAMES else _changed(name, old, new)
-
-
 def _changed(name: str, old: Any, new: Any) -> Difference:
-    return Difference(name, f"{name} {json.dumps(old)[:60]} against {json.dumps(new)[:60]}")
+    values = f"{name} {json.dumps(old)[:60]} against {json.dumps(new)[:60]}"
+    return Difference(name, CHANGES_IN_WORDS.get(name, values))

@@ -3,35 +3,33 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from llmcal.errors import Shown, first_few, printable, warn
-from llmcal.record import provenance
+from llmcal.errors import LlmcalError, Shown, first_few, printable, warn
 from llmcal.record.features import (
     COLUMN,
     OPTION,
+    ROUNDING,
     SIGNAL,
     SMALLEST_PROBABILITY,
     Truth,
     as_array,
     as_numbers,
-    checked_confidence,
     checked_labels,
     checked_logits,
-    checked_names,
-    checked_outcomes,
     checked_probabilities,
     checked_states,
-    checked_tasks,
     declared,
+    refuse,
     write_parquet,
 )
 from llmcal.record.files import PathLike, digest
 from llmcal.record.prompts import option_name
-from llmcal.record.provenance import Prompts, Provenance
+from llmcal.record.provenance import Prompts, Provenance, prompts_to_json
 
 if TYPE_CHECKING:
     import pandas
@@ -106,7 +104,11 @@ class Scores(Shown):
         >>> llmcal.Scores.from_logits([[2.0, 0.1], [0.3, 1.2]], ["ham", "spam"], option_names=["ham", "spam"])
         """
         values = checked_logits(as_numbers(logits))
-        names = None if option_names is None else checked_names(option_names, values.shape[1])
+        names, width = None, values.shape[1]
+        if option_names is not None:
+            names = [str(name) for name in option_names]
+            if isinstance(option_names, str) or not len(set(names)) == len(names) == width:
+                raise LlmcalError(f"option_names must be {width} distinct names, one for each column")
         scores = cls.of({"label": checked_labels(labels, values, names), "logprobs": values}, tasks)
         if names:
             scores = scores.with_features(options=[names] * len(values))
@@ -183,17 +185,27 @@ class Scores(Shown):
         --------
         >>> llmcal.Scores.from_confidence([0.9, 0.6, 0.8], [True, False, True])
         """
-        values = checked_confidence(as_numbers(confidence))
-        outcomes = checked_outcomes(correct, len(values))
-        warn_of_zeros(np.sum(values == 1 - outcomes))
-        return cls.of({"correct": outcomes, "confidence": values}, tasks)
+        values = as_numbers(confidence)
+        if values.ndim != 1 or not len(values):
+            raise LlmcalError(f"give one confidence for each question, not an array of shape {values.shape}")
+        refuse(~((values >= 0) & (values <= 1 + ROUNDING)), "have a confidence outside 0 to 1")
+        values = values.clip(max=1)
+        if correct is None:
+            return cls.of({"correct": np.full(len(values), Truth.UNLABELLED), "confidence": values}, tasks)
+        given = np.asarray(correct)
+        if given.shape != values.shape or given.dtype.kind not in "biuf" or not np.isin(given, (0, 1)).all():
+            raise LlmcalError(f"correct must be true or false for each of the {len(values)} confidences")
+        warn_of_zeros(np.sum(values == 1 - given))
+        return cls.of({"correct": given.astype(int), "confidence": values}, tasks)
 
     @classmethod
     def of(cls, features: dict[str, np.ndarray], tasks: Any) -> "Scores":
         """Make a record of arrays that have been checked, with row numbers for ids."""
         n = len(next(iter(features.values())))
-        names, distinct = checked_tasks(tasks, n)
-        return cls(names, np.arange(n), features, dict.fromkeys(distinct))
+        names = np.asarray(tasks, dtype=str).astype(object)
+        if names.ndim and names.shape != (n,):
+            raise LlmcalError(f"there are {n} rows but {names.size} task names")
+        return cls(np.broadcast_to(names, n), np.arange(n), features, dict.fromkeys(names.ravel()))
 
     @property
     def kind(self) -> Kind:
@@ -254,17 +266,16 @@ class Scores(Shown):
 
     @property
     def signals(self) -> dict[str, np.ndarray]:
-        return {
-            name.removeprefix(SIGNAL): values
-            for name, values in self.features.items()
-            if name.startswith(SIGNAL)
-        }
+        return self._with_prefix(SIGNAL)
 
     @property
     def columns(self) -> dict[str, np.ndarray]:
         """The source's other columns as text, by their headers."""
-        named = self.features.items()
-        return {name.removeprefix(COLUMN): cells for name, cells in named if name.startswith(COLUMN)}
+        return self._with_prefix(COLUMN)
+
+    def _with_prefix(self, prefix: str) -> dict[str, np.ndarray]:
+        names = [name for name in self.features if name.startswith(prefix)]
+        return {name.removeprefix(prefix): self.features[name] for name in names}
 
     def with_columns(self, columns: Mapping[str, Sequence[str | None]]) -> "Scores":
         """Replace the source's other columns."""
@@ -374,19 +385,26 @@ class Scores(Shown):
         Parameters
         ----------
         path : path
-            The Parquet file to write.
+            The Parquet file to write. Its name must end in .parquet.
 
         Examples
         --------
         >>> scores.save("scores.parquet")
         """
+        file = Path(path).expanduser()
+        if file.suffix.lower() != ".parquet":
+            raise LlmcalError(
+                f"{path}: scores are stored as Parquet, so the name must end in .parquet. For a table in "
+                "another format, use to_frame()"
+            )
         header = {
             "format_version": FORMAT_VERSION,
             "sampling_temperatures": self.sampling_temperatures,
             "run": asdict(self.run),
-            "prompts": provenance.prompts_to_json(self.prompts),
+            "prompts": prompts_to_json(self.prompts),
         }
-        write_parquet(path, header, self.tasks, self.ids, self.features)
+        ids = as_array("id", [str(name) for name in self.ids])
+        write_parquet(file, header, {"task": self.tasks, "id": ids, **self.features})
 
 
 def rows_by(names: np.ndarray, order: Iterable[str] = ()) -> dict[str, np.ndarray]:
@@ -426,9 +444,8 @@ def from_rows(
     sampling_temperatures: Sequence[float] = (),
 ) -> Scores:
     """Each row has a `task`, an `id`, and any features by name. A feature that it lacks is a gap."""
-    names = dict.fromkeys(name for row in rows for name, value in row.items() if value is not None)
-    features = {
-        name: as_array(name, [row.get(name) for row in rows]) for name in names if name not in ("task", "id")
-    }
-    tasks, ids = (np.array([row[name] for row in rows], object) for name in ("task", "id"))
+    names = dict.fromkeys(("task", "id"))
+    names |= dict.fromkeys(name for row in rows for name, value in row.items() if value is not None)
+    features = {name: as_array(name, [row.get(name) for row in rows]) for name in names}
+    tasks, ids = features.pop("task"), features.pop("id")
     return Scores(tasks, ids, features, prompts, run, tuple(sampling_temperatures))

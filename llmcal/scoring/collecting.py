@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -21,6 +21,7 @@ from llmcal.record import provenance
 from llmcal.record.folder import RunFolder
 from llmcal.record.health import failed, mass_warnings, set_aside_causes
 from llmcal.record.joining import concat
+from llmcal.record.prompts import PromptFormat
 from llmcal.record.provenance import Provenance
 from llmcal.record.scores import Scores
 from llmcal.scoring.scorer import Scorer, graded, requests_for, with_new_labels
@@ -48,11 +49,12 @@ class Progress(AbstractContextManager["Progress"]):
     def __init__(self, total: int, shown: bool = True) -> None:
         self.total, self.shown = total, shown
         self.bar = progress_bar(total=total, disable=not shown)
-        self._failed: list[tuple[str, str]] = []  # each question's id and cause
+        self._failed_ids: list[str] = []
+        self._causes: list[str] = []
         self._seen = 0
         self._checked_styles: set[str] = set()
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         self.bar.close()
 
     def start(self, task: Task, stored: int = 0) -> None:
@@ -66,24 +68,24 @@ class Progress(AbstractContextManager["Progress"]):
         causes = set_aside_causes(chunk)
         for row in np.flatnonzero(failed(chunk)):
             if (chunk.tasks[row], chunk.ids[row]) not in failed_before:
-                if not self._failed:
+                if not self._failed_ids:
                     tell(f"Question {chunk.ids[row]} is set aside: {causes[row]}")
-                self._failed.append((chunk.ids[row], causes[row]))
-        if self._too_many_fail():
-            ids, all_causes = zip(*self._failed, strict=True)
-            cause = first_few(dict.fromkeys(all_causes), 1)
-            raise LlmcalError(
-                f"{len(ids)} of {self._seen} questions failed (ids {first_few(ids)}), so the run stops: "
-                f"{cause}. The same command goes on past those that are stored"
-            )
+                self._failed_ids.append(chunk.ids[row])
+                self._causes.append(causes[row])
+        self._stop_if_many_fail()
         self._warn_early(chunk)
         self.bar.update(len(chunk))
 
-    def _too_many_fail(self) -> bool:
-        count = len(self._failed)
+    def _stop_if_many_fail(self) -> None:
+        count = len(self._failed_ids)
         all_so_far = count == self._seen and (count > FEW_FAILURES or count == self.total)
         most_of_run = count > max(self.total / 2, 2)
-        return all_so_far or most_of_run or count > max(FEW_FAILURES, FAILING_SHARE * self.total)
+        if all_so_far or most_of_run or count > max(FEW_FAILURES, FAILING_SHARE * self.total):
+            raise LlmcalError(
+                f"{count} of {self._seen} questions failed (ids {first_few(self._failed_ids)}), so the run "
+                f"stops: {first_few(dict.fromkeys(self._causes), 1)}. The same command goes on past those "
+                "that are stored"
+            )
 
     def _warn_early(self, chunk: Scores) -> None:
         style = next(prompt.style for prompt in chunk.prompts.values() if prompt)
@@ -124,10 +126,10 @@ class Work:
 
     def resume(self, stored: Scores) -> None:
         """Questions that failed keep their rows until they are asked again."""
-        to_retry = failed(stored)
-        self.parts.append(stored)
-        self.have.update(np.array(self.task.positions(stored))[~to_retry].tolist())
-        self.failed_before = set(zip(stored.tasks[to_retry], stored.ids[to_retry], strict=True))
+        self.add(stored)
+        to_retry = stored.take(failed(stored))
+        self.have.difference_update(self.task.positions(to_retry))
+        self.failed_before = set(zip(to_retry.tasks, to_retry.ids, strict=True))
 
     def keep_states(self) -> None:
         prompt = self.task.prompt
@@ -157,32 +159,38 @@ class Stored:
     def __init__(self, folder: RunFolder, tasks: Sequence[Task], overwrite: bool) -> None:
         self.folder = folder
         self.scores = {} if overwrite else folder.everything()  # by file stem
-        ours = folder.replaceable([task.name for task in tasks]) if overwrite else []
+        self.to_replace = folder.replaceable([task.name for task in tasks]) if overwrite else []
         for task in tasks:
             file = folder.file(task.name)
-            if file.exists() and file not in ours and file.stem not in self.scores:
+            if file.exists() and file not in self.to_replace and file.stem not in self.scores:
                 raise LlmcalError(f"{file} is in the way of the scores: use another --out")
 
-    def has_states(self, task: Task) -> bool | None:
-        """Whether the task was stored with hidden states, or else the others. None if nothing is stored."""
-        own = self.scores.get(self.folder.stem(task.name))
+    def has_states(self, task: Task) -> bool:
+        """Whether the task was stored with hidden states. A new task follows the stored ones."""
+        own = self._own(task)
         parts = [own] if own else self.scores.values()
         prompts = [prompt for part in parts for prompt in part.prompts.values() if prompt]
-        return all(prompt.asking.hidden_states for prompt in prompts) if prompts else None
+        return bool(prompts) and all(prompt.asking.hidden_states for prompt in prompts)
 
     def resume(self, work: Work) -> None:
         """Check the work's task against the stored scores, and give it those that it can keep."""
         if self._has_other_labels(work.task):
             return  # `take_new_labels` resumes it, once the model is loaded
-        self._check_task(work.task, work.grid)
-        if part := self.scores.get(self.folder.stem(work.task.name)):
-            work.resume(self._still_asked(part, work.task))
+        own = self._own(work.task)
+        groups = {work.task.group(question) for question in work.task.questions}
+        for stem, scores in self.scores.items():
+            self._check_prompts(scores, work.task.prompt, is_same_task=scores is own)
+            if scores is not own and (shared := groups.intersection(scores.prompts)):
+                raise self._conflict(f"{stem} has a task named {first_few(shared)} too")
+        if own:
+            self._check_questions(own, work)
+            work.resume(self._still_asked(own, work.task))
 
     def take_new_labels(self, work: Work, adapter: Adapter) -> None:
         """An encoder's stored states serve any list of labels."""
         if self._has_other_labels(work.task) and isinstance(adapter, Embedder):
             stem = self.folder.stem(work.task.name)
-            self._check_questions(self.scores[stem], work.task, work.grid)
+            self._check_questions(self.scores[stem], work)
             self.scores[stem] = with_new_labels(self.scores[stem], work.task, adapter)
             self.resume(work)
             self.folder.finish(work.task.name, work.whole()[0])
@@ -200,50 +208,48 @@ class Stored:
                 raise self._conflict(f"it belongs to {run.model_label()}, run in another way")
             self._refuse(provenance.differences(run, current, chat))
 
+    def _own(self, task: Task) -> Scores | None:
+        return self.scores.get(self.folder.stem(task.name))
+
     def _has_other_labels(self, task: Task) -> bool:
         """Whether the task was stored by an encoder, and nothing but its list of labels has changed."""
-        part = self.scores.get(self.folder.stem(task.name))
-        if not part or not part.run.is_encoder or not (prompt := next(iter(part.prompts.values()))):
+        own = self._own(task)
+        if not own or not own.run.is_encoder or not (prompt := next(iter(own.prompts.values()))):
             return False
         return [one.kind for one in provenance.prompt_differences(prompt, task.prompt)] == ["labels"]
 
-    def _check_task(self, task: Task, grid: tuple[float, ...]) -> None:
-        groups = {task.group(question) for question in task.questions}
-        for stem, scores in self.scores.items():
-            same_task = stem == self.folder.stem(task.name)
-            for prompt in {id(prompt): prompt for prompt in scores.prompts.values()}.values():
-                if prompt is None:
-                    raise self._conflict("no prompt format")
-                if (prompt.style == "open") != (task.prompt.style == "open"):
-                    raise self._conflict("open questions beside questions with options")
-                found = provenance.prompt_differences(prompt, task.prompt)
-                # Each task of lm-evaluation-harness may have its own number of shots.
-                are_own = prompt.lm_eval_shots is None and task.prompt.lm_eval_shots is None
-                run_wide = RUN_WIDE if are_own else RUN_WIDE - {"shots"}
-                self._refuse([one for one in found if same_task or one.kind in run_wide])
-            if same_task:
-                self._check_questions(scores, task, grid)
-            elif shared := groups.intersection(scores.prompts):
-                raise self._conflict(f"{stem} has a task named {first_few(shared)} too")
+    def _check_prompts(self, scores: Scores, current: PromptFormat, is_same_task: bool) -> None:
+        for prompt in scores.prompts.values():
+            if prompt is None:
+                raise self._conflict("no prompt format")
+            if (prompt.style == "open") != (current.style == "open"):
+                raise self._conflict("open questions beside questions with options")
+            # Each task of lm-evaluation-harness may have its own number of shots.
+            are_ours = prompt.lm_eval_shots is None and current.lm_eval_shots is None
+            run_wide = RUN_WIDE if are_ours else RUN_WIDE - {"shots"}
+            found = provenance.prompt_differences(prompt, current)
+            self._refuse([one for one in found if is_same_task or one.kind in run_wide])
 
-    def _check_questions(self, scores: Scores, task: Task, grid: tuple[float, ...]) -> None:
-        if scores.sampling_temperatures != grid:
-            raise self._conflict(f"{task.name} has another grid of sampling temperatures")
-        if not any(question.is_labelled for question in task.questions) and scores.labelled.any():
-            raise self._conflict(f"{task.name} is labelled, and this run has no labels")
+    def _check_questions(self, scores: Scores, work: Work) -> None:
+        if scores.sampling_temperatures != work.grid:
+            raise self._conflict(f"{work.task.name} has another grid of sampling temperatures")
+        if scores.labelled.any() and not any(question.is_labelled for question in work.task.questions):
+            raise self._conflict(f"{work.task.name} is labelled, and this run has no labels")
 
     def _still_asked(self, scores: Scores, task: Task) -> Scores:
         """Keep the rows whose prompts the task still has, under the ids that their questions have now."""
-        with_key, same_id = defaultdict(list), task.positions(scores)
+        by_id = task.positions(scores)
+        by_key = defaultdict(list)
         for position, question in enumerate(task.questions):
-            with_key[question.key].append(position)
+            by_key[question.key].append(position)
         rows: dict[int, int] = {}  # by the position of their question
         # A question may be stored twice, set aside and then answered. The answer comes first.
         for row in np.argsort(~scores.answered, kind="stable").tolist():
             digest, key = scores.features["prompt_digest"][row], scores.features["fold_key"][row]
-            for at in [same_id[row], *with_key[key]]:
-                if at >= 0 and at not in rows and task.request(task.questions[at]).digest() == digest:
-                    rows[at] = row
+            for position in [by_id[row], *by_key[key]]:
+                is_free = position >= 0 and position not in rows
+                if is_free and task.request(task.questions[position]).digest() == digest:
+                    rows[position] = row
                     break
         if not rows:  # this may be another file of the same name, which must not cost the stored scores
             raise self._conflict(f"all the prompts of {task.name} have changed, or its shots have")
@@ -260,8 +266,9 @@ class Stored:
         return replace(kept, tasks=groups, ids=ids, prompts=dict.fromkeys(groups, task.prompt))
 
     def _refuse(self, found: list[provenance.Difference]) -> None:
-        if problems := provenance.RESUMING.refusals(found):
-            raise self._conflict("; ".join(problems))
+        """A run tolerates no difference at all from the scores that it resumes."""
+        if found:
+            raise self._conflict("; ".join(one.text for one in found))
 
     def _conflict(self, difference: str) -> OtherSettingsError:
         return OtherSettingsError(
@@ -278,7 +285,7 @@ class Collector:
     processes: Processes
     folder: RunFolder | None
     progress: Progress
-    columns: Mapping[str, Any]  # the flags that named the user's columns
+    columns: dict[str, Any]  # the flags that named the user's columns
 
     def everything(self, works: Sequence[Work]) -> list[Scores]:
         finished = []
@@ -327,7 +334,7 @@ class Collector:
             # If everything fails, a setting may be wrong. Stored rows would forbid the user to change it.
             if self.folder and (work.parts or chunk.answered.any()):
                 # Until its run finishes, a chunk is no random part of the task either.
-                self.folder.add(work.task.name, _as_first_part(chunk, np.ones(len(chunk), bool)))
+                self.folder.add(work.task.name, chunk.with_features(first_part=np.ones(len(chunk), bool)))
             self.progress.add(chunk, failed_before)
             work.add(chunk)
 
@@ -337,8 +344,9 @@ class Collector:
             return self.processes.from_main(None)
         scores, have = work.whole()
         # The model is the same as before, but today's record of it may say more.
-        run = replace(self.scorer.provenance(work.task.prompt), details=scores.run.details)
-        scores = replace(scores, run=replace(run, columns=dict(self.columns), stopped=stopped))
+        run = self.scorer.provenance(work.task.prompt)
+        run = replace(run, details=scores.run.details, columns=self.columns, stopped=stopped)
+        scores = replace(scores, run=run)
         is_taken = np.isin(have, positions)
         # A row that this run did not take keeps its mark. Once every question is stored, none has one.
         marks = np.where(is_taken, work.is_first_part, scores.first_part)
@@ -352,6 +360,7 @@ class Collector:
 
 
 def _as_first_part(scores: Scores, marks: np.ndarray) -> Scores:
+    """Mark the rows that were taken for their place. A run with no such row does without the column."""
     return scores.with_features(first_part=marks) if marks.any() or scores.first_part.any() else scores
 
 

@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -32,7 +32,6 @@ from llmcal.settings import LabelFlags, RunConfig, ScoreSettings
 
 # A sweep varies these settings. The model comes first, so that each one loads once.
 AXES = ("model", "shots", "style", "chat", "instruction")
-MAX_RUNS = 1000
 REQUIRED = {
     "task": "a file of questions, or with --task one that `llmcal tasks` lists",
     "model": "a model with --model",
@@ -81,17 +80,9 @@ def _check_together(run: RunConfig) -> None:
 
 
 def refuse_incomplete(run: RunConfig, needed: Sequence[str]) -> None:
-    """One refusal names each of the needed settings that is missing, and what the user's file lacks."""
-    missing = [REQUIRED[name] for name in needed if not run.get(name)]
-    if not missing:
-        return
-    message = f"give {', and '.join(missing)}"
-    if run["task"] and all(isinstance(task, str) and os.path.isfile(task) for task in run["task"]):
-        try:
-            plan(run, run["model"], {})
-        except LlmcalError as error:
-            message += f". Also, {error}"
-    raise LlmcalError(message)
+    """One refusal names each of the needed settings that is missing."""
+    if missing := [REQUIRED[name] for name in needed if not run.get(name)]:
+        raise LlmcalError(f"give {', and '.join(missing)}")
 
 
 @public
@@ -133,13 +124,13 @@ def execute(
     loaded: Any = None,
     tokenizer: Any = None,
     *,
-    opener: Callable[[PromptFormat], Adapter] | None = None,
+    held: dict[str, Adapter] | None = None,
     most_tasks: int | None = None,
 ) -> Scores:
     """Read a run's tasks, and score them. All that can be checked without the model is checked first.
 
-    `loaded` is a model that is given as an object, and `opener` gives an adapter in place of loading one.
-    `most_tasks` is the limit of the report that is to follow.
+    `loaded` is a model that is given as an object. In `held`, a sweep keeps a local model, by its name, from
+    one run to the next. `most_tasks` is the limit of the report that is to follow.
     """
     model = run["model"] if loaded is None else loaded
     if model is None:
@@ -153,7 +144,10 @@ def execute(
     tasks = [work.task for work in works]
     with folder.locked() if folder else nullcontext():
         stored = Stored(folder, tasks, run["overwrite"]) if folder else None
-        undecided = _states_as_stored(works, stored, processes) if run["hidden_states"] is None else False
+        if run["hidden_states"] is None:  # a stored run goes on with hidden states or without, as it began
+            for work in works:
+                if processes.from_main(stored and stored.has_states(work.task)):
+                    work.keep_states()
         if stored:
             stored.check_names(run["model"], run["dtype"])
             for work in works:
@@ -161,18 +155,22 @@ def execute(
         _check_task_count(works, stored, most_tasks)
         if processes.is_main:
             _announce(works, traits_of(model, run))
+
         prompt = tasks[0].prompt
-        adapter = opener(prompt) if opener else open_adapter(model, tokenizer, prompt, run)
+        adapter = (held or {}).get(run["model"] or "") or open_adapter(model, tokenizer, prompt, run)
+        if held is not None and _is_local(model, run):  # a server is probed in each way that it is asked
+            held[str(model)] = adapter
         processes.require_same(adapter.provenance().weights, [(one.prompt, one.questions) for one in tasks])
         if stored:
             stored.check_model(Scorer(adapter).provenance(prompt), prompt.chat or bool(run["think"]))
             for work in works:
                 stored.take_new_labels(work, adapter)
-        if undecided and _is_local(model, run) and _states_serve(works, adapter):
-            for work in works:
-                work.keep_states()
-        if folder and run["overwrite"]:
-            folder.clear([task.name for task in tasks])
+        is_new = not processes.from_main(bool(stored and stored.scores))
+        if is_new and run["hidden_states"] is None and _is_local(model, run):
+            _keep_states_for_a_probe(works, adapter)
+        if stored and run["overwrite"]:
+            stored.folder.clear(stored.to_replace)
+
         with (
             folder.journaling() if folder else nullcontext() as journal,
             Progress(sum(len(work.wanted) for work in works), shown=processes.is_main) as progress,
@@ -192,8 +190,8 @@ def plan(run: RunConfig, model: Any, recorded_shots: dict[str, Any]) -> list[Wor
     Each prompt is rendered, so that a bad one is found before any model loads.
     """
     traits = traits_of(model, run)
-    is_hugging_face = _is_local(model, run)
-    labels = partial(_classifier_labels, model, run) if is_hugging_face else None
+    is_local = _is_local(model, run)
+    labels = partial(_classifier_labels, model, run) if is_local else None
     if any(map(is_harness_task, run["task"])) and not _scores_continuations(model, run):
         raise LlmcalError(
             "an lm-eval: task needs a local language model, not a server, classifier or encoder"
@@ -201,11 +199,12 @@ def plan(run: RunConfig, model: Any, recorded_shots: dict[str, Any]) -> list[Wor
     tasks = load_tasks(
         run["task"], run, letters_only=traits.letters_only, model_labels=labels, recorded_shots=recorded_shots
     )
-    if traits.is_encoder or (is_hugging_face and hugging_face().is_encoder(model, run)):
+    if traits.is_encoder or (is_local and hugging_face().is_encoder(model, run)):
         tasks, traits = [_for_encoder(task, run) for task in tasks], replace(traits, gives_grid=False)
     works = []
     for task in tasks:
-        wanted, grid = chosen(task, run), sampling_grid(task, run) if traits.gives_grid else ()
+        wanted = chosen(task, run)
+        grid = sampling_grid(task, run) if traits.gives_grid else ()
         works.append(Work(task, wanted, grid, bool(run["limit"]) and len(wanted) < len(task.questions)))
         for position in wanted:
             task.request(task.questions[position])
@@ -228,26 +227,18 @@ def _scores_continuations(model: Any, run: RunConfig) -> bool:
     return not (traits.url or traits.letters_only or traits.is_encoder)
 
 
-def _states_as_stored(works: Sequence[Work], stored: Stored | None, processes: Processes) -> bool:
-    """A stored run goes on with hidden states or without, as it began. Returns whether there is none."""
-    had = processes.from_main([stored.has_states(work.task) if stored else None for work in works])
-    for work, has_states in zip(works, had, strict=True):
-        if has_states:
-            work.keep_states()
-    return None in had
-
-
-def _states_serve(works: Sequence[Work], adapter: Adapter) -> bool:
-    """Whether a probe could use this run's hidden states. One question shows if the model gives them."""
+def _keep_states_for_a_probe(works: Sequence[Work], adapter: Adapter) -> None:
+    """A classification keeps its hidden states by default. One question shows if the model gives them."""
     if not all(work.task.prompt.labels and "logits" in work.task.prompt.asking.confidence for work in works):
-        return False
+        return
     task = works[0].task
     try:
         list(adapter.score([replace(task.request(task.questions[0]), hidden_states=True)]))
     except Exception:  # a fault that has nothing to do with the states comes again in scoring
         tell("This model's hidden states cannot be read, so it is scored without them")
-        return False
-    return True
+        return
+    for work in works:
+        work.keep_states()
 
 
 def sampling_grid(task: Task, run: RunConfig) -> tuple[float, ...]:
@@ -266,12 +257,8 @@ def sampling_grid(task: Task, run: RunConfig) -> tuple[float, ...]:
 
 def _recorded_shots(folder: RunFolder) -> dict[str, list[dict]]:
     """The shots of the stored scores, by file stem. A run that resumes keeps them."""
-    return {
-        stem: prompt.shots
-        for stem, scores in folder.everything().items()
-        for prompt in scores.prompts.values()
-        if prompt
-    }
+    stored = folder.everything()
+    return {stem: prompt.shots for stem in stored for prompt in stored[stem].prompts.values() if prompt}
 
 
 def _classifier_labels(model: Any, run: RunConfig, written: list[str]) -> list[str] | None:
@@ -339,16 +326,14 @@ def combinations(
     """The sweep's folder, and its runs by name."""
     path = _config_path(config)
     settings = read_settings(path) | {name: value for name, value in flags.items() if value is not None}
-    stored_out = settings.pop("out", None)
-    if not (out := out or stored_out):
-        raise LlmcalError("give a folder for the results with --out")
+    out = out or settings.get("out")
+    if not out:
+        raise LlmcalError(f"give {REQUIRED['out']}")
     axes = {name: _values(settings.pop(name)) for name in AXES if name in settings}
     if not axes.get("model") or not all(axes.values()):
         raise LlmcalError(f"{path} must name at least one model, and may hold no empty list")
     runs: dict[str, RunConfig] = {}
-    for count, values in enumerate(product(*axes.values()), 1):
-        if count > MAX_RUNS:
-            raise LlmcalError(f"{path} has more than the limit of {MAX_RUNS:,} combinations")
+    for values in product(*axes.values()):
         chosen = settings | {axis: one for axis, one in zip(axes, values, strict=True) if one not in NULLS}
         checked(RunConfig, chosen, path)
         run = run_config(None, chosen)
@@ -359,37 +344,23 @@ def combinations(
 
 
 def run_all(runs: Mapping[str, RunConfig], most_tasks: int) -> Swept:
-    swept, loader = Swept({}, {}), _Loader()
+    swept = Swept({}, {})
+    held: dict[str, Adapter] = {}
     for count, (name, run) in enumerate(runs.items(), 1):
         tell(f"Run {count} of {len(runs)}: {name}")
+        if run["model"] not in held:  # free the last model's memory before the next one loads
+            held.clear()
+            gc.collect()
         try:
-            scores = execute(run, opener=partial(loader.open, run), most_tasks=most_tasks)
+            scores = execute(run, held=held, most_tasks=most_tasks)
             if not scores.answered.any():
                 raise LlmcalError("every question was set aside")
             swept.scores[name] = scores
         except Exception as error:  # one run's fault, whatever it is, must not cost the night's other runs
-            is_explained = isinstance(error, LlmcalError)
-            cause = str(error) if is_explained else f"{type(error).__name__}: {first_line(error)}"
-            swept.failures[name] = cause
-            warn(f"{name} failed, and the sweep goes on: {cause}")
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            swept.failures[name] = str(error) if isinstance(error, LlmcalError) else cause
+            warn(f"{name} failed, and the sweep goes on: {swept.failures[name]}")
     return swept
-
-
-class _Loader:
-    """Holds one local model at a time."""
-
-    def __init__(self) -> None:
-        self.model: str | None = None
-        self.adapter: Adapter | None = None
-
-    def open(self, run: RunConfig, prompt: PromptFormat) -> Adapter:
-        if traits_of(run["model"], run).is_remote:  # a server is probed in the way that it will be asked
-            return open_adapter(run["model"], None, prompt, run)
-        if self.model != run["model"] or self.adapter is None:
-            self.model, self.adapter = run["model"], None
-            gc.collect()
-            self.adapter = open_adapter(run["model"], None, PromptFormat("letter", ""), run)
-        return self.adapter
 
 
 def _values(value: Any) -> list[Any]:
@@ -402,8 +373,11 @@ def _name(run: RunConfig, models: list[Any]) -> str:
     namesakes = {str(model) for model in models if Path(str(model)).name == short}
     parts = [short if len(namesakes) == 1 else f"{short}-{digest(run['model'])[:4]}"]
     has_own_shots = run["shots"] is None and any(map(is_harness_task, run["task"]))
-    parts += ["default-shots" if has_own_shots else f"{run['shots'] or 0}-shot"]
-    parts += [run["style"]] if run["style"] else []
-    parts += ["chat"] if run["chat"] else []
-    parts += [f"instruction-{digest(run['instruction'])[:4]}"] if run["instruction"] else []
+    parts.append("default-shots" if has_own_shots else f"{run['shots'] or 0}-shot")
+    if run["style"]:
+        parts.append(run["style"])
+    if run["chat"]:
+        parts.append("chat")
+    if run["instruction"]:
+        parts.append(f"instruction-{digest(run['instruction'])[:4]}")
     return "_".join(map(file_stem, parts))

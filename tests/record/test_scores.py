@@ -48,3 +48,52 @@ def test_confidence_alone_is_a_kind_of_its_own(tmp_path):
 def test_bad_confidence_is_refused(confidence, correct):
     with pytest.raises(LlmcalError):
         Scores.from_confidence(confidence, correct)
+
+
+@pytest.mark.parametrize("name", ["scores.npz", "scores.csv", "scores", ".parquet"])
+def test_scores_are_not_saved_under_a_name_that_could_not_be_read_back(tmp_path, name):
+    with pytest.raises(LlmcalError, match="must end in .parquet"):
+        Scores.from_logits([[0, 1]], [0]).save(tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["SCORES.PARQUET", "~/scores.parquet"])
+def test_scores_are_read_back_by_the_name_that_saved_them(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    Scores.from_logits([[0, 1]], [0]).save(name)
+    assert llmcal.load_scores(name).labels.tolist() == [0]
+
+
+@pytest.mark.parametrize(
+    ("labels", "names", "wanted"),
+    [
+        ([1, None, 0], None, [1, -1, 0]),
+        ([1, "", 0], ["a", "b"], [1, -1, 0]),
+        (["b", np.nan, "a"], ["a", "b"], [1, -1, 0]),
+        (["1", None, "2"], ["1", "2"], [0, -1, 1]),
+        (["nan", None, "None"], ["None", "nan"], [1, -1, 0]),
+        ([None] * 3, ["1", "2"], [-1] * 3),
+        ([True, False, None], ["False", "True"], [1, 0, -1]),
+    ],
+)
+def test_a_row_may_lack_its_label(labels, names, wanted):
+    assert Scores.from_logits(np.zeros((3, 2)), labels, option_names=names).labels.tolist() == wanted
+
+
+@pytest.mark.parametrize(
+    ("labels", "names"),
+    [([1, 1], ["1", "2"]), ([1, None], ["1", "2"]), ([True, False], ["True", "False"])],
+)
+def test_labels_that_could_be_indexes_or_names_are_refused(labels, names):
+    with pytest.raises(LlmcalError, match="could be indexes"):
+        Scores.from_logits(np.zeros((2, 2)), labels, option_names=names)
+
+
+def test_hidden_states_of_two_widths_are_not_pooled():
+    parts = [
+        Scores.from_logits(np.eye(2), [0, 1], tasks=f"width {width}", hidden_states=np.ones((2, width)))
+        for width in (4, 6)
+    ]
+    with pytest.raises(LlmcalError, match="cannot mix models.*4, 6"):
+        llmcal.fit(parts, method="probe")
