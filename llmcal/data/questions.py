@@ -146,12 +146,14 @@ def text_of(cell: Any, what: str, may_be_empty: bool = False) -> str:
 def from_cells(cells: list[Any]) -> Choices:
     """Reads a cell for each option, or one cell that lists them. Letters such as `(A)` are taken off."""
     choices = _from_list(cells[0]) if len(cells) == 1 else Choices(_texts(cells))
-    lettered = [_OWN_LETTER.fullmatch(text) for text in choices.texts]
-    letters = [match and next(filter(None, match.groups())).upper() for match in lettered]
-    if letters != [option_name(place) for place in range(len(letters))]:
-        return choices
+    bare_texts = []
+    for place, text in enumerate(choices.texts):
+        match = _OWN_LETTER.fullmatch(text)
+        if not match or (match[1] or match[2] or match[3]).upper() != option_name(place):
+            return choices
+        bare_texts.append(match[4])
     # The answer may repeat an option with its letter.
-    return Choices([match[4] for match in lettered if match], choices.keys or choices.texts, choices.right)
+    return Choices(bare_texts, choices.keys or choices.texts, choices.right)
 
 
 def from_right_and_wrong(right: Any, wrong: list[Any]) -> Choices:
@@ -237,9 +239,10 @@ def with_answers(
             f"{table.path} holds rows that were chosen as the surest, which are no random sample. Give it to "
             "`llmcal fit` as the --answer-key of the scores that it was drawn from"
         )
-    is_open, cells = not rows[0].question.options, [row.answer for row in rows]
+    is_open = not rows[0].question.options
     if is_open and settings["other_label"]:
         raise LlmcalError(f"{table.path} has open questions, with no options: leave out --other-label")
+    cells = [row.answer for row in rows]
     answers = map(_accepted, cells) if is_open else label_texts(cells)
     rows = [row._replace(answer=answer) for row, answer in zip(rows, answers, strict=True)]
     if draws and sum(row.is_filled for row in rows) < max(draw.number for draw in draws):
@@ -298,7 +301,7 @@ def _indexes(table: Table, rows: list[Row], settings: TaskSettings, labels: list
         for row in rows
     ]
     # The options' own keys decide, unless one does not fit or --answer-format says how to read the answers.
-    if None not in indexes and not (form and any(row.listed.right is None for row in rows)):
+    if None not in indexes and (not form or all(row.listed.right is not None for row in rows)):
         return indexes
     # Where the labels' own names fit every row, they are what was meant, even if they are 1 to 5.
     written = {caseless(answer.text) for answer in answers if not is_other(answer.text, settings)}

@@ -73,10 +73,10 @@ def load_tasks(
             for task in harness_tasks(source.name, settings):
                 tasks.append(replace(task, prompt=replace(task.prompt, asking=_asking(settings))))
             continue
-        if isinstance(source.content, str | InMemory):
-            task, examples = _from_file(source.name, source.content, settings, by_letter, model_labels), None
-        else:
+        if isinstance(source.content, TaskDefinition):
             task, examples = _from_definition(source, source.content, settings, by_letter)
+        else:
+            task, examples = _from_file(source.name, source.content, settings, by_letter, model_labels), None
         task = _with_shots(task, examples, settings, (recorded_shots or {}).get(file_stem(task.name), []))
         _check_asking(task)
         tasks.append(task)
@@ -117,7 +117,8 @@ def _from_file(
         style = settings["style"] or ("cloze" if by_text else "letter")
     if style == "open" and file.labels:
         raise LlmcalError("--labels are options to choose from: leave out --style open")
-    description, template = INSTRUCTION, LETTER_PROMPT if style == "letter" else CLOZE_PROMPT
+    description = INSTRUCTION
+    template = LETTER_PROMPT if style == "letter" else CLOZE_PROMPT
     if file.labels:
         description, template = CLASSIFYING[style]
     if stemless:

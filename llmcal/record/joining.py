@@ -35,22 +35,21 @@ def concat(parts: Sequence[Scores]) -> Scores:
 
 
 def _joined(name: str, parts: Sequence[Scores], grid: list[float]) -> np.ndarray:
+    """One feature of all the parts, padded to the most options and to their common grid."""
     feature = declared(name)
     sizes = {OPTION: max(part.logprobs.shape[1] for part in parts), SAMPLING_TEMPERATURE: len(grid)}
     widest = np.max([part.features[name].shape for part in parts if name in part.features], axis=0)
     shape = [sizes.get(axis, size) for axis, size in zip(feature.axes, widest[1:], strict=True)]
-    blocks = []
-    for part in parts:
-        block = np.full((len(part), *shape), feature.gap, feature.dtype)
+    joined = np.full((sum(map(len, parts)), *shape), feature.gap, feature.dtype)
+    blocks = np.split(joined, np.cumsum([len(part) for part in parts[:-1]]))  # views of it
+    for part, block in zip(parts, blocks, strict=True):
         if name in part.features:
             values = part.features[name]
             places: list[slice | list[int]] = [slice(size) for size in values.shape]
-            if SAMPLING_TEMPERATURE in feature.axes:
-                on_grid = [grid.index(temperature) for temperature in part.sampling_temperatures]
-                places[1 + feature.axes.index(SAMPLING_TEMPERATURE)] = on_grid
+            if SAMPLING_TEMPERATURE in feature.axes:  # it is the last axis
+                places[-1] = [grid.index(temperature) for temperature in part.sampling_temperatures]
             block[tuple(places)] = values
-        blocks.append(block)
-    return np.concatenate(blocks)
+    return joined
 
 
 def pool(parts: Sequence[Scores]) -> Scores:
@@ -129,13 +128,13 @@ def _scoring_command(scores: Scores, task: str, prompt: PromptFormat, labels: li
 def same_questions(first: Scores, second: Scores) -> Iterator[tuple[tuple[str, str], np.ndarray, np.ndarray]]:
     """For each task that two runs share: its name in each, and the rows of each that match."""
     ours, theirs = first.task_rows(), second.task_rows()
-    names = [(name, name) for name in theirs if name in ours]
+    pairs = [(name, name) for name in theirs if name in ours]
     if len(ours) == len(theirs) == 1:  # two tables, each named after its file
-        names = list(zip(ours, theirs, strict=True))
-    for pair in names:
-        left, right = _same_rows(first, second, (ours[pair[0]], theirs[pair[1]]))
+        pairs = list(zip(ours, theirs, strict=True))
+    for our_name, their_name in pairs:
+        left, right = _same_rows(first, second, (ours[our_name], theirs[their_name]))
         if len(left):
-            yield pair, left, right
+            yield (our_name, their_name), left, right
 
 
 def _same_rows(first: Scores, second: Scores, rows: RowPair) -> RowPair:

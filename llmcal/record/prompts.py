@@ -7,7 +7,7 @@ from itertools import pairwise
 from string import ascii_uppercase as LETTERS
 from typing import Any, Self
 
-from jinja2 import StrictUndefined, Template, meta
+from jinja2 import StrictUndefined, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from llmcal.errors import LlmcalError, first_line
@@ -26,6 +26,7 @@ SANDBOX = ImmutableSandboxedEnvironment(
     keep_trailing_newline=True,
     finalize=lambda value: "" if value is None else value,  # a null is nothing, not "None"
 )
+compiled = cache(SANDBOX.from_string)
 
 # Stored runs resume by the digest of these fields, so the list never changes.
 DIGESTED = ("contexts", "continuations", "preamble", "shots", "chat", "chat_args", "closed")
@@ -116,11 +117,6 @@ class Listed(str):
 
     def __len__(self) -> int:
         return len(self.options)
-
-
-@cache
-def compiled(source: str) -> Template:
-    return SANDBOX.from_string(source)
 
 
 @cache
