@@ -96,6 +96,7 @@ class Written:
     logprob: float | None = None  # of the text's tokens together
     choice: int | None = None  # the option whose tokens it starts with, or -1; None if only text is known
     truncated: bool = False  # the prompt was cut to fit
+    shots_dropped: int = 0
 
 
 @runtime_checkable

@@ -93,6 +93,12 @@ class Item:
         """The row has the flag if any of the question's replies has it."""
         self.row[feature] = self.row.get(feature, False) or value
 
+    def note_shortening(self, reply: Scored | Written) -> None:
+        """The row records the most that any of its prompts lost. A question is never its own shot."""
+        self.flag("truncated", reply.truncated)
+        dropped = len(self.prompt.shots) - len(self.request.shots) + reply.shots_dropped
+        self.row["shots_dropped"] = max(self.row.get("shots_dropped", 0), dropped)
+
     def keep_reply(self, text: str, was_read: bool = True) -> None:
         self.row.setdefault("replies", []).append(text)
         if not was_read:
@@ -159,7 +165,7 @@ def _replies(asked: dict[Item, list], ask: Callable[[list], Replies]) -> dict[It
         if isinstance(reply, Failed):
             item.set_aside(reply.reason, reply.server_reply)
             continue
-        item.flag("truncated", reply.truncated)
+        item.note_shortening(reply)
         if isinstance(request, Writing) and request.is_thought:
             item.keep_thought(reply)
         by_item[item].append(reply)
@@ -223,8 +229,6 @@ def _combine(item: Item, readings: list[Scored]) -> None:
     by_order = _in_file_order(item, [reading.logprobs for reading in readings])
     row["logprobs"] = by_order.mean(axis=1)
     row["tempered_logprobs"] = first.tempered
-    own_shots = len(item.prompt.shots) - len(item.request.shots)  # a question is never its own example
-    row["shots_dropped"] = own_shots + max(reading.shots_dropped for reading in readings)
     if first.bounded is not None:
         row["bounded"] = _in_file_order(item, [reading.bounded for reading in readings]).any(axis=1)
     if asking.orders > 1:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from importlib.resources import files
 from itertools import product
+from math import prod
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -32,6 +33,7 @@ from llmcal.settings import LabelFlags, RunConfig, ScoreSettings
 
 # A sweep varies these settings. The model comes first, so that each one loads once.
 AXES = ("model", "shots", "style", "chat", "instruction")
+MAX_RUNS = 1000
 REQUIRED = {
     "task": "a file of questions, or with --task one that `llmcal tasks` lists",
     "model": "a model with --model",
@@ -80,9 +82,17 @@ def _check_together(run: RunConfig) -> None:
 
 
 def refuse_incomplete(run: RunConfig, needed: Sequence[str]) -> None:
-    """One refusal names each of the needed settings that is missing."""
-    if missing := [REQUIRED[name] for name in needed if not run.get(name)]:
-        raise LlmcalError(f"give {', and '.join(missing)}")
+    """One refusal names each of the needed settings that is missing, and what the user's file lacks."""
+    missing = [REQUIRED[name] for name in needed if not run.get(name)]
+    if not missing:
+        return
+    message = f"give {', and '.join(missing)}"
+    if run["task"] and all(isinstance(task, str) and os.path.isfile(task) for task in run["task"]):
+        try:
+            plan(run, run["model"], {})
+        except LlmcalError as error:
+            message += f". Also, {error}"
+    raise LlmcalError(message)
 
 
 @public
@@ -332,6 +342,8 @@ def combinations(
     axes = {name: _values(settings.pop(name)) for name in AXES if name in settings}
     if not axes.get("model") or not all(axes.values()):
         raise LlmcalError(f"{path} must name at least one model, and may hold no empty list")
+    if prod(map(len, axes.values())) > MAX_RUNS:
+        raise LlmcalError(f"{path} has more than the limit of {MAX_RUNS:,} combinations")
     runs: dict[str, RunConfig] = {}
     for values in product(*axes.values()):
         chosen = settings | {axis: one for axis, one in zip(axes, values, strict=True) if one not in NULLS}

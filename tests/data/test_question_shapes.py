@@ -4,6 +4,7 @@ import json
 
 import datasets
 import openpyxl
+import pandas as pd
 import pytest
 
 import llmcal
@@ -34,9 +35,11 @@ def big_bench(question, options, label):
     return {"input": question, "target_scores": {text: int(text == options[label]) for text in options}}
 
 
+FRAME = pd.DataFrame(ROWS, columns=["question", "choices", "answer"])
 SHAPES = {
     "arc.jsonl": lines(arc),
     "big_bench.json": json.dumps({"name": "quiz", "examples": [big_bench(*row) for row in ROWS]}),
+    **{f"pandas_{orient}.json": FRAME.to_json(orient=orient) for orient in ("columns", "index", "split")},
     "lettered.jsonl": lines(
         lambda q, o, i: {
             "question": q,

@@ -54,13 +54,10 @@ def test_a_signal_without_logits_is_scored_without_states(tiny_folder, texts):
     assert len(scores) == 1 and not has_states(scores)
 
 
-def test_a_file_without_labels_needs_no_flag_and_one_refusal_names_the_missing_flags(
-    cli, tiny_folder, tmp_path
-):
+def test_a_file_without_labels_needs_no_flag_and_one_refusal_names_all(cli, tiny_folder, tmp_path):
     pool = write_csv(tmp_path / "pool.csv", [["text"], *([row["question"]] for row in STARTER[:4])])
     (refusal,) = cli("score", pool, status=1).err.splitlines()
-    assert "--model" in refusal and "--out" in refusal
-    assert "--labels" in cli("score", pool, "--model", tiny_folder, "--out", tmp_path / "run", status=1).err
+    assert all(flag in refusal for flag in ("--model", "--out", "--labels"))
     assert "3 of 4 questions" in cli("preview", pool, "--labels", LABELS).out
     cli("score", "--model", tiny_folder, pool, "--labels", LABELS, "--out", tmp_path / "run")
     scores = llmcal.load_scores(tmp_path / "run", labelled=False)

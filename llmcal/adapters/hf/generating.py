@@ -205,10 +205,11 @@ class Generator:
         draft.ended = token in self._ends or any(stop in ending for stop in draft.stops)
 
     def _written(self, draft: Draft) -> Written:
-        tokens, truncated = draft.tokens, draft.prompt.truncated
+        tokens, prompt = draft.tokens, draft.prompt
+        written = partial(Written, truncated=prompt.truncated, shots_dropped=prompt.shots_dropped)
         if options := draft.prompt.continuations:
             choice = next((position for position, ids in enumerate(options) if tokens[: len(ids)] == ids), -1)
-            return Written(self.tokenizer.decode(tokens), choice=choice, truncated=truncated)
+            return written(self.tokenizer.decode(tokens), choice=choice)
         # Decoded alone, a first token may lose its leading space.
         anchor = [] if self.encoder.seq2seq else draft.prompt.contexts[0][-1:]
         decode = partial(self.tokenizer.decode, skip_special_tokens=not draft.writing.is_thought)
@@ -221,7 +222,7 @@ class Generator:
             pieces = [now[len(before) :] for before, now in pairwise(so_far)]
             logprob = logprob_before_stop(list(zip(pieces, draft.logprobs, strict=True)), draft.stops)
         text = text.rstrip() if draft.writing.is_thought else text
-        return Written(text, cut=not draft.ended, logprob=logprob, truncated=truncated)
+        return written(text, cut=not draft.ended, logprob=logprob)
 
     def _most_rows(self, length: int) -> int:
         if not takes_the_usual_cache(self.model):  # RWKV's own state mixes up the rows of a batch

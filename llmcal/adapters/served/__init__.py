@@ -146,16 +146,17 @@ class CompletionsAdapter:
 
     def _write_one(self, writing: Writing) -> Written:
         stops = STEPS_STOPS if writing.is_thought else writing.stops
-        reply, _ = _dropping_shots(partial(self._complete, writing, stops), writing.request)
+        reply, dropped = _dropping_shots(partial(self._complete, writing, stops), writing.request)
         if writing.is_thought and self.endpoint.thinking_dialect:
             parts = [part.strip() for part in (reply.reasoning, reply.text) if part.strip()]
-            return Written("\n\n".join(parts), reply.cut)
+            return Written("\n\n".join(parts), reply.cut, shots_dropped=dropped)
         chat = writing.request.chat  # a chat reply may open with blank lines, which do not end it
         text = before_stop(reply.text, stops, after_space=chat)
         logprob = None
         if writing.wants_logprob and reply.tokens and not reply.thinks:  # or the tokens are a thought's
             logprob = logprob_before_stop(reply.tokens, stops, after_space=chat)
-        return Written(text.lstrip() if chat else text, reply.cut and text == reply.text, logprob)
+        is_cut = reply.cut and text == reply.text
+        return Written(text.lstrip() if chat else text, is_cut, logprob, shots_dropped=dropped)
 
     def _complete(self, writing: Writing, stops: tuple[str, ...], request: Request) -> Reply:
         max_tokens = writing.max_tokens

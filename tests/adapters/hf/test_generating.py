@@ -119,3 +119,13 @@ def test_open_answers_with_every_signal_from_score_to_ask(smol, tmp_path):
         "Rome",
         pytest.approx(calibrator.predict(scores).confidence[1], abs=1e-3),
     )
+
+
+@allowing("set aside as shots", "fewer shots")
+def test_shots_that_a_written_answer_has_no_room_for_are_counted(tiny_folder, tmp_path):
+    rows = [[f"{'Say it again. ' * 12}What is {number}?", f"n{number}"] for number in range(8)]
+    path = write_csv(tmp_path / "open.csv", [["question", "answer"], *rows])
+    whole, short = (
+        llmcal.score(tiny_folder, path, style="open", shots=6, max_length=length) for length in (None, 400)
+    )
+    assert (short.features["shots_dropped"] > whole.features["shots_dropped"]).all()

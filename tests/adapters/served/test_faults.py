@@ -148,6 +148,9 @@ def test_a_resume_gets_past_more_filtered_questions_than_one_run_takes(server, t
 def test_shots_are_dropped_from_a_prompt_that_is_too_long(server, words):
     server.answer = lambda body: (400, words) if len(body["messages"]) > 3 else None
     assert server.score(chat=True, shots=3, limit=2).features["shots_dropped"].tolist() == [2, 2]
+    server.answer = lambda body: (400, words) if len(body["messages"]) > 3 else completion(body, text="A")
+    votes = server.score(chat=True, shots=3, limit=2, confidence="votes", votes=2)
+    assert votes.features["shots_dropped"].tolist() == [2, 2]
 
 
 @pytest.mark.parametrize("is_ollama", [False, True])
