@@ -39,7 +39,7 @@ from llmcal.record.labels import Draw, Labels
 from llmcal.record.scores import Kind, Scores
 from llmcal.report.next_steps import Step, arguments, to_score
 from llmcal.risk.evidence import Evidence
-from llmcal.risk.pool import Pool
+from llmcal.risk.pool import Pool, first_part_problem
 from llmcal.risk.rare_labels import LabelStanding, protected, rare_labels, recalls_of, standing
 from llmcal.risk.splits import Plan, TooFewError, split_labels
 from llmcal.serving.answer_files import answers_table, is_log, log_tables
@@ -255,6 +255,8 @@ def _wanted(scores: Scores | None) -> str:
 
 def _standing(pool: Pool) -> tuple[list[str], list[dict[str, Any]]]:
     """Says how much the calibrator that `fit` would write now can answer, and lists the targets in reach."""
+    if problem := first_part_problem(pool.scores):
+        return [f"{problem}."], []
     batch = labelled(pool.scores).pooled
     method = simplest_method(batch) if pool.surest_for else default_method(batch)
     plan = Plan(has_threshold=True, rejects_unfamiliar=False if pool.surest_for else None)

@@ -19,19 +19,10 @@ if TYPE_CHECKING:
 NO_ANSWER = -1
 MODEL, FALLBACK = "model", "fallback"  # which model of a cascade gave an answer
 CALIBRATOR_COLUMN = "calibrator"  # marks a table of answers, so that it is never calibrated again
-# The columns that `Answers.columns` does not copy from the input, besides the options' probabilities.
-COMPUTED = {
-    "task",
-    "id",
-    "question",
-    "options",
-    "answer",
-    "answer_text",
-    "confidence",
-    "abstain",
-    "answer_set",
-}
-COMPUTED |= {"answered_by", "calibrated", "problem", "slice", CALIBRATOR_COLUMN}
+# The columns that `Answers.columns` computes, besides the options' probabilities.
+ANSWER_COLUMNS = ("answer", "confidence", "abstain", "answer_set", "answered_by", "calibrated")
+ORIGIN_COLUMNS = ("task", "id", "slice", "first_part", CALIBRATOR_COLUMN)
+TEXT_COLUMNS = ("question", "problem", "answer_text", "options")  # these may hold users' text
 
 Columns = dict[str, list[Any]]
 
@@ -82,7 +73,7 @@ class Answers(Shown):
     questions: np.ndarray | None = None
     question_keys: np.ndarray | None = None  # equal for repeats of a question
     labels: np.ndarray | None = None  # as in Scores
-    first_part: np.ndarray | None = None  # as in Scores
+    first_part: np.ndarray | None = None  # --limit took the row for its place, and not at random
     accepted: np.ndarray | None = None  # the right answers as text, where a label is only right or wrong
     other_label: str = "other"  # what Truth.OTHER is called
     others: dict[str, np.ndarray] = field(default_factory=dict)  # the input's other columns, by header
@@ -158,6 +149,8 @@ class Answers(Shown):
             columns |= {"answered_by": list(self.answered_by), "calibrated": self.calibrated.tolist()}
         if self.slices is not None:
             columns["slice"] = list(self.slices)
+        if self.first_part is not None and self.first_part.any():
+            columns["first_part"] = self.first_part.tolist()
         if any(self.problems):
             columns["problem"] = list(self.problems)
         columns |= self._label_column(names)
@@ -231,7 +224,7 @@ def joined(parts: Sequence[Answers]) -> Answers:
 
 
 def is_computed(column: str) -> bool:
-    return column in COMPUTED or column.startswith("prob_")
+    return column in (*ANSWER_COLUMNS, *ORIGIN_COLUMNS, *TEXT_COLUMNS) or column.startswith("prob_")
 
 
 def _folded(header: str) -> str:

@@ -25,17 +25,20 @@ from llmcal.data.table import Table, cell_text, structured, truth
 from llmcal.data.writing import NOT_IN_XML, written_texts
 from llmcal.errors import LlmcalError, first_few, first_line, warn
 from llmcal.record import migrations
-from llmcal.record.answers import CALIBRATOR_COLUMN, NO_ANSWER, Answers
+from llmcal.record.answers import (
+    ANSWER_COLUMNS,
+    CALIBRATOR_COLUMN,
+    NO_ANSWER,
+    ORIGIN_COLUMNS,
+    TEXT_COLUMNS,
+    Answers,
+)
 from llmcal.record.files import PathLike, check_version, digest
 from llmcal.record.scores import Kind, repeat_keys
 from llmcal.risk.calibrator import Calibrator
 
 LOG_VERSION = 1
 LINES_AT_ONCE = 5000
-# The columns of an answer that a log has always, and those that it has only with --log-text.
-ANSWER_FIELDS = ("answer", "confidence", "abstain", "answer_set", "answered_by", "calibrated")
-ALWAYS_LOGGED = ("task", "id", "slice", *ANSWER_FIELDS, CALIBRATOR_COLUMN)
-USERS_TEXT = ("question", "problem", "answer_text", "options")
 FINGERPRINT = "fingerprint"  # a short hash of the question, which is logged beside a client's id
 # The types that a log's fields may have. Its lists hold texts.
 FIELD_TYPES: dict[str, Any] = {
@@ -68,7 +71,7 @@ class Log:
     ) -> dict[str, Any]:
         # The calibrator's own labels are logged by name. Other options are users' text, and go by letter.
         has_labels = any(prompt.labels for prompt in calibrator.prompts_for(one.tasks[0]))
-        kept = {*ALWAYS_LOGGED, *(USERS_TEXT if self.with_text else ())}
+        kept = {*ORIGIN_COLUMNS, *ANSWER_COLUMNS, *(TEXT_COLUMNS if self.with_text else ())}
         if not self.with_text and not question.options:
             kept.remove("answer")  # an open answer is free text
         time = datetime.now(UTC).isoformat(timespec="milliseconds")
@@ -167,7 +170,7 @@ def read_answers(table: Table, calibrator: Calibrator, is_traffic: bool = False)
         raise LlmcalError(f"{table.path} lacks the column slice, which this calibrator's answers have")
     confidence = with_gaps(table, "confidence")
     table.flag((confidence < 0) | (confidence > 1), "its confidence lies outside 0 to 1")
-    abstain = _abstentions(table)
+    abstain, first_part = _flags(table, "abstain"), _flags(table, "first_part")
     table.refuse_problems()
     tasks, ids, written = texts("task"), texts("id"), texts("answer")
     tasks = np.full(n, next(iter(calibrator.prompts)), object) if tasks is None else tasks
@@ -200,6 +203,7 @@ def read_answers(table: Table, calibrator: Calibrator, is_traffic: bool = False)
         options=options,
         texts=written if calibrator.kind is Kind.CONFIDENCE else None,
         questions=texts("question"),
+        first_part=first_part,
         question_keys=None if is_traffic else repeat_keys(tasks, ids, _text_keys(table, calibrator)),
     )
 
@@ -241,11 +245,12 @@ def _checked(entry: dict[str, Any], path: PathLike, number: int) -> dict[str, An
     return entry
 
 
-def _abstentions(table: Table) -> np.ndarray:
-    if "abstain" not in table.names:
+def _flags(table: Table, key: str) -> np.ndarray:
+    """Read a column of true and false. Where the table lacks it, every row is false."""
+    if key not in table.names:
         return np.zeros(len(table), bool)
-    values = list(map(cache(truth), table.texts("abstain")))
-    table.flag(np.array([value is None for value in values]), "abstain is neither true nor false")
+    values = list(map(cache(truth), table.texts(key)))
+    table.flag(np.array([value is None for value in values]), f"{key} is neither true nor false")
     return np.array(values, bool)
 
 

@@ -159,6 +159,16 @@ def test_a_check_on_the_fit_s_own_questions_is_refused(tmp_path):
     assert llmcal.check(tmp_path / "c.json", with_states(300, seed=1))["labelled"] == 300
 
 
+@pytest.mark.parametrize("suffix", [".csv", ".xlsx", ".jsonl", ".parquet"])
+def test_the_answers_to_the_first_rows_of_a_file_get_no_verdict(calibrator, suffix, tmp_path):
+    new, out = scores(200, 1), tmp_path / f"answers{suffix}"
+    llmcal.predict(calibrator, new.with_features(first_part=np.ones(200, bool)), out=out)
+    with pytest.raises(LlmcalError, match="only the first rows"):
+        llmcal.check(calibrator, out)
+    rows = llmcal.predict(calibrator, new, out=out)
+    assert "first_part" not in rows[0] and llmcal.check(calibrator, out)["labelled"] == 200
+
+
 def stated(confidence, n, errors, **options):
     return Scores.from_confidence(np.full(n, confidence), np.arange(n) >= errors, **options)
 

@@ -165,6 +165,15 @@ def test_blank_rows_at_the_end_are_only_unlabelled_and_deleted_rows_come_back(tm
     ]
 
 
+def test_the_first_rows_of_a_file_are_promised_no_share_of_answers(tmp_path):
+    scores, truth = pile(500)
+    path = sheet_of(scores, truth, tmp_path / "sheet.csv")
+    first_rows = scores.with_features(first_part=np.ones(500, bool))
+    assert "% wrong" in str(llmcal.label(scores, n=0, out=path))
+    printed = str(llmcal.label(first_rows, n=0, out=path))
+    assert "--limit" in printed and "% wrong" not in printed and "llmcal fit" not in printed
+
+
 def test_a_table_of_confidence_alone_takes_true_and_false(tmp_path):
     confidence = np.linspace(0.5, 1, 1000)
     table = write_csv(tmp_path / "t.csv", [["confidence"], *([value] for value in confidence)])
