@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
@@ -27,18 +26,17 @@ from llmcal.risk.cascade import answer_texts, refuse_misaligned
 from llmcal.risk.check import (
     ALPHA,
     NewTraffic,
-    Status,
-    deciding,
     describe_groups,
+    labels_needed,
     run_tests,
     verdict,
     would_flatter,
 )
 from llmcal.risk.pool import grouped, refuse_first_part
 from llmcal.risk.stored import as_calibrator
-from llmcal.serving.answer_files import FINGERPRINT, answers_table, distinct_log_tables, is_log, read_answers
-from llmcal.serving.predict import answers_to, asks_a_model, fallback_scores, read_fallback, read_input
-from llmcal.serving.predictor import is_config
+from llmcal.serving.answer_files import FINGERPRINT, answer_tables, are_logs, read_answers
+from llmcal.serving.predict import answers_to, fallback_scores, read_fallback
+from llmcal.serving.predictor import ModelConfig, is_config
 from llmcal.settings import (
     CheckSettings,
     IncludedTemperature,
@@ -90,8 +88,8 @@ def check(
     sources = as_sources(source)
     if out:
         Check.check_folder(out, [calibrator, sources, fallback, settings["answer_key"]])
-    are_logs = all(map(is_log, sources))
-    fitted, keys = as_calibrator(calibrator), read_keys(settings, for_logs=are_logs)
+    is_traffic = are_logs(sources)
+    fitted, keys = as_calibrator(calibrator), read_keys(settings, for_logs=is_traffic)
     if surest := [key.path for key in keys if key.is_surest]:
         raise LlmcalError(
             f"the rows of {surest[0]} were chosen for a fit, and are no random sample: draw them without "
@@ -99,15 +97,30 @@ def check(
         )
     by_agreement = bool(fitted.fallback and fitted.fallback.agreement)
     sample = _fallback_sample(fitted, fallback, keys) if by_agreement else None
-    # Unless labels judge its answers, only the share that is deferred matters, and no fallback is asked.
-    asked = None if by_agreement else fallback
-    grader = Grader(
-        settings, next(iter(fitted.prompts_for(None)), None), fitted.run.columns, takes_unknown=True
-    )
+    if by_agreement:  # only the share that is deferred matters, so no fallback model is asked
+        fallback = None
+    prompt = next(iter(fitted.prompts_for(None)), None)
+    grader = Grader(settings, prompt, fitted.run.columns, takes_unknown=True)
+    if tables := answer_tables(sources):
+        idle = changed(settings, ModelSettings, QuestionColumns, TableColumns, IncludedTemperature)
+        idle |= {
+            name: True for name, given in (("model", model), ("fallback", fallback)) if given is not None
+        }
+        without_effect(
+            [name for name in idle if name not in LABEL_FLAGS], "on answers that were given already"
+        )
+        parts = _own_answers(fitted, tables, is_traffic)
+    else:
+        config = ModelConfig(model, tokenizer, changed(settings, ModelSettings))
+        second = None if fallback is None else read_fallback(fitted, fallback, settings["force"])
+        unlabelled: Any = {**settings, **dict.fromkeys(LABEL_FLAGS)}
+        answers = answers_to(sources[0], fitted, config, second, unlabelled)
+        others = [(header, cells.tolist()) for header, cells in answers.others.items()]
+        parts = iter([(answers, from_columns(str(sources[0]), others))])
 
     traffic, kept = NewTraffic(fitted), []
     fingerprints: dict[tuple[str, str], str] = {}
-    for answers, table in _parts(fitted, sources, are_logs, (model, tokenizer), asked, settings):
+    for answers, table in parts:
         refuse_first_part(answers)
         traffic.add(answers)
         if answers.questions is None and (key := table.column(["text"])):
@@ -118,35 +131,30 @@ def check(
             answers = grader.graded(answers, column)
         answers = _under_client_ids(answers, table, keys, fingerprints)
         kept.append(replace(answers, labels=answers.labelled_as.truth))
-        if are_logs and sum(map(len, kept[1:])) > 5 * UNLABELLED_KEPT:
+        if is_traffic and sum(map(len, kept[1:])) > 5 * UNLABELLED_KEPT:
             kept = [_thinned(joined(kept), keys)]
-    if not traffic.n:
-        raise LlmcalError(f"{sources[0]} holds no answers yet")
-    answers, labels = _with_keys(joined(kept), keys, grader, are_logs)
+    answers, labels = _with_keys(joined(kept), keys, grader, is_traffic)
 
     is_labelled = labels.known | labels.skipped
     if sample and not is_labelled.any():
         raise LlmcalError(
             "--fallback has an answer to none of these questions: they are matched by their ids"
         )
-    if not settings["force"] and would_flatter(fitted, answers.take(is_labelled), are_logs):
+    if not settings["force"] and would_flatter(fitted, answers.take(is_labelled), is_traffic):
         raise LlmcalError(
             "these are the questions that the calibrator was fitted on, so a check would flatter it. Label "
             "fresh ones, or pass --force if new traffic really repeats them"
         )
     tests = run_tests(fitted, answers, labels, settings["margin"]) if is_labelled.any() else []
     shifts = traffic.shifts(settings["drift_size"])
-    status = verdict(tests, shifts)
     result = Check(
         format_version=FORMAT_VERSION,
-        verdict=status.value,
+        verdict=verdict(tests, shifts).value,
         calibrator=fitted.digest,
         n=traffic.n,
         labelled=int(is_labelled.sum()),
         unknown_labels=int(labels.fits_no_option.sum()),
-        more_labels=max(test["more_labels"] or 0 for test in deciding(tests))
-        if status is Status.TOO_FEW
-        else None,
+        more_labels=labels_needed(tests),
         alpha=ALPHA,
         tests=tests,
         drift_size=settings["drift_size"],
@@ -158,61 +166,25 @@ def check(
     return result
 
 
-def _parts(
-    calibrator: Calibrator,
-    sources: list[Any],
-    are_logs: bool,
-    model: tuple[Any, Any],
-    fallback: Source | None,
-    settings: CheckSettings,
-) -> Iterator[Part]:
-    """Reads the sources as answers, a part at a time."""
-    if len(sources) > 1 and not (
-        are_logs and len({Path(path).resolve() for path in sources}) == len(sources)
-    ):
-        raise LlmcalError("only the service's logs can be checked together, and each of them once")
-    asks = asks_a_model(model[0], settings)
-    table = None if asks or are_logs else answers_table(sources[0])
-    if asks or not (are_logs or table):
-        unlabelled: Any = {**settings, **dict.fromkeys(LABEL_FLAGS)}
-        second = None if fallback is None else read_fallback(calibrator, fallback, settings["force"])
-        scores, others = read_input(calibrator, sources[0], *model, unlabelled)
-        yield (
-            answers_to(calibrator, scores, second, settings),
-            from_columns(str(sources[0]), [*others.items()]),
-        )
-        return
-    idle = changed(settings, ModelSettings, QuestionColumns, TableColumns, IncludedTemperature)
-    idle |= {} if fallback is None else {"fallback": fallback}
-    without_effect([name for name in idle if name not in LABEL_FLAGS], "on answers that were given already")
-    for part in _own_rows(calibrator, [table] if table else distinct_log_tables(sources), settings["force"]):
-        answers = read_answers(part, calibrator, is_traffic=are_logs)
-        part.names.pop("answer", None)  # that one is the model's own
-        yield answers, part
-
-
-def _own_rows(calibrator: Calibrator, tables: Iterator[Table] | list[Table], force: bool) -> Iterator[Table]:
-    """Leaves out other calibrators' answers. By force, a file that starts with only those is judged whole."""
-    own, others, takes_all = 0, 0, False
+def _own_answers(calibrator: Calibrator, tables: Iterator[Table], is_traffic: bool) -> Iterator[Part]:
+    """Reads the tables as answers, and leaves out those of other calibrators."""
+    own, others = 0, 0
     for table in tables:
-        if CALIBRATOR_COLUMN not in table.names:
-            warn(
-                f"{table.path} is taken for the output of `predict` with this calibrator, which it does not "
-                "name"
-            )
-            yield table
-            continue
-        is_own = np.array(table.texts(CALIBRATOR_COLUMN), object) == calibrator.digest
-        takes_all |= force and not own and not is_own.any()
-        is_own |= takes_all
-        own, others = own + int(is_own.sum()), others + int((~is_own).sum())
-        if is_own.any():
-            yield table.take(np.flatnonzero(is_own).tolist())
-    if others and not own:
-        raise LlmcalError(
-            f"{table.path} holds the answers of another calibrator than this one. Pass --force to judge them "
-            "by its guarantees"
-        )
+        if CALIBRATOR_COLUMN in table.names:
+            rows = [
+                row for row, name in enumerate(table.texts(CALIBRATOR_COLUMN)) if name == calibrator.digest
+            ]
+            others += len(table) - len(rows)
+            table = table.take(rows)
+        else:
+            warn(f"{table.path} names no calibrator, and is taken for the output of `predict` with this one")
+        own += len(table)
+        if len(table):
+            answers = read_answers(table, calibrator, is_traffic)
+            table.names.pop("answer", None)  # that one is the model's own, and no label
+            yield answers, table
+    if not own:
+        raise LlmcalError(f"{table.path} holds the answers of another calibrator than this one")
     if others:
         warn(f"{others:,} of the {own + others:,} rows are another calibrator's, and are left out")
 
@@ -237,6 +209,7 @@ def _under_client_ids(
 
 
 def _label_column(table: Table, calibrator: Calibrator, settings: CheckSettings) -> LabelColumn | None:
+    """`predict` puts `input_` before a copied column's name where that is also one of its own."""
     for name in LABEL_FLAGS:
         if given := str(settings.get(name) or ""):
             column = table.column([f"input_{given}"]) or table.required(given, flag(name))
@@ -253,12 +226,13 @@ def _label_column(table: Table, calibrator: Calibrator, settings: CheckSettings)
 
 
 def _with_texts(answers: Answers, texts: list[str]) -> Answers:
-    keys = repeat_keys(answers.tasks, answers.ids, np.array([fold_key(text, []) for text in texts], object))
-    return replace(
-        answers,
-        questions=np.array(texts, object),
-        question_keys=keys if all(texts) else answers.question_keys,
-    )
+    """Gives the answers their questions' text, by which repeats are known if every row has one."""
+    keys = answers.question_keys
+    if all(texts):
+        keys = repeat_keys(
+            answers.tasks, answers.ids, np.array([fold_key(text, []) for text in texts], object)
+        )
+    return replace(answers, questions=np.array(texts, object), question_keys=keys)
 
 
 def _rows(answers: Answers) -> Rows:
@@ -266,7 +240,10 @@ def _rows(answers: Answers) -> Rows:
 
 
 def _mentioned(answers: Answers, keys: list[Key]) -> np.ndarray:
-    return np.any([np.zeros(len(answers), bool), *(key.mentions(_rows(answers)) for key in keys)], axis=0)
+    found = np.zeros(len(answers), bool)
+    for key in keys:
+        found |= key.mentions(_rows(answers))
+    return found
 
 
 def _thinned(answers: Answers, keys: list[Key]) -> Answers:
@@ -274,37 +251,39 @@ def _thinned(answers: Answers, keys: list[Key]) -> Answers:
     is_kept = answers.labelled_as.known | _mentioned(answers, keys)
     sheets = [key for key in keys if key.is_sheet]
     order = np.argsort(sheets[0].lots(_rows(answers)) if sheets else lots(None, answers.ids, 0))
-    is_kept[order[~is_kept[order]][:UNLABELLED_KEPT]] = True
+    others = order[~is_kept[order]]
+    is_kept[others[:UNLABELLED_KEPT]] = True
     return answers.take(is_kept)
 
 
-def _with_keys(answers: Answers, keys: list[Key], grader: Grader, are_logs: bool) -> tuple[Answers, Labels]:
+def _with_keys(answers: Answers, keys: list[Key], grader: Grader, is_traffic: bool) -> tuple[Answers, Labels]:
     """Joins the keys to the answers by the rule of `fit`: each corrects the labels before it."""
     if keys:  # an answer that stands in two logs has one id, and so counts as one question
-        answers = replace(
-            answers, question_keys=repeat_keys(answers.tasks, answers.ids, answers.question_keys)
-        )
-    labels, rows = answers.labelled_as, _rows(answers)
-    columns = [_sample(key, rows, key.match([rows])[0], are_logs) for key in keys]
+        question_keys = repeat_keys(answers.tasks, answers.ids, answers.question_keys)
+        answers = replace(answers, question_keys=question_keys)
+    labels = answers.labelled_as
+    columns = [_sample(key, answers, is_traffic) for key in keys]
     if replaces_all(labels.known, columns):
         labels = labels.without(labels.known)
     for column in columns:
         answers = grader.graded(answers, column)
         labels = column.correcting(labels, answers.labelled_as.truth)
-    if not are_logs:  # a log is traffic, in which a repeat is one more question
+    if not is_traffic:  # in traffic, a repeat is one more question
         options = None if answers.shared_options else answers.options
         merged = grouped(answers.question_keys, labels.known | labels.skipped, answers.questions, options)
         labels = replace(labels, groups=Labels.plain(labels.truth, merged).groups)
     return answers, labels
 
 
-def _sample(key: Key, rows: Rows, column: LabelColumn, are_logs: bool) -> LabelColumn:
+def _sample(key: Key, answers: Answers, is_traffic: bool) -> LabelColumn:
     """A log goes on growing while its sheet is labelled, so a sheet speaks for the stretch that it covers."""
-    drawn = [row for row, place in enumerate(column.places) if place is not None]
-    if not (are_logs and key.is_sheet):
+    rows = _rows(answers)
+    (column,) = key.match([rows])
+    if not (is_traffic and key.is_sheet):
         return key.as_sample(rows, column)
+    drawn = [row for row, place in enumerate(column.places) if place is not None]
     start, end = drawn[0], drawn[-1] + 1
-    stretch = Rows(*(values if values is None else values[start:end] for values in rows))  # type: ignore[arg-type]
+    stretch = _rows(answers.take(np.arange(start, end)))
     inside = key.as_sample(stretch, replace(column, places=column.places[start:end]))
     lots_of = key.lots(rows)
     if np.any(np.delete(lots_of, np.s_[start:end]) < lots_of[drawn].max()):
@@ -336,23 +315,21 @@ def _graded_by(sample: Scores | None, answers: Answers) -> Answers:
     answers = replace(answers, labels=truth, abstain=np.zeros(len(answers), bool))
     if sample is None:
         return answers
-
-    def names(rows: Scores | Answers) -> list[tuple[str, str]]:
-        return [
-            (task if len(sample.prompts) > 1 else "", str(name))
-            for task, name in zip(rows.tasks, rows.ids, strict=True)
-        ]
-
     refuse_first_part(sample)
     refuse_misaligned(answers, sample)
-    row_of = {name: row for row, name in enumerate(names(sample))}
-    found = np.array([row_of.get(name, -1) for name in names(answers)])
-    if not (found >= 0).any():
+
+    def name(task: str, row_id: object) -> tuple[str, str]:
+        return task if len(sample.prompts) > 1 else "", str(row_id)
+
+    row_of = {one: row for row, one in enumerate(map(name, sample.tasks, sample.ids))}
+    found = np.array([row_of.get(one, -1) for one in map(name, answers.tasks, answers.ids)])
+    is_sampled = found >= 0
+    if not is_sampled.any():
         return answers
-    ours, theirs = answers.take(found >= 0), sample.take(found[found >= 0])
+    ours, theirs = answers.take(is_sampled), sample.take(found[is_sampled])
     if ours.questions is not None and theirs.questions is not None:
         pairs = zip(ours.ids, ours.questions, theirs.questions, strict=True)
-        if others := [name for name, text, other in pairs if text and not is_same_text(other, text)]:
+        if others := [row_id for row_id, text, other in pairs if text and not is_same_text(other, text)]:
             raise LlmcalError(f"--fallback has other questions under the ids {first_few(others)}")
     column = LabelColumn.of_answers(answer_texts(theirs))
     labels = Grader(AS_TEXT, takes_unknown=True).graded(ours, column).labelled_as
@@ -365,6 +342,6 @@ def _graded_by(sample: Scores | None, answers: Answers) -> Answers:
             f"and {is_unmatched.sum():,} that were kept and have no answer in --fallback"
         )
     indexes = answers.answers.clip(0)  # a question that neither model answered is no disagreement
-    agreed = np.where(is_deferred, indexes[found >= 0], labels.truth)
-    truth[found >= 0] = np.where(is_lost | is_unmatched, Truth.OTHER, agreed)
+    agreed = np.where(is_deferred, indexes[is_sampled], labels.truth)
+    truth[is_sampled] = np.where(is_lost | is_unmatched, Truth.OTHER, agreed)
     return replace(answers, answers=indexes)

@@ -1,7 +1,7 @@
 """`label`: draw the rows to label, onto a sheet that can be handed to a colleague."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -11,7 +11,7 @@ import numpy as np
 
 from llmcal.calibration.recipes import Fitter, default_method, method_for, simplest_method
 from llmcal.calibration.samples import labelled
-from llmcal.data.keys import CUT, DRAWN, Key, OutgrownError, Rows, lots
+from llmcal.data.keys import CLIENT_ID, CUT, DRAWN, Key, OutgrownError, Rows, lots
 from llmcal.data.predictions import PredictionTable
 from llmcal.data.question_files import find_layout, open_table, to_questions
 from llmcal.data.reading import NoHeaderError, as_sources
@@ -42,7 +42,7 @@ from llmcal.risk.evidence import Evidence
 from llmcal.risk.pool import Pool, first_part_problem
 from llmcal.risk.rare_labels import LabelStanding, protected, rare_labels, recalls_of, standing
 from llmcal.risk.splits import Plan, TooFewError, split_labels
-from llmcal.serving.answer_files import answers_table, is_log, log_tables
+from llmcal.serving.answer_files import answer_tables, named_options
 from llmcal.settings import (
     LabelFlags,
     LabelSettings,
@@ -55,8 +55,8 @@ from llmcal.settings import (
 
 DELTA = 0.05
 TARGETS = (0.05, 0.1, 0.2)
-FEW_ANSWERS = 20
-ATTEMPTS = 3  # at adding rows to a sheet that somebody keeps saving
+FEW_ANSWERS = 20  # up to so many distinct answers are taken for labels, and are listed
+RIGHT_ANSWER = "the right answer"
 
 
 class Sheet(RowList):
@@ -72,20 +72,12 @@ class Sheet(RowList):
 class _Candidates:
     """All the rows that could be labelled."""
 
-    tasks: np.ndarray
-    ids: np.ndarray
+    rows: Rows
     shown: dict[str, Sequence[Any]]  # what a labeller needs to see, by header
+    wanted: str = RIGHT_ANSWER  # what the labeller is asked to write
     source: Scores | PredictionTable | None = None  # where the model's own scores are known
     is_current: np.ndarray | bool = True  # False where a calibrator that has since been replaced answered
-    are_answers: bool = False  # a calibrator's, from `predict` or the service
-
-    @property
-    def scores(self) -> Scores | None:
-        return self.source.scores if isinstance(self.source, PredictionTable) else self.source
-
-    @property
-    def rows(self) -> Rows:
-        return rows_of(self.source) if self.source else Rows(self.tasks, self.ids, self.shown.get("question"))
+    calibrator: str | None = None  # the name of the one that answered, in `predict` or the service
 
 
 @public
@@ -112,26 +104,20 @@ def label(
         raise LlmcalError(f"n must be a number of rows, or 0 to see where things stand, not {n!r}")
     table_suffix(out)
     check_output(out, table_output("a sheet of `llmcal label`", lambda keys: DRAWN in keys), sources)
-    design, candidates = Draw(0, settings["seed"], settings["max_error"]), None
-    for _ in range(ATTEMPTS):
-        before = content_of(out)
-        sheet = None if before is None else _existing(out, design)
-        candidates = candidates or _candidates(sources, sheet, settings)
-        pool, status = _pool(candidates, sheet, settings)
-        added = _new_rows(candidates, sheet, pool, design, min(n, len(candidates.ids)), out)
-        try:
-            if added and sheet and before:
-                add_rows(sheet.table, added, before)
-            elif added:
-                check_unchanged(out, before)
-                write_table(out, added, for_spreadsheet=True)
-            break
-        except ChangedError as error:
-            warn(f"{error}, and is read again")
-    else:
-        raise LlmcalError(
-            f"{out} keeps changing, so no row was added. Close it, and run the same command again"
-        )
+    design = Draw(0, settings["seed"], settings["max_error"])
+    before = content_of(out)  # nothing is written if somebody saves the sheet from here on
+    sheet = _existing(out, design) if before else None
+    candidates = _candidates(sources, sheet, settings)
+    pool, status = _pool(candidates.source, sheet, settings) if candidates.source else (None, [])
+    added = _new_rows(candidates, sheet, pool, design, min(n, len(candidates.rows.ids)), out)
+    try:
+        if added and sheet and before:
+            add_rows(sheet.table, added, before)
+        elif added:
+            check_unchanged(out, before)
+            write_table(out, added, for_spreadsheet=True)
+    except ChangedError as error:
+        raise LlmcalError(f"{error}, so no row was added. Run the same command again") from error
 
     result = Sheet([*(_typed_rows(sheet.table) if sheet else []), *added])
     filled = sum(map(bool, sheet.labels.texts)) if sheet else 0
@@ -144,19 +130,14 @@ def label(
         result.status += status
     if filled < len(result):
         result.status.append(
-            f"Fill in its column `label` with {_wanted(candidates.scores)}, from the top, and skip no row."
+            f"Fill in its column `label` with {candidates.wanted}, from the top, and skip no row."
         )
     result.status += ["", str(_next_step(candidates, sources, out, settings, reached))]
     return result
 
 
 def _existing(out: PathLike, design: Draw) -> Key:
-    try:
-        sheet = Key(out)
-    except NoHeaderError:
-        sheet = None
-    if not sheet or not sheet.is_sheet:
-        raise LlmcalError(f"{out} exists, and is no sheet of `llmcal label`: choose another --out")
+    sheet = Key(out)
     for draw in sheet.draws:
         if (draw.seed, draw.max_error) != (design.seed, design.max_error):
             how = f"with --max-error {draw.max_error:g}" if draw.max_error else "without --max-error"
@@ -167,20 +148,17 @@ def _existing(out: PathLike, design: Draw) -> Key:
 
 
 def _pool(
-    candidates: _Candidates, sheet: Key | None, settings: LabelSettings
-) -> tuple[Pool | None, list[str]]:
+    source: Scores | PredictionTable, sheet: Key | None, settings: LabelSettings
+) -> tuple[Pool, list[str]]:
     """The model's scores with the sheet's labels alone, and any reason why those cannot be used yet."""
-    if not candidates.source or not candidates.scores:
-        return None, []
     status = []
     if sheet and any(sheet.labels.texts) and not sheet.deleted:
         try:
-            (scores,) = with_keys([candidates.source], [sheet], settings)
+            (scores,) = with_keys([source], [sheet], settings)
             labels = Labels.of(scores)
             return Pool.join(labels.without(~labels.on_sheet).beside(scores)), []
         except OutgrownError as error:
             status = [f"{error}."]
-    source = candidates.source
     scores = source if isinstance(source, Scores) else source.finished(source.scores)
     return Pool.join(scores.without_labels()), status
 
@@ -205,7 +183,8 @@ def _new_rows(
 
     if not design.max_error:
         order = np.unique(lots(rows.tasks if by_task else None, rows.ids, design.seed), return_index=True)[1]
-        drawn = [(row, 1.0) for row in order[(~on_sheet & candidates.is_current)[order]][: len(numbers)]]
+        is_free = ~on_sheet & candidates.is_current
+        drawn = [(row, 1.0) for row in order[is_free[order]][: len(numbers)]]
     elif pool:
         strata, order = pool.strata(design)
         places = strata.next_rows(len(numbers), on_sheet[order], design.max_error, DELTA)
@@ -220,10 +199,9 @@ def _new_rows(
         cells: dict[str, Any] = {"id": str(rows.ids[row])} | ({"task": rows.tasks[row]} if by_task else {})
         cells |= {header: _shown_cell(column[row], out) for header, column in candidates.shown.items()}
         cells |= {"label": None, DRAWN: str(replace(design, number=number, width=width))}
-        # An existing sheet's columns stay as the labeller left them.
-        added.append(
-            {header: cells.get(key) for key, header in sheet.table.names.items()} if sheet else cells
-        )
+        if sheet:  # its columns stay as the labeller left them
+            cells = {header: cells.get(key) for key, header in sheet.table.names.items()}
+        added.append(cells)
     return added
 
 
@@ -243,14 +221,16 @@ def _typed_rows(table: Table) -> list[dict[str, Any]]:
     return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
 
 
-def _wanted(scores: Scores | None) -> str:
-    if scores and scores.kind is Kind.CONFIDENCE and "answer" not in scores.features:
+def _wanted(labels: Sequence[str] | None, answers: Iterable[str | None] | None) -> str:
+    """What to write for a label, given the known labels and the model's answers, where those are known."""
+    if answers is None:
         return "true where the model's answer was right, and false where it was not"
-    given = set(filter(None, scores.features.get("answer", ()))) if scores else set()
-    if scores and not scores.option_names and 0 < len(given) <= FEW_ANSWERS:
-        return f"the right answer, spelt as the model's are ({first_few(sorted(given), FEW_ANSWERS)})"
-    names = scores.option_names if scores else None
-    return f"one of {first_few(names, 100)}" if names else "the right answer"
+    if labels:
+        return f"one of {first_few(labels, 100)}"
+    given = sorted(set(filter(None, answers)))
+    if 0 < len(given) <= FEW_ANSWERS:
+        return f"{RIGHT_ANSWER}, spelt as the model's are ({first_few(given, FEW_ANSWERS)})"
+    return RIGHT_ANSWER
 
 
 def _standing(pool: Pool) -> tuple[list[str], list[dict[str, Any]]]:
@@ -278,16 +258,15 @@ def _standing(pool: Pool) -> tuple[list[str], list[dict[str, Any]]]:
 
 
 def _of_label(found: LabelStanding) -> str:
-    recalls = [
-        f"{cost['recall']:.0%} needs {cost['rows_needed']} of them"
-        if (left := cost["left_to_people"]) is None
-        else f"{cost['recall']:.0%} leaves {left:.0%} of all rows to people"
-        for cost in found["costs"]
-    ]
-    best = found["guaranteed_precision"]
-    precision = (
-        f"A precision of {best:.0%} can be guaranteed" if best else "No precision can be guaranteed yet"
-    )
+    recalls = []
+    for cost in found["costs"]:
+        if (left := cost["left_to_people"]) is None:
+            recalls.append(f"{cost['recall']:.0%} needs {cost['rows_needed']} of them")
+        else:
+            recalls.append(f"{cost['recall']:.0%} leaves {left:.0%} of all rows to people")
+    precision = "No precision can be guaranteed yet"
+    if best := found["guaranteed_precision"]:
+        precision = f"A precision of {best:.0%} can be guaranteed"
     return f"{found['label']} has {found['n']:,} rows. A recall of {'; '.join(recalls)}. {precision}."
 
 
@@ -299,32 +278,26 @@ def _next_step(
     reached: list[dict[str, Any]],
 ) -> Step:
     """`reached` has the settings of `fit` that the sheet's labels can guarantee already."""
-    if candidates.are_answers:
-        return Step(f"Give {out} to `llmcal check` as the --answer-key of these answers.")
+    paths = paths_among(sources) or ["SOURCE"]
+    if candidates.calibrator:
+        words = arguments(paths, {"calibrator": f"{candidates.calibrator}.json", "answer_key": out})
+        return Step("Test the guarantees on it, with the calibrator that gave these answers.", "check", words)
     if not candidates.source:
         given = changed(settings, LabelFlags) | {"id_column": None}  # the sheet has a column `id`
         return to_score([out], Path(out).stem, given, "Score the filled sheet, with this model or your own.")
     given = {"answer_key": out} | changed(settings, TableColumns, LabelFlags)
-    paths = paths_among(sources) or ["SOURCE"]
     if reached or settings["max_error"]:
         target = reached[0] if reached else {"max_error": settings["max_error"]}
         words = arguments(paths, given | target | {"out": "calibrator.json"})
         return Step("The same command adds more rows. You may stop after any round, and fit.", "fit", words)
-    return Step(
-        "See what the labels show. The same command as before adds more rows.",
-        "report",
-        arguments(paths, given),
-    )
+    words = arguments(paths, given)
+    return Step("See what the labels show. The same command as before adds more rows.", "report", words)
 
 
 def _candidates(sources: list[Any], sheet: Key | None, settings: LabelSettings) -> _Candidates:
     """Reads the source, of whichever kind it is."""
-    if all(map(is_log, sources)):
-        return _of_answers([table for path in sources for table in log_tables(path)], sources[0])
-    if len(sources) > 1:
-        raise LlmcalError("only the service's logs can be drawn from together: give one source")
-    if table := answers_table(sources[0]):
-        return _of_answers([table], sources[0])
+    if tables := answer_tables(sources):
+        return _of_answers(list(tables))
     if changed(settings, QuestionColumns):
         return _of_questions(sources[0], settings)
     reading = settled(SourceSettings, changed(settings, TableColumns, LabelFlags))
@@ -334,37 +307,36 @@ def _candidates(sources: list[Any], sheet: Key | None, settings: LabelSettings) 
         return _of_questions(sources[0], settings)
     scores = found if isinstance(found, Scores) else found.scores
     contexts = [json.loads(text or "{}") for text in scores.features.get("context", ())]
-    shown = {"question": found.questions}
-    shown |= {name: [one.get(name) for one in contexts] for name in dict.fromkeys(chain(*contexts))}
-    shown["options"] = None if scores.option_names else scores.options
-    cells: dict[str, Sequence[Any]] = {
-        header: list(column) for header, column in shown.items() if column is not None
+    columns = {"question": found.questions}
+    for name in dict.fromkeys(chain(*contexts)):
+        columns[name] = [context.get(name) for context in contexts]
+    columns["options"] = None if scores.option_names else scores.options
+    shown: dict[str, Sequence[Any]] = {
+        key: list(cells) for key, cells in columns.items() if cells is not None
     }
-    return _Candidates(scores.tasks, scores.ids, cells, found)
+    answers = scores.features.get("answer", None if scores.kind is Kind.CONFIDENCE else ())
+    return _Candidates(rows_of(found), shown, _wanted(scores.option_names, answers), found)
 
 
-def _of_answers(tables: list[Table], source: PathLike) -> _Candidates:
+def _of_answers(tables: list[Table]) -> _Candidates:
     """The model's own answers are not shown, as they would sway the labeller."""
-    if not tables:
-        raise LlmcalError(f"{source} holds no answers yet")
-    keys = [
-        key
-        for key in ("client_id", "question", "context", "options")
-        if any(key in one.names for one in tables)
-    ]
 
     def column(key: str) -> list[Any]:
-        return [cell for one in tables for cell in _cells(one, key)]
+        return [cell for table in tables for cell in _cells(table, key)]
 
     names, digests = column("name"), column(CALIBRATOR_COLUMN)
     by_time = np.argsort([time or "" for time in column("time")], kind="stable")
     latest = {names[row]: digests[row] for row in by_time.tolist()}
-    is_outdated = np.array([latest[name] != digest for name, digest in zip(names, digests, strict=True)])
-    if is_outdated.any():
-        warn(f"{is_outdated.sum():,} answers are of a calibrator that was replaced later, and are not drawn")
-    shown: dict[str, Sequence[Any]] = {key: cells for key in keys if any(cells := column(key))}
-    tasks, ids = np.array(column("task"), object), np.array(column("id"), object)
-    return _Candidates(tasks, ids, shown, is_current=~is_outdated, are_answers=True)
+    is_current = np.array([latest[name] == digest for name, digest in zip(names, digests, strict=True)])
+    if outdated := np.sum(~is_current):
+        warn(f"{outdated:,} answers are of a calibrator that was replaced later, and are not drawn")
+    columns = {key: column(key) for key in (CLIENT_ID, "question", "context", "options")}
+    shown: dict[str, Sequence[Any]] = {key: cells for key, cells in columns.items() if any(cells)}
+    rows = Rows(np.array(column("task"), object), np.array(column("id"), object), shown.get("question"))
+    answers = column("answer") if "answer" in tables[0].names else None
+    wanted = RIGHT_ANSWER if "options" in shown else _wanted(named_options(tables[0]), answers)
+    # The service names a calibrator after its file. `predict` does not record the file.
+    return _Candidates(rows, shown, wanted, None, is_current, calibrator=names[by_time[-1]] or "calibrator")
 
 
 def _cells(table: Table, key: str) -> list[Any]:
@@ -374,7 +346,7 @@ def _cells(table: Table, key: str) -> list[Any]:
 
 
 def _of_questions(source: Any, settings: LabelSettings) -> _Candidates:
-    """With the ids that `llmcal score` gives them."""
+    """The questions get the ids that `llmcal score` gives them."""
     reading = settled(TaskSettings, changed(settings, QuestionColumns, LabelFlags) | {"unlabelled": True})
     table = open_table(source, reading)
     if not find_layout(table, reading).options:
@@ -383,9 +355,8 @@ def _of_questions(source: Any, settings: LabelSettings) -> _Candidates:
     questions = file.questions
     shown: dict[str, Sequence[Any]] = {"question": [question.text for question in questions]}
     shown |= {name: [question.context[name] for question in questions] for name in file.layout.context}
-    shown |= {"options": [question.options for question in questions]} if file.layout.options else {}
-    return _Candidates(
-        np.array([question.group or table.stem for question in questions], object),
-        np.array([question.id for question in questions], object),
-        shown,
-    )
+    if file.layout.options:
+        shown["options"] = [question.options for question in questions]
+    tasks = np.array([question.group or table.stem for question in questions], object)
+    ids = np.array([question.id for question in questions], object)
+    return _Candidates(Rows(tasks, ids, shown["question"]), shown)

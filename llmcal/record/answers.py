@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -96,6 +97,11 @@ class Answers(Shown):
         return ~np.isnan(self.confidence)
 
     @property
+    def abstains(self) -> np.ndarray:
+        """The same as `abstain`, but all false where the calibrator has no rule."""
+        return np.zeros(len(self), bool) if self.abstain is None else self.abstain
+
+    @property
     def labelled_as(self) -> Labels:
         """The labels that came with the questions."""
         truth = np.full(len(self), Truth.UNLABELLED) if self.labels is None else self.labels
@@ -112,7 +118,6 @@ class Answers(Shown):
         if np.isnan(self.confidence[row]):
             return replace(Answer.missing(self.problems[row]), answered_by=answered_by, calibrated=calibrated)
         options, index = self.options_of(row), self._index(row)
-        sets = self.answer_sets
         has_probabilities = self.kind is Kind.OPTIONS and self.probabilities[row].any()
         return Answer(
             index,
@@ -120,7 +125,7 @@ class Answers(Shown):
             float(self.confidence[row]),
             self.probabilities[row, : len(options)].tolist() if has_probabilities else [],
             self.abstain is not None and bool(self.abstain[row]),
-            None if sets is None else [options[index] for index in np.flatnonzero(sets[row])],
+            None if self.answer_sets is None else list(compress(options, self.answer_sets[row])),
             self.problems[row],
             answered_by,
             calibrated,
@@ -142,9 +147,7 @@ class Answers(Shown):
         if self.abstain is not None:
             columns["abstain"] = self.abstain.tolist()
         if self.answer_sets is not None:
-            columns["answer_set"] = [
-                [names[index] for index in np.flatnonzero(kept)] for kept in self.answer_sets
-            ]
+            columns["answer_set"] = [list(compress(names, kept)) for kept in self.answer_sets.tolist()]
         if self.answered_by is not None and self.calibrated is not None:
             columns |= {"answered_by": list(self.answered_by), "calibrated": self.calibrated.tolist()}
         if self.slices is not None:
@@ -196,11 +199,8 @@ class Answers(Shown):
     def options_of(self, row: int) -> list[str]:
         if self.options is not None and self.options[row]:
             return list(self.options[row])
-        return (
-            [option_name(index) for index in range(self.probabilities.shape[1])]
-            if self.kind is Kind.OPTIONS
-            else []
-        )
+        count = self.probabilities.shape[1] if self.kind is Kind.OPTIONS else 0
+        return [option_name(index) for index in range(count)]
 
     def _index(self, row: int) -> int:
         if self.texts is None:
@@ -210,7 +210,7 @@ class Answers(Shown):
 
 
 def joined(parts: Sequence[Answers]) -> Answers:
-    """End to end. What only some of them hold is left out."""
+    """Puts the parts end to end. A field that only some of them have is left out."""
     columns: dict[str, Any] = {}
     for one in fields(Answers):
         arrays = [getattr(part, one.name) for part in parts]
@@ -218,9 +218,8 @@ def joined(parts: Sequence[Answers]) -> Answers:
             width = max(array.shape[-1] for array in arrays)
             padded = [np.pad(a, ((0, 0), (0, width - a.shape[1]))) if a.ndim == 2 else a for a in arrays]
             columns[one.name] = np.concatenate(padded)
-    return Answers(
-        calibrator=parts[0].calibrator, kind=parts[0].kind, other_label=parts[0].other_label, **columns
-    )
+    first = parts[0]
+    return Answers(calibrator=first.calibrator, kind=first.kind, other_label=first.other_label, **columns)
 
 
 def is_computed(column: str) -> bool:

@@ -79,31 +79,35 @@ class Group(TypedDict):
     error_interval: list[float] | None
 
 
+class _Part(NamedTuple):
+    task: str | None  # or group; None for a pooled fit
+    fit: Fit
+    rows: np.ndarray  # a mask
+
+
 def run_tests(calibrator: Calibrator, answers: Answers, labels: Labels, margin: float | None) -> list[Test]:
     """Tests each guarantee of each fit, and its ECE, on those of the answers that have a label."""
-    confidence = np.nan_to_num(answers.confidence)
-    if bias := difference(
-        labels, answers.tasks, confidence, answers.answers if answers.texts is None else answers.texts
-    ):
+    given = answers.answers if answers.texts is None else answers.texts
+    if bias := difference(labels, answers.tasks, np.nan_to_num(answers.confidence), given):
         raise LlmcalError(
             f"the labelled rows are no random sample of the others ({bias}), so they cannot show whether a "
             "guarantee holds. Draw the rows to label with `llmcal label`"
         )
-    plans: list[tuple[str | None, Fit, np.ndarray, Guarantee | None]] = []
-    for task, fit, rows in _by_fit(calibrator, answers, labels.known | labels.skipped):
-        # Marks of right and wrong do not say whether an answer set holds the right option.
-        testable = [
-            one for one in fit.guarantees if answers.answer_sets is not None or not isinstance(one, Coverage)
-        ]
-        plans += [(task, fit, rows, one) for one in testable]
-        plans += [(task, fit, rows, None)] if fit.out_of_sample else []
+    plans: list[tuple[_Part, Guarantee | None]] = []  # None stands for the test of ECE
+    for part in _by_fit(calibrator, answers, labels.known | labels.skipped):
+        for one in part.fit.guarantees:
+            # Marks of right and wrong do not say whether an answer set holds the right option.
+            if answers.answer_sets is not None or not isinstance(one, Coverage):
+                plans.append((part, one))
+        if part.fit.out_of_sample:
+            plans.append((part, None))
     if not plans:
         raise LlmcalError(
             "this calibrator guarantees nothing, and was not judged on 30 random questions or more, so only "
             "its drift can be checked: leave the labels out"
         )
     found, tail = [], ALPHA / len(plans)
-    for task, fit, rows, guarantee in plans:
+    for (task, fit, rows), guarantee in plans:
         theirs, truth = answers.take(rows), labels.take(rows)
         if guarantee:
             name, subject = guarantee.name, guarantee.losses_in_words()
@@ -133,12 +137,14 @@ def run_tests(calibrator: Calibrator, answers: Answers, labels: Labels, margin: 
 
 def describe_groups(answers: Answers, labels: Labels) -> list[Group]:
     """What the labelled answers show of each group. These are no tests, and do not decide the verdict."""
+    if answers.slices is None:
+        return []
     usable = np.flatnonzero(labels.known & answers.has_answer & once_each(labels.groups))
     is_right, found = ~labels.is_wrong(answers.answers), []
-    for name, places in sorted(rows_by(answers.slices[usable]).items()) if answers.slices is not None else ():
+    for name, places in sorted(rows_by(answers.slices[usable]).items()):
         rows = usable[places]
         bins = binned(answers.confidence[rows].round(12), is_right[rows])
-        wrong = ~is_right[rows if answers.abstain is None else rows[~answers.abstain[rows]]]
+        wrong = ~is_right[rows[~answers.abstains[rows]]]
         found.append(
             Group(
                 name=name,
@@ -158,6 +164,13 @@ def describe_groups(answers: Answers, labels: Labels) -> list[Group]:
 def deciding(tests: list[Test]) -> list[Test]:
     """Where there are guarantees, the verdict is about them alone."""
     return [test for test in tests if test["name"] != CALIBRATION] or tests
+
+
+def labels_needed(tests: list[Test]) -> int | None:
+    """About how many more labels would give a verdict, where these give none."""
+    if any(test["verdict"] == Status.BROKEN for test in deciding(tests)):
+        return None
+    return max(filter(None, (test["more_labels"] for test in deciding(tests))), default=None)
 
 
 def verdict(tests: list[Test], shifts: list[Drift]) -> Status:
@@ -189,15 +202,14 @@ def are_its_own_questions(calibrator: Calibrator, labelled: Answers, is_traffic:
 
 
 def would_flatter(calibrator: Calibrator, labelled: Answers, is_traffic: bool) -> bool:
-    """Whether a check on these answers would. A bare temperature cannot learn its questions."""
+    """Whether a check on these answers would be too kind. A bare temperature cannot learn its questions."""
     can_learn = any(fit.guarantees or not isinstance(fit.steps[-1], Temperature) for fit in calibrator.fits)
     return can_learn and are_its_own_questions(calibrator, labelled, is_traffic)
 
 
 def _outcomes(fit: Fit, answers: Answers, labels: Labels) -> Outcomes:
-    abstain = np.zeros(len(answers), bool) if answers.abstain is None else answers.abstain
-    is_cascade = answers.answered_by is not None
-    if is_cascade and (abstain & answers.has_answer).any():
+    is_cascade, answered = answers.answered_by is not None, ~answers.abstains
+    if is_cascade and (answers.has_answer & ~answered).any():
         raise LlmcalError("the guarantee covers the fallback model's answers too: give those with --fallback")
     given, right = None, None
     if answers.texts is not None:
@@ -207,7 +219,7 @@ def _outcomes(fit: Fit, answers: Answers, labels: Labels) -> Outcomes:
         names = [name if name in own.values() else own.get(name.casefold(), name) for name in names]
         given = np.array(names, object)[answers.answers]
         right = labels.names(names, "") if answers.accepted is None else None
-    return Outcomes(labels, ~abstain, labels.is_wrong(answers.answers), given, right, answers.answer_sets)
+    return Outcomes(labels, answered, labels.is_wrong(answers.answers), given, right, answers.answer_sets)
 
 
 def _test_guarantee(
@@ -236,18 +248,15 @@ def _test_calibration(
     return monitoring.ece_within(bins, bound, margin, tail)
 
 
-def _by_fit(
-    calibrator: Calibrator, answers: Answers, among: np.ndarray | bool = True
-) -> Iterator[tuple[str | None, Fit, np.ndarray]]:
-    """Each fit that some of these rows fall under, with its task or group and a mask of those rows."""
-    tasks = answers.tasks if answers.slices is None else answers.slices
-    among = np.broadcast_to(among, len(tasks))
+def _by_fit(calibrator: Calibrator, answers: Answers, among: np.ndarray) -> Iterator[_Part]:
+    """Divides the rows under the mask `among` by the fit that answered them."""
     if calibrator.pooled:
-        yield None, calibrator.pooled, among
+        yield _Part(None, calibrator.pooled, among)
         return
+    tasks = answers.tasks if answers.slices is None else answers.slices
     for task in sorted(set(tasks[among])):
         if task in calibrator.tasks or not calibrator.by:  # a group without a fit got no answers
-            yield task, calibrator.fit_for(task), among & (tasks == task)
+            yield _Part(task, calibrator.fit_for(task), among & (tasks == task))
 
 
 @dataclass
@@ -283,10 +292,10 @@ class NewTraffic:
 
     def add(self, new: Answers) -> None:
         self.n += len(new)
-        for task, fit, rows in _by_fit(self.calibrator, new):
-            answers = new.take(rows)
+        for task, fit, rows in _by_fit(self.calibrator, new, np.ones(len(new), bool)):
             if not (seen := fit.seen):
                 continue
+            answers = new.take(rows)
             empty = _Counts(np.zeros(len(seen.cuts)), np.zeros(len(seen.answers or ())))
             counts = self._counts.setdefault(task, empty)
             answered = answers.take(answers.has_answer)
@@ -296,7 +305,7 @@ class NewTraffic:
             if self.calibrator.fallback:  # the confidences are two models', so only this share compares
                 counts.abstained += int(np.sum(answers.answered_by == FALLBACK))
                 continue
-            counts.abstained += 0 if answers.abstain is None else int(answers.abstain.sum())
+            counts.abstained += int(answers.abstains.sum())
             counts.unnamed += _unnamed(fit, answered)
             counts.below += np.searchsorted(np.sort(answered.confidence), seen.cuts)
             indexes = _class_indexes(fit, answered)
@@ -327,9 +336,8 @@ class NewTraffic:
             yield _Shares("confidence", parts, seen.below, counts.below / counts.answered, sizes)
         if seen.answers and counts.by_option.any():
             names = fit.option_names or [option_name(index) for index in range(len(seen.answers))]
-            yield _Shares(
-                "answers", names, seen.answers, counts.by_option / counts.answered, sizes, len(names)
-            )
+            now = counts.by_option / counts.answered
+            yield _Shares("answers", names, seen.answers, now, sizes, unrelated=len(names))
         if seen.abstained is not None:
             name, part = ("deferral", "deferred") if self.calibrator.fallback else ("abstention", "abstained")
             now = np.array([counts.abstained / counts.rows])
@@ -351,8 +359,9 @@ def _class_indexes(fit: Fit, answers: Answers) -> np.ndarray:
         return answers.answers
     names = tuple(fit.option_names)
     own_index = cache(lambda text: by_text(text, names))
-    pairs = zip(answers.options, answers.answers.tolist(), strict=True)
-    found = [
-        (own_index(options[index]) if options and index >= 0 else None, index) for options, index in pairs
-    ]
-    return np.array([index if own is None else own for own, index in found], int)
+    indexes = answers.answers.copy()
+    for row, (options, index) in enumerate(zip(answers.options, indexes.tolist(), strict=True)):
+        own = own_index(options[index]) if options and index >= 0 else None
+        if own is not None:
+            indexes[row] = own
+    return indexes

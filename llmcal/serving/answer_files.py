@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
 from itertools import chain, islice
 from pathlib import Path
 from string import ascii_uppercase as LETTERS
@@ -43,8 +43,8 @@ FINGERPRINT = "fingerprint"  # a short hash of the question, which is logged bes
 # The types that a log's fields may have. Its lists hold texts.
 FIELD_TYPES: dict[str, Any] = {
     **dict.fromkeys(("time", "name", "task", "id", CALIBRATOR_COLUMN), str),
-    **dict.fromkeys(("answer", "answer_text", "answered_by", "question", "problem", FINGERPRINT), str | None),
-    "slice": str | None,
+    **dict.fromkeys(("answer", "answer_text", "answered_by"), str | None),
+    **dict.fromkeys(("question", "problem", "slice", FINGERPRINT), str | None),
     **dict.fromkeys(("abstain", "calibrated"), bool | None),
     **dict.fromkeys(("options", "answer_set"), list | None),
     "confidence": float | int | None,
@@ -71,15 +71,19 @@ class Log:
     ) -> dict[str, Any]:
         # The calibrator's own labels are logged by name. Other options are users' text, and go by letter.
         has_labels = any(prompt.labels for prompt in calibrator.prompts_for(one.tasks[0]))
-        kept = {*ORIGIN_COLUMNS, *ANSWER_COLUMNS, *(TEXT_COLUMNS if self.with_text else ())}
-        if not self.with_text and not question.options:
+        kept = {*ORIGIN_COLUMNS, *ANSWER_COLUMNS}
+        if self.with_text:
+            kept.update(TEXT_COLUMNS)
+        elif not question.options:
             kept.remove("answer")  # an open answer is free text
         time = datetime.now(UTC).isoformat(timespec="milliseconds")
         entry = {"format_version": LOG_VERSION, "time": time, "name": name, "abstain": one.row(0).abstain}
         entry |= {key: cells[0] for key, cells in one.columns(not has_labels).items() if key in kept}
         if client_id is not None:  # four digits tell a retry from another question, and reveal no text
             entry |= {CLIENT_ID: client_id, FINGERPRINT: question.key[:4]}
-        return entry | ({"context": question.context or None} if self.with_text else {})
+        if self.with_text:
+            entry["context"] = question.context or None
+        return entry
 
     def append(self, entries: list[dict[str, Any]]) -> None:
         """Write all of the entries, or write none and raise OSError."""
@@ -104,59 +108,73 @@ class Log:
         self._refused = 0
 
 
-def is_log(source: object) -> bool:
+def is_log(path: PathLike) -> bool:
     """A rotated log, such as answers.jsonl.2.gz, counts too, and so does a new one that is still empty."""
-    if not isinstance(source, str | os.PathLike) or ".jsonl" not in Path(source).name.lower():
+    if ".jsonl" not in Path(path).name.lower() or not Path(path).is_file():
         return False
-    if not Path(source).is_file():
-        return False
-    first = [entry for _, entry in islice(_entries(source), 3)]
-    return not first or any(
-        entry and {"format_version", "time", CALIBRATOR_COLUMN} <= entry.keys() for entry in first
-    )
+    first = [entry or {} for _, entry in islice(_entries(path), 3)]
+    return not first or any({"format_version", "time", CALIBRATOR_COLUMN} <= entry.keys() for entry in first)
 
 
-def log_tables(path: PathLike) -> Iterator[Table]:
+def are_logs(sources: Sequence[object]) -> bool:
+    """Whether these are the service's logs. Any other source must come alone."""
+    if sources and all(isinstance(source, str | os.PathLike) and is_log(source) for source in sources):
+        return True
+    if len(sources) != 1:
+        raise LlmcalError("only the service's logs can be read together: give one source")
+    return False
+
+
+def answer_tables(sources: Sequence[Any]) -> Iterator[Table] | None:
+    """Read the service's logs, or an output of `predict`. Returns None for any other kind of source."""
+    if are_logs(sources):
+        return _distinct_log_tables(sources)
+    if not isinstance(sources[0], str | os.PathLike | InMemory):
+        return None
+    try:
+        return iter([read_table(sources[0], holds_answers)])
+    except LlmcalError:  # the reader of that other kind names its faults
+        return None
+
+
+def _distinct_log_tables(paths: Sequence[PathLike]) -> Iterator[Table]:
+    """Refuses logs that overlap, as a log and its copy do. One of them then holds the other's first line."""
+    first_lines = {}
+    for place, path in enumerate(paths):
+        if table := next(_log_tables(path), None):
+            first_lines[place] = table.cells("time")[0], table.cells("id")[0]
+    if not first_lines:
+        raise LlmcalError(f"{paths[0]} holds no answers yet")
+    for place, path in enumerate(paths):
+        for table in _log_tables(path):
+            lines = set(zip(table.cells("time"), table.cells("id"), strict=True))
+            if copies := [other for other, first in first_lines.items() if other != place and first in lines]:
+                raise LlmcalError(f"{paths[copies[0]]} repeats answers of {path}: give each of them once")
+            yield table
+
+
+def _log_tables(path: PathLike) -> Iterator[Table]:
     """Read a log in parts, so that one of any length takes little memory."""
     entries, cut = _entries(path), []
     while part := list(islice(entries, LINES_AT_ONCE)):
         cut += [number for number, entry in part if entry is None]
-        if whole := [(number, _checked(entry, path, number)) for number, entry in part if entry is not None]:
-            keys = dict.fromkeys(chain.from_iterable(entry for _, entry in whole))
-            table = from_columns(path, [(key, [entry.get(key) for _, entry in whole]) for key in keys])
-            yield replace(table, unit="line", numbers=[number for number, _ in whole])
+        whole = {number: _checked(entry, path, number) for number, entry in part if entry is not None}
+        if whole:
+            keys = dict.fromkeys(chain.from_iterable(whole.values()))
+            table = from_columns(path, [(key, [entry.get(key) for entry in whole.values()]) for key in keys])
+            yield replace(table, unit="line", numbers=list(whole))
     if cut:  # a service that is killed may leave half a line, of an answer that it never sent
         warn(f"{path}: line {first_few(cut)} was cut short, as when the service is killed, and is left out")
-
-
-def distinct_log_tables(paths: Sequence[PathLike]) -> Iterator[Table]:
-    """Refuses logs that overlap, as a log and its copy do. One of them then holds the other's first line."""
-    starts = {
-        path: (table.cells("time")[0], table.cells("id")[0])
-        for path in paths
-        for table in islice(log_tables(path), 1)
-    }
-    for path in paths:
-        for table in log_tables(path):
-            lines = set(zip(table.cells("time"), table.cells("id"), strict=True))
-            if copies := [other for other, start in starts.items() if other != path and start in lines]:
-                raise LlmcalError(f"{copies[0]} repeats answers of {path}: give each of them once")
-            yield table
-
-
-def answers_table(source: object) -> Table | None:
-    """The source as a table, if `predict` wrote it."""
-    if not isinstance(source, str | os.PathLike | InMemory):
-        return None
-    try:
-        return read_table(source, holds_answers)
-    except LlmcalError:  # another kind of source, whose own reader names its faults
-        return None
 
 
 def holds_answers(keys: list[str]) -> bool:
     """Whether these are the columns of a file that `predict` wrote."""
     return "confidence" in keys and (CALIBRATOR_COLUMN in keys or migrations.are_version_1_answers(keys))
+
+
+def named_options(table: Table) -> tuple[str, ...]:
+    """The options that have a column of probabilities."""
+    return tuple(header[len("prob_") :] for key, header in table.names.items() if key.startswith("prob_"))
 
 
 def read_answers(table: Table, calibrator: Calibrator, is_traffic: bool = False) -> Answers:
@@ -176,17 +194,16 @@ def read_answers(table: Table, calibrator: Calibrator, is_traffic: bool = False)
     tasks = np.full(n, next(iter(calibrator.prompts)), object) if tasks is None else tasks
     ids = np.arange(n) if ids is None else ids
     options = _options(table, calibrator, tasks)
-    position = cache(_by_letter if "answer_text" in table.names else _by_name)
-    if calibrator.kind is Kind.CONFIDENCE and "answer_text" in table.names:
-        written = texts("answer_text")
+    has_letters = "answer_text" in table.names  # the column `answer` then has the option's letter
+    index_of = cache(partial(_option_index, may_be_named=not has_letters))
     answers, sets = np.where(np.isnan(confidence), NO_ANSWER, 0), None
     if calibrator.kind is Kind.OPTIONS and options is not None and written is not None:
-        answers = np.array([position(text, listed) for text, listed in zip(written, options, strict=True)])
+        answers = np.array(list(map(index_of, written, options)))
     if options is not None and "answer_set" in table.names:
         sets = np.zeros((n, max(map(len, options)) + 1), bool)  # the last column takes NO_ANSWER
         for row, cell in enumerate(table.cells("answer_set")):
             for name in structured(cell) or ():
-                sets[row, position(cell_text(name), options[row])] = True
+                sets[row, index_of(cell_text(name), options[row])] = True
     return Answers(
         calibrator=calibrator.digest,
         kind=calibrator.kind,
@@ -201,7 +218,9 @@ def read_answers(table: Table, calibrator: Calibrator, is_traffic: bool = False)
         answered_by=texts("answered_by"),
         slices=texts("slice") if calibrator.by else None,
         options=options,
-        texts=written if calibrator.kind is Kind.CONFIDENCE else None,
+        texts=texts("answer_text" if has_letters else "answer")
+        if calibrator.kind is Kind.CONFIDENCE
+        else None,
         questions=texts("question"),
         first_part=first_part,
         question_keys=None if is_traffic else repeat_keys(tasks, ids, _text_keys(table, calibrator)),
@@ -256,31 +275,28 @@ def _flags(table: Table, key: str) -> np.ndarray:
 
 def _options(table: Table, calibrator: Calibrator, tasks: np.ndarray) -> np.ndarray | None:
     """Each row's options: those that the file lists, or else the calibrator's labels, or else letters."""
-    named = tuple(table.names[key][len("prob_") :] for key in table.names if key.startswith("prob_"))
+    named = named_options(table)
     shared = {task: tuple(calibrator.fit_for(task).option_names or named or LETTERS) for task in set(tasks)}
     if named and calibrator.kind is Kind.OPTIONS and "answer_text" not in table.names:
         shared = dict.fromkeys(shared, named)
     if "options" in table.names:
         own = [tuple(map(cell_text, structured(cell) or ())) for cell in table.cells("options")]
         return np.fromiter((listed or shared[task] for listed, task in zip(own, tasks, strict=True)), object)
-    if calibrator.kind is Kind.CONFIDENCE and not any(
-        prompt.labels for prompt in calibrator.prompts_for(None)
-    ):
+    has_labels = any(prompt.labels for prompt in calibrator.prompts_for(None))
+    if calibrator.kind is Kind.CONFIDENCE and not has_labels:
         return None
     return np.fromiter((shared[task] for task in tasks), object)
 
 
-def _by_letter(written: str, options: tuple[str, ...]) -> int:
-    position = READINGS["letter"](written, options)
-    return NO_ANSWER if position is None else position
-
-
-def _by_name(written: str, options: tuple[str, ...]) -> int:
-    position = by_text(written, options)
-    return _by_letter(written, options) if position is None else position
+def _option_index(written: str, options: tuple[str, ...], may_be_named: bool) -> int:
+    index = by_text(written, options) if may_be_named else None
+    if index is None:
+        index = READINGS["letter"](written, options)
+    return NO_ANSWER if index is None else index
 
 
 def _text_keys(table: Table, calibrator: Calibrator) -> np.ndarray | None:
+    """A hash of all that each question consists of, which its repeats share."""
     if "question" not in table.names:
         return None
     context = [column for prompt in calibrator.prompts_for(None) for column in prompt.context_columns]

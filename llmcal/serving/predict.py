@@ -71,7 +71,13 @@ JOURNAL = text_output("the replies of an unfinished `llmcal predict`", '\n{"key"
 
 
 class Predictions(RowList):
-    are_fitted_on = False  # these very questions shaped the calibrator, so they cannot check it
+    calibrator: Calibrator
+    labelled: Answers  # those of the answers that came with a label
+
+    @property
+    def are_fitted_on(self) -> bool:
+        """Whether these very questions shaped the calibrator, so that they cannot check it."""
+        return would_flatter(self.calibrator, self.labelled, is_traffic=False)
 
 
 @public
@@ -115,13 +121,12 @@ def predict(
         journal = Journal(replies, keeps_local_scores=True)
     fitted = as_calibrator(calibrator)
     second = read_fallback(fitted, fallback, settings["force"])
-    scores, others = read_input(fitted, source, model, tokenizer, settings, journal)
-    answers = answers_to(fitted, scores, second, settings, journal)
-    copied = {name: np.fromiter(cells, object) for name, cells in others.items()}
-    columns = replace(answers, others=copied).columns()
+    config = ModelConfig(model, tokenizer, changed(settings, ModelSettings))
+    answers = answers_to(source, fitted, config, second, settings, journal)
+    columns = answers.columns()
     rows = Predictions(dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
     rows.frame_index = index_of(source)
-    rows.are_fitted_on = would_flatter(fitted, answers.take(answers.labelled_as.known), is_traffic=False)
+    rows.calibrator, rows.labelled = fitted, answers.take(answers.labelled_as.known)
     if out and journal:
         replace_table(out, rows, _edited)
         # If the fallback model failed on some questions, the journal lets a second run ask only those.
@@ -152,37 +157,6 @@ def _edited(old: Table, new: Table) -> list[str]:
     return edited
 
 
-def read_input(
-    calibrator: Calibrator,
-    source: Source,
-    model: Any,
-    tokenizer: Any,
-    settings: PredictSettings,
-    journal: Journal | None = None,
-) -> tuple[Iterable[Scores], Columns]:
-    """Read stored scores, or have the model score new questions in blocks. Also returns any other columns."""
-    run = calibrator.run
-    if not asks_a_model(model, settings):
-        try:
-            scores, others = _read_scores(calibrator, source, settings)
-            return [scores], others
-        except NoHeaderError:
-            # The table has no scores, so it holds questions. Only a local model can be opened by its name.
-            if not (run.model and run.weights and calibrator.prompts_for(None)):
-                raise
-    table = wrapped(os.fspath(source) if isinstance(source, os.PathLike) else source)
-    if not isinstance(table, InMemory) and (not isinstance(table, str) or Path(table).is_dir()):
-        raise LlmcalError("stored scores need no --model: give a file of questions, or leave that out")
-    asked, others = _read_questions(calibrator, table, settings)
-    config = ModelConfig(model, tokenizer, changed(settings, ModelSettings))
-    opened = CalibratedModel(calibrator, config, settings["force"])
-    return opened.blocks(asked, journal, show_progress=True), others
-
-
-def asks_a_model(model: Any, settings: ModelSettings) -> bool:
-    return model is not None or bool(settings["base_url"])
-
-
 def read_fallback(calibrator: Calibrator, given: Any, force: bool) -> CalibratedModel | Scores | None:
     """What answers a cascade's deferred questions: the fallback model itself, or its stored scores."""
     if given is None or is_config(given):
@@ -199,31 +173,60 @@ def fallback_scores(own: Calibrator, source: Source) -> Scores:
 
 
 def answers_to(
+    source: Source,
     calibrator: Calibrator,
-    blocks: Iterable[Scores],
+    config: ModelConfig,
     fallback: CalibratedModel | Scores | None,
     settings: PredictSettings,
     journal: Journal | None = None,
 ) -> Answers:
-    """Without a `fallback`, the questions that a cascade defers abstain."""
+    """Answer a source's rows. Without a `fallback`, the questions that a cascade defers abstain."""
+    blocks, others = _read_input(source, calibrator, config, settings, journal)
     parts, stateless = [], []
     for block in blocks:
         parts.append(calibrator.apply(block, settings["sampling_temperature"], settings["force"]))
         features = {name: values for name, values in block.features.items() if name != "hidden_state"}
         stateless.append(replace(block, features=features))
     answers, scores = joined(parts), concat(stateless)
+    deferred = np.flatnonzero(answers.answered_by == FALLBACK)
     if isinstance(fallback, CalibratedModel):
-        answers = fallback.take_over(answers, _questions_in(scores), journal, show_progress=True)
-    elif fallback and calibrator.fallback and len(rows := np.flatnonzero(answers.answered_by == FALLBACK)):
+        fallback.journal = journal
+        answers = fallback.take_over(answers, _questions_in(scores), show_progress=True)
+    elif fallback and calibrator.fallback and len(deferred):
         own = calibrator.fallback.calibrator
-        theirs = own.predict(partners(scores, fallback, rows), force=settings["force"])
-        answers = with_deferred(answers, rows, theirs, own)
+        theirs = own.predict(partners(scores, fallback, deferred), force=settings["force"])
+        answers = with_deferred(answers, deferred, theirs, own)
     if (missing := ~answers.has_answer).any():
         warn(
             f"{missing.sum():,} question(s) are marked in the column `problem`, and have no answer (ids "
             f"{first_few(answers.ids[missing])}): {first_few(dict.fromkeys(answers.problems[missing]), 2)}"
         )
-    return answers
+    return replace(answers, others={header: np.fromiter(cells, object) for header, cells in others.items()})
+
+
+def _read_input(
+    source: Source,
+    calibrator: Calibrator,
+    config: ModelConfig,
+    settings: PredictSettings,
+    journal: Journal | None,
+) -> tuple[Iterable[Scores], Columns]:
+    """Read stored scores, or have the model score new questions in blocks. Also returns any other columns."""
+    if config.model is None and not settings["base_url"]:
+        try:
+            scores, others = _read_scores(calibrator, source, settings)
+            return [scores], others
+        except NoHeaderError:
+            # The table has no scores, so it holds questions. Only a local model can be opened by its name.
+            if not (calibrator.run.model and calibrator.run.weights and calibrator.prompts_for(None)):
+                raise
+    table = wrapped(os.fspath(source) if isinstance(source, os.PathLike) else source)
+    if not isinstance(table, InMemory) and (not isinstance(table, str) or Path(table).is_dir()):
+        raise LlmcalError("stored scores need no --model: give a file of questions, or leave that out")
+    asked, others = _read_questions(calibrator, table, settings)
+    model = CalibratedModel(calibrator, config, settings["force"])
+    model.journal = journal
+    return model.blocks(asked, show_progress=True), others
 
 
 def _questions_in(scores: Scores) -> list[Asked]:
@@ -243,24 +246,25 @@ def _read_scores(calibrator: Calibrator, source: Source, settings: PredictSettin
     found = read_source(source, settings, None, calibrator.run.columns, calibrator.fits[0].option_names)
     if stray := list(changed(settings, QuestionColumns, ModelSettings)):
         raise LlmcalError(f"{flag(stray[0])} applies to new questions, and these are scores")
-    scores, others = (found, {}) if isinstance(found, Scores) else _of_table(found, calibrator, settings)
-    calibrator.check_scores(scores, settings["force"])
-    return scores, others
-
-
-def _of_table(
-    found: PredictionTable, calibrator: Calibrator, settings: PredictSettings
-) -> tuple[Scores, Columns]:
+    if isinstance(found, Scores):
+        calibrator.check_scores(found, settings["force"])
+        return found, {}
     # Only its layout gives an old file of answers away, and an honest table may share that layout.
     if holds_answers(list(found.table.names)) and not settings["force"]:
         raise LlmcalError(f"{found.table.path} {CALIBRATED_ALREADY}. If it does not, pass --force")
     others = found.table.copied(found.unused)
     if calibrator.fallback and (marks := _marks_in(found, calibrator)):
-        # That column grades the primary model's answers, and must not be read as grading the cascade's.
-        header = found.table.names[marks.column]
-        others = {f"model_{name}" if name == header else name: cells for name, cells in others.items()}
-        return _marked(found, calibrator), others
-    return found.finished(found.scores), others
+        # That column grades the primary model's answers, and not the cascade's.
+        scores, others = _marked(found, calibrator), _as_the_models(others, found.table.names[marks.column])
+    else:
+        scores = found.finished(found.scores)
+    calibrator.check_scores(scores, settings["force"])
+    return scores, others
+
+
+def _as_the_models(columns: Columns, *headers: str) -> Columns:
+    """Rename columns that are about a model's own answers, so that `check` does not take them for labels."""
+    return {f"model_{name}" if name in headers else name: cells for name, cells in columns.items()}
 
 
 def _marks_in(found: PredictionTable, calibrator: Calibrator) -> LabelColumn | None:
@@ -280,25 +284,20 @@ def _read_questions(
     """Read and check new questions before the model loads. Also returns the columns to copy."""
     if stray := list(changed(settings, TableColumns, IncludedTemperature)):
         raise LlmcalError(f"{flag(stray[0])} does not apply to new questions")
-    flags = changed(settings, QuestionColumns) | {"id_column": settings["id_column"]}
     prompt, remembered = prompt_for(calibrator, first_task(calibrator)), calibrator.run.columns
-    fixed = {"labels": prompt.labels, "unlabelled": True, "style": "open" if prompt.style == "open" else None}
-    options = settled(TaskSettings, {**flags, **fixed})
+    flags = changed(settings, QuestionColumns) | {"id_column": settings["id_column"], "unlabelled": True}
+    flags |= {"labels": prompt.labels, "style": "open" if prompt.style == "open" else None}
+    options: Any = settled(TaskSettings, flags)
     table = open_table(path, options, also=remembered.get("question_column"))
-    found = {
-        flag: remembered[flag]
-        for flag in ("question_column", "option_columns", "id_column")
-        if not flags.get(flag) and _is_there(table, remembered.get(flag))
-    }
-    context_columns = _context_columns(table, prompt, options)
-    options = settled(TaskSettings, {**flags, **found, **fixed})
-    options["context_columns"] = context_columns
+    for name in ("question_column", "option_columns", "id_column"):
+        if not options[name] and _is_there(table, remembered.get(name)):
+            options[name] = remembered[name]
+    options["context_columns"] = _context_columns(table, prompt, options["context_columns"])
     file = to_questions(table, options, merges=False)  # each row gets an answer
     if (by := calibrator.by) and by.source == "column" and not table.holds(by.column):
         calibrator.refuse_lacking_column(settings["force"])
     asked = []
     for question, (number, row) in zip(file.questions, named_rows(table), strict=True):
-        task = question.group or default_task(calibrator)
         own_prompt = prompt_for(calibrator, question.group)
         cells = dict(zip(own_prompt.context_columns, question.context.values(), strict=False))
         text = question.text
@@ -310,27 +309,29 @@ def _read_questions(
                 f"{first_few(sorted(question_parts(own_prompt)))}, and this file has {table.listing}. Add "
                 "those, or pass --force if each question holds all of them already"
             )
+        task = question.group or default_task(calibrator)
         asked.append(Asked(task, replace(question, text=text, context=cells)))
-    for job, _ in as_tasks(calibrator, asked):
+    for job in as_tasks(calibrator, asked):
         for question in job.questions:
-            job.request(question)
+            job.request(question)  # refuses one that its prompt cannot take
     tell(f"{Path(str(path)).name} {file.columns}")
     kept = [*file.layout.context, *file.table.unused(file.layout.used)]
     if isinstance(path, InMemory):  # the caller's code knows the columns by their own names, so all are kept
-        kept = [
-            key for key in file.table.names if key in kept or key not in ("task", "id", "question", "options")
-        ]
-    return asked, file.table.copied(kept)
+        written_anyway = {"task", "id", "question", "options"}.difference(kept)
+        kept = [key for key in file.table.names if key not in written_anyway]
+    others = file.table.copied(kept)
+    if holds_answers(list(table.names)):
+        others = _as_the_models(others, "answer", "correct")
+    return asked, others
 
 
 def _is_there(table: Table, names: str | list[str] | None) -> bool:
     return all(map(table.holds, names if isinstance(names, list) else [names]))
 
 
-def _context_columns(table: Table, prompt: PromptFormat, options: TaskSettings) -> list[str]:
+def _context_columns(table: Table, prompt: PromptFormat, named: list[str] | None) -> list[str]:
     """The file's columns that stand for the calibrator's, in their order."""
-    wanted, named = prompt.context_columns, options["context_columns"]
-    parts = question_parts(prompt)
+    wanted, parts = prompt.context_columns, question_parts(prompt)
     if not wanted:
         left = named or [key for key in table.names if key in CONTEXT and key not in map(column_key, parts)]
         if left:

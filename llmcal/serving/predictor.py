@@ -15,7 +15,6 @@ import numpy as np
 from llmcal.adapters.contract import Adapter
 from llmcal.adapters.opening import open_adapter, traits_of
 from llmcal.calibration.methods import LessPrior
-from llmcal.calibration.samples import TRUNCATED
 from llmcal.data.definitions import field_of
 from llmcal.data.questions import Question, Task, option_problem, with_columns
 from llmcal.data.reading import read_settings
@@ -26,8 +25,7 @@ from llmcal.record.answers import FALLBACK, NO_ANSWER, Answer, Answers, joined
 from llmcal.record.files import PathLike
 from llmcal.record.joining import concat
 from llmcal.record.prompts import PromptFormat, variables
-from llmcal.record.scores import Kind, Scores
-from llmcal.record.top_lists import Unread
+from llmcal.record.scores import Kind, Scores, rows_by
 from llmcal.risk.calibrator import Calibrator
 from llmcal.risk.cascade import with_deferred
 from llmcal.risk.stored import as_calibrator
@@ -83,35 +81,32 @@ def prompt_for(calibrator: Calibrator, task: str | None) -> PromptFormat:
     return prompts[0]
 
 
-def as_tasks(calibrator: Calibrator, asked: Sequence[Asked]) -> list[tuple[Task, list[int]]]:
-    """Each task with the indexes of its questions. The model computes only what the calibrator reads."""
+def as_tasks(calibrator: Calibrator, asked: Sequence[Asked]) -> list[Task]:
+    """Group the questions by their task. The model computes only what the calibrator reads."""
     steps = tuple(step for fit in calibrator.fits for step in fit.steps)
     needs = {
         "pmi": any(isinstance(step, LessPrior) for step in steps),
         "hidden_states": any(fit.reads_states for fit in calibrator.fits),
         "states_only": not any(step.reads_scores for step in steps),
     }
-    places: dict[str, list[int]] = {}
-    for place, one in enumerate(asked):
-        places.setdefault(one.task, []).append(place)
     tasks = []
-    for name, rows in places.items():
+    for name, rows in rows_by(np.array([one.task for one in asked], object)).items():
         prompt = prompt_for(calibrator, name)
         asking = replace(prompt.asking, **needs)  # type: ignore[arg-type]
         if asking != prompt.asking:  # a copy has to render its shots again
             prompt = replace(prompt, asking=asking)
-        tasks.append((Task(name, prompt, [asked[row].question for row in rows]), rows))
+        tasks.append(Task(name, prompt, [asked[row].question for row in rows]))
     return tasks
 
 
 def new_question(
     calibrator: Calibrator,
     text: Any,
-    options: Any,
-    task: str | None,
-    context: Any,
-    force: bool,
+    options: Any = None,
+    task: str | None = None,
+    context: Any = None,
     group: Any = None,
+    force: bool = False,
 ) -> Asked:
     """Check one question before the model runs, so that a bad one is refused alone."""
     columns = {}
@@ -128,22 +123,21 @@ def new_question(
         raise LlmcalError(f"a question must be text, not {text!r:.40}")
     if isinstance(options, str):
         raise LlmcalError("give the options as a list")
-    choices = [str(option).strip() for option in (prompt.labels or () if options is None else options)]
+    if options is None:
+        options = prompt.labels or []
+    choices = [str(option).strip() for option in options]
     if prompt.style == "open" and choices:
         raise LlmcalError("this calibrator belongs to open questions: give no options")
-    if prompt.style != "open" and (
-        problem := option_problem(choices) or ("an option is empty" if "" in choices else None)
-    ):
+    problem = "an option is empty" if "" in choices else option_problem(choices)
+    if prompt.style != "open" and problem:
         raise LlmcalError(f"cannot ask this question: {problem}")
-    if prompt.labels and choices != prompt.labels and not force:
-        raise LlmcalError(
-            f"this calibrator belongs to the labels {first_few(prompt.labels)}: give no options"
-        )
     if choices and not force:
-        calibrator.check_option_count(len(choices), task if task in calibrator.prompts else None)
-        calibrator.columns_for(
-            calibrator.fit_for(task if task in calibrator.prompts else None), choices, force
-        )
+        if prompt.labels and choices != prompt.labels:
+            labels = first_few(prompt.labels)
+            raise LlmcalError(f"this calibrator belongs to the labels {labels}: give no options")
+        known_task = task if task in calibrator.prompts else None
+        calibrator.check_option_count(len(choices), known_task)
+        calibrator.columns_for(calibrator.fit_for(known_task), choices, force)
     text, cells = _with_context(prompt, text.strip(), context, force)
     try:
         "".join([text, *choices, *map(str, cells.values())]).encode()
@@ -173,9 +167,8 @@ def _with_context(prompt: PromptFormat, text: str, context: Any, force: bool) ->
         return text, {}
     if isinstance(context, str) and len(wanted) == 1:
         context = {wanted[0]: context}
-    given = (
-        {column_key(name): value for name, value in context.items()} if isinstance(context, Mapping) else {}
-    )
+    pairs = context.items() if isinstance(context, Mapping) else ()
+    given = {column_key(name): value for name, value in pairs}
     if given.keys() != set(map(column_key, wanted)):
         raise LlmcalError(
             f"this calibrator's prompt takes a context with {first_few(wanted)}: give each, empty if need be"
@@ -214,6 +207,7 @@ class CalibratedModel:
     """An open model with its calibrator. Without a `fallback`, a cascade's deferred questions abstain."""
 
     fallback: "CalibratedModel | None" = None
+    journal: Journal | None = None  # keeps the replies, so that an interrupted `predict` goes on from them
 
     def __init__(self, calibrator: Calibrator, config: ModelConfig, force: bool) -> None:
         self.calibrator, self.force = calibrator, force
@@ -235,57 +229,46 @@ class CalibratedModel:
         other._check_model()
         return other
 
-    def score(
-        self, asked: Sequence[Asked], journal: Journal | None = None, show_progress: bool = False
-    ) -> Scores:
-        return concat(list(self.blocks(asked, journal, show_progress)))
+    def score(self, asked: Sequence[Asked], show_progress: bool = False) -> Scores:
+        return concat(list(self.blocks(asked, show_progress)))
 
-    def blocks(
-        self, asked: Sequence[Asked], journal: Journal | None = None, show_progress: bool = False
-    ) -> Iterator[Scores]:
+    def blocks(self, asked: Sequence[Asked], show_progress: bool) -> Iterator[Scores]:
         """Score the questions in order, a block at a time, so that their states need not all be held."""
         traits = traits_of(self.adapter)
         if show_progress and traits.is_remote:
-            announce_requests(
-                [(task, task.questions) for task, _ in as_tasks(self.calibrator, asked)], traits.url
-            )
+            work = [(task, task.questions) for task in as_tasks(self.calibrator, asked)]
+            announce_requests(work, traits.url)
         with Progress(len(asked)) if show_progress else nullcontext() as progress:
             for start in range(0, len(asked), BLOCK):
-                yield self._block(asked[start : start + BLOCK], Scorer(self.adapter, journal), progress)
+                yield self._block(asked[start : start + BLOCK], progress)
 
-    def _block(self, asked: Sequence[Asked], scorer: Scorer, progress: Progress | None) -> Scores:
+    def _block(self, asked: Sequence[Asked], progress: Progress | None) -> Scores:
         # Ids may repeat, so each question goes by its index while it is scored.
         numbered = [Asked(one.task, replace(one.question, id=str(row))) for row, one in enumerate(asked)]
-        parts, order = [], []
-        for task, rows in as_tasks(self.calibrator, numbered):
+        scorer, parts = Scorer(self.adapter, self.journal), []
+        for task in as_tasks(self.calibrator, numbered):
             if progress:
                 progress.start(task)
             parts.append(scorer.score(task, progress.add if progress else None))
-            order += rows
-        scores = with_columns(concat(parts).take(np.argsort(order)), [one.question for one in asked])
+        by_task = concat(parts)
+        scores = by_task.take(np.argsort(by_task.ids.astype(int)))
+        scores = with_columns(scores, [one.question for one in asked])
         return replace(scores, ids=np.array([one.question.id for one in asked], object))
 
-    def answer(
-        self, asked: Sequence[Asked], journal: Journal | None = None, show_progress: bool = False
-    ) -> Answers:
-        answers = self.calibrator.apply(self.score(asked, journal, show_progress), force=self.force)
+    def answer(self, asked: Sequence[Asked], show_progress: bool = False) -> Answers:
+        answers = self.calibrator.apply(self.score(asked, show_progress), force=self.force)
         return self.fallback.take_over(answers, asked) if self.fallback else answers
 
-    def take_over(
-        self,
-        answers: Answers,
-        asked: Sequence[Asked],
-        journal: Journal | None = None,
-        show_progress: bool = False,
-    ) -> Answers:
+    def take_over(self, answers: Answers, asked: Sequence[Asked], show_progress: bool = False) -> Answers:
         """As a cascade's fallback model, answer the deferred questions. Those that it fails on abstain."""
         rows = np.flatnonzero(answers.answered_by == FALLBACK)
-        if not (deferred := [self.as_own(asked[row]) for row in rows.tolist()]):
+        if not len(rows):
             return answers
+        deferred = [self.as_own(asked[row]) for row in rows.tolist()]
         try:
-            theirs = self.answer(deferred, journal, show_progress)
+            theirs = self.answer(deferred, show_progress)
         except LlmcalError:
-            theirs = joined(list(self._one_by_one(deferred, journal)))
+            theirs = joined(list(self._one_by_one(deferred)))
         return with_deferred(answers, rows, theirs, self.calibrator)
 
     def as_own(self, one: Asked) -> Asked:
@@ -296,11 +279,11 @@ class CalibratedModel:
         return one
 
     def failed(self, asked: Sequence[Asked], reason: str) -> Answers:
-        n, tasks = len(asked), np.array([one.task for one in asked], object)
+        n = len(asked)
         return Answers(
             calibrator=self.calibrator.digest,
             kind=self.calibrator.kind,
-            tasks=tasks,
+            tasks=np.array([one.task for one in asked], object),
             ids=np.array([one.question.id for one in asked], object),
             answers=np.full(n, NO_ANSWER),
             confidence=np.full(n, np.nan),
@@ -310,7 +293,7 @@ class CalibratedModel:
             texts=np.full(n, "", object) if self.calibrator.kind is Kind.CONFIDENCE else None,
         )
 
-    def _one_by_one(self, asked: Sequence[Asked], journal: Journal | None) -> Iterator[Answers]:
+    def _one_by_one(self, asked: Sequence[Asked]) -> Iterator[Answers]:
         """Ask each question alone, so that its failure does not fail the others."""
         failures, reason = 0, ""
         for row, one in enumerate(asked):
@@ -318,7 +301,7 @@ class CalibratedModel:
                 yield self.failed(asked[row:], reason)
                 return
             try:
-                yield self.answer([one], journal)
+                yield self.answer([one])
                 failures = 0
             except LlmcalError as error:
                 failures, reason = failures + 1, f"the fallback model failed: {error}"
@@ -413,15 +396,9 @@ class Predictor(CalibratedModel):
         --------
         >>> answer = predictor.ask("What color is grass?", ["green", "purple", "red"])
         """
-        asked = new_question(self.calibrator, question, options, task, context, self.force, group)
+        asked = new_question(self.calibrator, question, options, task, context, group, self.force)
         answer = self.answer([asked]).row(0)
         if not answer.has_answer:
-            if (
-                answer.problem != TRUNCATED
-                and not Unread.of(answer.problem)
-                and answer.answered_by != FALLBACK
-            ):
-                raise LlmcalError(f"cannot ask this question: {answer.problem}")
             warn(f"this question has no answer: {answer.problem}")
         return answer
 
@@ -456,10 +433,11 @@ class Predictor(CalibratedModel):
             if not isinstance(given, Mapping):
                 parts = given if isinstance(given, tuple | list) else (given,)
                 given = dict(zip(("question", "options"), parts, strict=False))
-            fields = given.get("options", listed), given.get("task", task), given.get("context")
+            text, context = given.get("question"), given.get("context")
+            choices, name = given.get("options", listed), given.get("task", task)
             group = with_group(self.calibrator, given).get("group")
             try:
-                asked.append(new_question(self.calibrator, given.get("question"), *fields, self.force, group))
+                asked.append(new_question(self.calibrator, text, choices, name, context, group, self.force))
             except LlmcalError as error:
                 raise LlmcalError(f"question {place}: {error}") from error
         return list(map(self.answer(asked).row, range(len(asked)))) if asked else []

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import sys
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
@@ -62,22 +61,21 @@ class TimedConnection(H11Protocol):
 
 
 async def read_body(request: Request, seconds: float) -> dict[str, Any]:
-    if request.headers.get("content-type", "").startswith("multipart/"):
-        raise HTTPException(422, "images are not taken: send text, as JSON")
-    declared, body = request.headers.get("content-length", ""), b""
-    if declared.isdecimal() and int(declared) > MAX_BYTES:
-        raise _too_large()
+    body = b""
     try:
         async with asyncio.timeout(seconds):
             async for chunk in request.stream():
-                body += chunk
-                if len(body) > MAX_BYTES:
-                    raise _too_large()
+                body = _within_limit(body + chunk)
     except TimeoutError:
         raise HTTPException(408, f"the body took over {seconds:g} seconds", {"Connection": "close"}) from None
+    encoding = request.headers.get("content-encoding", "identity").lower()
+    if encoding not in ("identity", "zstd"):  # System One's client compresses with zstd
+        raise HTTPException(415, "the body may be compressed with zstd only")
     try:
-        content = json.loads(_unpacked(body, request.headers.get("content-encoding", "identity").lower()))
-    except (ValueError, RecursionError, zlib.error, zstd.ZstdError) as error:
+        if encoding == "zstd":
+            body = _within_limit(zstd.ZstdDecompressor().decompress(body, MAX_BYTES + 1))
+        content = json.loads(body)
+    except (ValueError, RecursionError, zstd.ZstdError) as error:
         raise HTTPException(422, f"the body is not valid JSON: {str(error)[:100]}") from None
     if not isinstance(content, dict):
         raise HTTPException(422, "the body must be a JSON object")
@@ -86,19 +84,10 @@ async def read_body(request: Request, seconds: float) -> dict[str, Any]:
     return content
 
 
-def _unpacked(body: bytes, encoding: str) -> bytes:
-    if encoding == "identity":
-        return body
-    if encoding not in ("zstd", "gzip"):
-        raise HTTPException(415, "the body may be compressed with zstd or gzip only")
-    reader = zstd.ZstdDecompressor() if encoding == "zstd" else zlib.decompressobj(wbits=31)
-    if len(unpacked := reader.decompress(body, MAX_BYTES + 1)) > MAX_BYTES:
-        raise _too_large()
-    return unpacked
-
-
-def _too_large() -> HTTPException:
-    return HTTPException(413, f"the body is over the limit of {MAX_BYTES:,} bytes")
+def _within_limit(body: bytes) -> bytes:
+    if len(body) > MAX_BYTES:
+        raise HTTPException(413, f"the body is over the limit of {MAX_BYTES:,} bytes")
+    return body
 
 
 def parsed(model: type[Body], question: Any) -> Body:
@@ -134,12 +123,9 @@ class Query(BaseModel, extra="forbid"):
     def asked(self, calibrator: Calibrator) -> Asked:
         if self.id is not None and client_id_in(vars(self)) is None:
             raise LlmcalError(f"its id must be a whole number, or text of 1 to {MAX_ID_LENGTH} characters")
-        prompts = calibrator.prompts_for(self.task)
-        if self.context and not any(prompt.context_columns or prompt.question_template for prompt in prompts):
+        if self.context and not any(map(context_names, calibrator.prompts_for(self.task))):
             raise LlmcalError("this calibrator was fitted without context, so it takes none")
-        asked = new_question(
-            calibrator, self.question, self.options, self.task, self.context, False, self.group
-        )
+        asked = new_question(calibrator, self.question, self.options, self.task, self.context, self.group)
         calibrator.fit_for(asked.task)  # refuses a task that has no fit
         return asked
 
@@ -171,21 +157,21 @@ class Offer:
     prompt: PromptFormat
     labels: list[str]
 
+    @property
+    def full_name(self) -> str:
+        return f"{self.name}/{self.task}"
+
     def __str__(self) -> str:
         instruction, labels = json.dumps(self.prompt.instruction), json.dumps(self.labels)
         return f"{self.name}: instructions {instruction} with the labels {labels}"
 
     def asked(self, state: Any) -> Asked:
         """The state is the question's text or, for a calibrator with context, an object with its columns."""
-        context, columns = None, context_names(self.prompt)
-        if self.prompt.context_columns or (columns and isinstance(state, dict)):
-            if not isinstance(state, dict) or "question" not in state:
-                raise LlmcalError(f"the state must be an object with question and {', '.join(columns)}")
+        context = None
+        if isinstance(state, dict) and context_names(self.prompt):
             context = dict(state)
-            state = context.pop("question")
-        elif isinstance(state, dict | list):
-            raise LlmcalError("this calibrator was fitted on plain text, so the state must be text")
-        return new_question(self.calibrator, state, None, self.task, context, force=False)
+            state = context.pop("question", None)
+        return new_question(self.calibrator, state, None, self.task, context)
 
 
 def offers(predictors: Predictors) -> list[Offer]:
@@ -193,12 +179,15 @@ def offers(predictors: Predictors) -> list[Offer]:
     found: list[Offer] = []
     for name, predictor in predictors.items():
         calibrator = predictor.calibrator
+        earlier = []
         for task, prompt in calibrator.prompts.items():
-            is_new = not calibrator.pooled or not any(o.name == name and o.prompt == prompt for o in found)
-            if prompt and prompt.labels and calibrator.kind is Kind.OPTIONS and is_new:
-                is_for_all = calibrator.pooled and all(one == prompt for one in calibrator.prompts.values())
-                asked_as = default_task(calibrator) if is_for_all else task
-                found.append(Offer(name, asked_as, calibrator, prompt, prompt.labels))
+            if not (prompt and prompt.labels and calibrator.kind is Kind.OPTIONS) or prompt in earlier:
+                continue
+            if calibrator.pooled:
+                earlier.append(prompt)
+                if all(other == prompt for other in calibrator.prompts.values()):
+                    task = default_task(calibrator)
+            found.append(Offer(name, task, calibrator, prompt, prompt.labels))
     return found
 
 
@@ -211,19 +200,11 @@ class Decision(BaseModel):
 
     def read(self, model: Any, state: Any, predictors: Predictors) -> tuple[Offer, Asked]:
         """Find the calibrator that was fitted on this very question: its instruction and its labels."""
-        offered, instruction = offers(predictors), self.instructions or ""
-        fitting = [
-            offer
-            for offer in offered
-            if isinstance(instruction, str)
-            and caseless(instruction) == caseless(offer.prompt.instruction)
-            and self._label_indexes(offer.labels)
-        ]
-        chosen = [
-            offer for offer in fitting if model in (offer.name, f"{offer.name}/{offer.task}")
-        ] or fitting
+        offered = offers(predictors)
+        fitting = list(filter(self._fits, offered))
+        chosen = [offer for offer in fitting if model in (offer.name, offer.full_name)] or fitting
         if len(chosen) > 1:
-            names = ", ".join(f"{offer.name}/{offer.task}" for offer in chosen)
+            names = ", ".join(offer.full_name for offer in chosen)
             raise LlmcalError(f"several calibrators were fitted on it: give one of {names} as the model")
         if not chosen:
             listed = "; ".join(map(str, offered)) or "none with fixed labels"
@@ -237,12 +218,10 @@ class Decision(BaseModel):
     def notice(self, model: Any, offer: Offer) -> str | None:
         """Say what the request holds that had no effect on the answer."""
         notices = []
-        if model not in (None, offer.name, f"{offer.name}/{offer.task}"):
+        if model not in (None, offer.name, offer.full_name):
             notices.append(f"the model given is not loaded, and the calibrator {offer.name} answered")
         if isinstance(self.criteria, dict) and any(self.criteria.values()):
-            notices.append(
-                "the criteria's descriptions are not used: it is asked as its calibrator was fitted"
-            )
+            notices.append("the criteria's descriptions are not used: it is asked as it was fitted")
         return "; ".join(notices) or None
 
     def reply(self, offer: Offer, answer: Answer) -> dict[str, Any]:
@@ -254,11 +233,13 @@ class Decision(BaseModel):
             choice = next(name for name in self.criteria if caseless(name) == caseless(answer.text))
             return reply | {"choice": choice, "probabilities": dict(zip(self.criteria, p, strict=True))}
         score = sum(level * chance for level, chance in enumerate(p))
-        return reply | {
-            "score": score,
-            "legend": dict(enumerate(self.criteria)),
-            "probabilities": dict(enumerate(p)),
-        }
+        legend, probabilities = dict(enumerate(self.criteria)), dict(enumerate(p))
+        return reply | {"score": score, "legend": legend, "probabilities": probabilities}
+
+    def _fits(self, offer: Offer) -> bool:
+        given = self.instructions or ""
+        is_same = isinstance(given, str) and caseless(given) == caseless(offer.prompt.instruction)
+        return is_same and bool(self._label_indexes(offer.labels))
 
     def _label_indexes(self, labels: list[str]) -> list[int]:
         """The index of each criterion among the labels, or of yes and then no. Empty if they do not match."""

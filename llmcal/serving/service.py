@@ -13,14 +13,13 @@ from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date
-from functools import partial
+from functools import cached_property, partial
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
-from fastapi.responses import JSONResponse
 from prometheus_client import (
     CONTENT_TYPE_LATEST,
     CollectorRegistry,
@@ -38,7 +37,6 @@ from llmcal.errors import LlmcalError, first_few, printable
 from llmcal.record.answers import FALLBACK, Answer, Answers
 from llmcal.risk.calibrator import Calibrator
 from llmcal.risk.cascade import with_deferred
-from llmcal.risk.rules import UNFAMILIAR
 from llmcal.serving.answer_files import Log
 from llmcal.serving.predictor import UNNAMED, Asked, CalibratedModel, first_task, with_group
 from llmcal.serving.protocols import (
@@ -118,6 +116,8 @@ class Scheduler:
         self._on_pass = on_pass
         self._served: dict[Traits, _Lane] = {}
         self._short, self._long = _Lane(self._answer), _Lane(self._answer_long)
+        self._long_jobs: list[_Job] = []  # those that are being answered
+        self._resumed = 0.0  # when they last got the model back
         self._twins: WeakKeyDictionary[CalibratedModel, CalibratedModel] = WeakKeyDictionary()
 
     async def answers(self, work: Sequence[tuple[CalibratedModel, Asked]]) -> list[Answers | None]:
@@ -205,20 +205,10 @@ class Metrics:
         ProcessCollector(registry=registry)
         self.requests = Counter("llmcal_requests", "Requests", ["route", "status"], registry=registry)
         self.answers = Counter("llmcal_answers", "Questions", ["calibrator", "outcome"], registry=registry)
-        self.deferred = Counter(
-            "llmcal_handed_on", "Deferred to a fallback", ["calibrator"], registry=registry
-        )
+        self.deferred = Counter("llmcal_handed_on", "Deferred questions", ["calibrator"], registry=registry)
         self.seconds = Histogram("llmcal_answer_seconds", "From the queue to the answer", registry=registry)
-        self.batch_size = Histogram(
-            "llmcal_batch_questions",
-            "Questions in a pass",
-            buckets=[1, 2, 4, 8, 16, 32, 64],
-            registry=registry,
-        )
-        tenths = [tenth / 10 for tenth in range(1, 11)]
-        self.confidence = Histogram(
-            "llmcal_confidence", "Calibrated", ["calibrator"], buckets=tenths, registry=registry
-        )
+        sizes = [1, 2, 4, 8, 16, 32, 64]
+        self.batch_size = Histogram("llmcal_batch_questions", "In a pass", buckets=sizes, registry=registry)
         Gauge("llmcal_waiting_questions", "Queued or being answered", registry=registry).set_function(waiting)
 
     def count_answer(self, name: str, answer: Answer) -> None:
@@ -226,15 +216,22 @@ class Metrics:
         self.answers.labels(name, outcome).inc()
         if answer.answered_by:
             self.deferred.labels(name).inc(answer.answered_by == FALLBACK)
-        if answer.has_answer:
-            self.confidence.labels(name).observe(answer.confidence)
 
 
-class _Item(NamedTuple):
+@dataclass
+class _Item:
+    """One question of a request, on its way to an answer."""
+
     name: str  # of the calibrator
     predictor: CalibratedModel
     asked: Asked
     client_id: str | int | None = None
+    result: Answers | None = None  # its one row, unless the model failed
+    has_fallback_failed: bool = False
+
+    @cached_property
+    def answer(self) -> Answer:
+        return self.result.row(0) if self.result else Answer.missing(MODEL_FAILED)
 
 
 class Service:
@@ -276,10 +273,10 @@ class Service:
             app.exception_handler(kind)(self._refusal)
         return app
 
-    async def health(self) -> Response:
-        return JSONResponse({"status": "ok"})
+    async def health(self) -> dict[str, str]:
+        return {"status": "ok"}
 
-    async def readiness(self) -> Response:
+    async def readiness(self) -> dict[str, str]:
         """A model that has failed is asked again, as the fault may be over, or one question's alone."""
         # A cascade still answers most questions without its fallback model, so that one is not counted.
         failing = self.scheduler.failing & set(self.predictors.values())
@@ -290,23 +287,23 @@ class Service:
             raise HTTPException(503, "the model fails")
         if self.log:
             self.log.check()
-        return JSONResponse({"status": "ok"})
+        return {"status": "ok"}
 
     async def scrape(self) -> Response:
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def models(self) -> Response:
+    async def models(self) -> dict[str, Any]:
         listed = []
         for name, predictor in self.predictors.items():
             calibrator = predictor.calibrator
             asked = "; ".join(str(offer) for offer in offers({name: predictor}))
             description = f"{calibrator.run.model}, calibrated by {calibrator.method}. {asked}".strip()
             listed.append({"name": name, "description": description, "release_date": self.started})
-        return JSONResponse({"models": listed})
+        return {"models": listed}
 
     async def predict(self, request: Request) -> Response:
         body, predictors = await read_body(request, self.settings["grace"]), self.predictors
-        name, questions = _name(body.get("calibrator", body.get("model")), predictors), body.get("questions")
+        name, questions = _name(body.get("calibrator"), predictors), body.get("questions")
         if not isinstance(questions, list) or not questions:
             raise HTTPException(422, 'the body needs "questions": a list of objects, each with a "question"')
         predictor, items, replies = predictors[name], {}, {}
@@ -319,13 +316,14 @@ class Service:
                 replies[place] = reply_of(None, client_id_in(question), Answer.missing(str(error)))
         if not items:
             raise HTTPException(422, f"question 0: {replies[0]['problem']}")
-        results = await self._answers(request, items.values())
-        if not any(results):
+        await self._answer(request, items.values())
+        if not any(item.result for item in items.values()):
             raise HTTPException(502, MODEL_FAILED)
-        for (place, item), result in zip(items.items(), results, strict=True):
+        for place, item in items.items():
             notice = None if item.asked.task in (*predictor.calibrator.prompts, UNNAMED) else UNKNOWN_TASK
-            replies[place] = reply_of(result.ids[0] if result else None, item.client_id, _row(result), notice)
-        self._record(items.values(), results)
+            answer_id = item.asked.question.id if item.result else None
+            replies[place] = reply_of(answer_id, item.client_id, item.answer, notice)
+        self._record(items.values())
         answers = [replies[place] for place in sorted(replies)]
         return self._sent(request, {"calibrator": name, "answers": answers})
 
@@ -345,29 +343,28 @@ class Service:
             self.replays[offer.name, offer.task, model == offer.name] = read
             decisions.append((decision, offer))
             items.append(_Item(offer.name, predictors[offer.name], asked))
-        results = await self._answers(request, items)
-        for key, (decision, offer), result in zip(questions, decisions, results, strict=True):
-            answer = _row(result)
-            if not result or answer.problem == FALLBACK_FAILED:
+        await self._answer(request, items)
+        for key, (decision, offer), item in zip(questions, decisions, items, strict=True):
+            answer = item.answer
+            if not item.result or item.has_fallback_failed:
                 raise HTTPException(502, answer.problem)
-            if answer.problem and answer.problem != UNFAMILIAR:  # that API cannot mark an answer as doubtful
-                raise _unprocessable(["state"], answer.problem)
+            if not answer.has_answer:  # that API cannot leave one question unanswered
+                raise _unprocessable(["state"], str(answer.problem))
             notice = answer.problem or decision.notice(model, offer)
-            ours = {"id": result.ids[0], "abstain": answer.abstain, "notice": notice}
+            ours = {"id": item.asked.question.id, "abstain": answer.abstain, "notice": notice}
             if answer.answered_by:
                 ours |= {"answered_by": answer.answered_by, "calibrated": answer.calibrated}
             answers[key] = decision.reply(offer, answer) | ours
-        self._record(items, results)
+        self._record(items)
         usage = {"input_tokens": 0, "output_tokens": 0}  # nothing is billed
         names = ",".join(dict.fromkeys(item.name for item in items))
         response = self._sent(request, {"model": names, "answers": answers, "usage": usage})
         response.headers["x-typesafe-request-id"] = ",".join(str(one["id"]) for one in answers.values())
         return response
 
-    async def _answers(self, request: Request, items: Collection[_Item]) -> list[Answers | None]:
-        """Wait for the answers, and drop the work if the client hangs up."""
-        start, work = time.perf_counter(), [(item.predictor, item.asked) for item in items]
-        answering = asyncio.create_task(self._from_either_model(work))
+    async def _answer(self, request: Request, items: Collection[_Item]) -> None:
+        """Wait until the items have their results, and drop the work if the client hangs up."""
+        start, answering = time.perf_counter(), asyncio.create_task(self._ask_models(items))
         hung_up = asyncio.ensure_future(request.receive())  # after the body, only that message can come
         try:
             await asyncio.wait([answering, hung_up], return_when=asyncio.FIRST_COMPLETED)
@@ -378,46 +375,46 @@ class Service:
             hung_up.cancel()
         if hung_up.done():
             raise ClientDisconnect
-        results = answering.result()
+        answering.result()  # raises what the task raised
         self.metrics.seconds.observe(time.perf_counter() - start)
-        return results
 
-    async def _from_either_model(self, work: list[tuple[CalibratedModel, Asked]]) -> list[Answers | None]:
+    async def _ask_models(self, items: Collection[_Item]) -> None:
         """What a cascade defers goes into the fallback model's queue, or abstains if that is full."""
         most = self.settings["max_queue"]
-        if not self.scheduler.has_room(len(work), most):
+        if not self.scheduler.has_room(len(items), most):
             message = f"{most} questions are waiting already: try again shortly"
             raise HTTPException(429, message, {"Retry-After": "1"})
-        results, deferred = await self.scheduler.answers(work), []
-        for place, ((predictor, asked), result) in enumerate(zip(work, results, strict=True)):
-            if predictor.fallback and result and result.row(0).answered_by == FALLBACK:
-                deferred.append((place, result, predictor.fallback, predictor.fallback.as_own(asked)))
-        replies: list[Answers | None] = [None] * len(deferred)
-        if self.fallback_scheduler.has_room(len(deferred), most):
-            replies = await self.fallback_scheduler.answers([(model, asked) for *_, model, asked in deferred])
-        for (place, result, model, asked), reply in zip(deferred, replies, strict=True):
-            reply = reply or model.failed([asked], FALLBACK_FAILED)
-            results[place] = with_deferred(result, np.array([0]), reply, model.calibrator)
-        return results
-
-    def _record(self, items: Collection[_Item], results: list[Answers | None]) -> None:
-        """The last step before a reply is sent, so that the log has no line of a request that is refused."""
-        if self.log:
-            entries = [
-                self.log.entry(name, predictor.calibrator, result, asked.question, client_id)
-                for (name, predictor, asked, client_id), result in zip(items, results, strict=True)
-                if result
-            ]
-            self.log.append(entries)
+        results = await self.scheduler.answers([(item.predictor, item.asked) for item in items])
+        deferred, work = [], []
         for item, result in zip(items, results, strict=True):
-            self.metrics.count_answer(item.name, _row(result))
+            item.result, fallback = result, item.predictor.fallback
+            if fallback and result and result.row(0).answered_by == FALLBACK:
+                deferred.append((item, result))
+                work.append((fallback, fallback.as_own(item.asked)))
+        replies: list[Answers | None] = [None] * len(work)
+        if self.fallback_scheduler.has_room(len(work), most):
+            replies = await self.fallback_scheduler.answers(work)
+        for (item, result), (fallback, asked), reply in zip(deferred, work, replies, strict=True):
+            item.has_fallback_failed = reply is None
+            reply = reply or fallback.failed([asked], FALLBACK_FAILED)
+            item.result = with_deferred(result, np.array([0]), reply, fallback.calibrator)
+
+    def _record(self, items: Collection[_Item]) -> None:
+        """The last step before a reply is sent, so that the log has no line of a request that is refused."""
+        if log := self.log:
+            entries = [
+                log.entry(one.name, one.predictor.calibrator, one.result, one.asked.question, one.client_id)
+                for one in items
+                if one.result
+            ]
+            log.append(entries)
+        for item in items:
+            self.metrics.count_answer(item.name, item.answer)
 
     async def _check_key(self, request: Request) -> None:
         given = request.headers.get("authorization", "").encode("latin-1")
         if self.api_key and not hmac.compare_digest(given, f"Bearer {self.api_key}".encode()):
-            raise HTTPException(
-                401, "give the service's key as a bearer token", {"WWW-Authenticate": "Bearer"}
-            )
+            raise HTTPException(401, "give the key as a bearer token", {"WWW-Authenticate": "Bearer"})
 
     def _sent(self, request: Request, content: Any, status: int = 200, headers: Any = None) -> Response:
         self.metrics.requests.labels(request.url.path, status).inc()
@@ -450,7 +447,3 @@ def _probe(calibrator: Calibrator) -> Asked:
 
 def _unprocessable(place: list[str], message: str) -> HTTPException:
     return HTTPException(422, [{"loc": ["body", *place], "msg": message, "type": "value_error"}])
-
-
-def _row(result: Answers | None) -> Answer:
-    return result.row(0) if result else Answer.missing(MODEL_FAILED)

@@ -274,15 +274,10 @@ def test_answers_of_two_calibrators_are_told_apart(calibrator, tmp_path):
     both = write_lines(
         tmp_path / "both.jsonl", read_lines(tmp_path / "own.jsonl") + read_lines(tmp_path / "other.jsonl")
     )
-    for force in (False, True):
-        with pytest.warns(
-            LlmcalWarning, match="^40 of the 100 rows are another calibrator's, and are left out"
-        ):
-            assert llmcal.check(calibrator, both, force=force)["n"] == 60
-    assert llmcal.check(calibrator, tmp_path / "other.jsonl", force=True)["n"] == 40
-    with pytest.raises(
-        LlmcalError, match="^only the service's logs can be checked together, and each of them once$"
-    ):
-        llmcal.check(calibrator, [both, tmp_path / "own.jsonl"])
+    with pytest.warns(LlmcalWarning, match="^40 of the 100 rows are another calibrator's, and are left out"):
+        assert llmcal.check(calibrator, both)["n"] == 60
+    for sources in ([both, tmp_path / "own.jsonl"], []):
+        with pytest.raises(LlmcalError, match="^only the service's logs"):
+            llmcal.check(calibrator, sources)
     with pytest.warns(LlmcalWarning, match="question_column"):
         llmcal.check(calibrator, tmp_path / "own.jsonl", question_column="text")

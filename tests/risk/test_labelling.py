@@ -1,5 +1,7 @@
 """From a pile to a sheet, and from a sheet to a promise."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -7,9 +9,10 @@ import llmcal
 from llmcal import LlmcalError, LlmcalWarning, Scores
 from llmcal.data.reading import read_table
 from llmcal.data.writing import write_table, written_texts
+from llmcal.record.prompts import PromptFormat
 from llmcal.scoring.scorer import questions_of
 from llmcal.serving.answer_files import Log
-from tests.helpers import ROUGH_FIT, allowing, planted, read_csv, write_csv
+from tests.helpers import ROUGH_FIT, allowing, next_commands, planted, read_csv, write_csv
 
 pytestmark = [ROUGH_FIT, allowing("only those are used", "abstains on everything", "holds overall")]
 NAMES = ["billing", "@tech", "sales"]
@@ -201,6 +204,24 @@ def test_a_sheet_from_the_log_hides_the_answers_and_checks_it(tmp_path):
     fill(path, truth, lambda rows: [row | {"label": ""} for row in rows[:100]] + rows[100:])
     with pytest.warns(LlmcalWarning, match="100 row.s. are blank"):
         assert llmcal.check(calibrator, log.path, answer_key=path)["verdict"] == "broken"
+
+
+def test_a_sheet_of_answers_lists_the_labels_and_leads_to_a_check(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scores, truth = pile(60)
+    labelled = Scores.from_logits(*planted(200, 2, 1, 3, 3)).with_features(options=[NAMES] * 200)
+    calibrator, log = llmcal.fit(labelled, out="teams.json"), Log("log.jsonl", with_text=True)
+    calibrator.save("calibrator.json")
+    llmcal.predict(calibrator, scores, out="answers.csv")
+    calibrator = replace(calibrator, prompts={"pile": PromptFormat("cloze", "{{ question }}", labels=NAMES)})
+    for row, question in enumerate(questions_of(scores)):
+        log.append([log.entry("teams", calibrator, calibrator.predict(scores.take([row])), question)])
+    for source, file in (("log.jsonl", "teams.json"), ("answers.csv", "calibrator.json")):
+        printed = cli("label", source, "--n", 40, "--out", f"{source}.csv").out
+        (command,) = next_commands(printed)
+        assert all(name in printed for name in NAMES) and file in command
+        fill(tmp_path / f"{source}.csv", truth)
+        assert "40 labelled" in cli(*command).out
 
 
 def test_a_partly_filled_column_says_how_many_rows_it_used(tmp_path):

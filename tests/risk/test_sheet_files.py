@@ -12,7 +12,7 @@ from openpyxl.styles import Font
 from openpyxl.worksheet.datavalidation import DataValidation
 
 import llmcal
-from llmcal import LlmcalError, LlmcalWarning
+from llmcal import LlmcalError
 from llmcal.api import label as labelling
 from tests.helpers import allowing, write_csv
 from tests.risk.test_labelling import fill, pile, rows_of, sheet_of
@@ -121,12 +121,12 @@ def test_a_link_stays_a_link_and_a_private_sheet_stays_private(suffix, tmp_path)
     assert link.is_symlink() and len(rows_of(path)) == 9 and path.stat().st_mode & 0o777 == 0o600
 
 
-def saving_while_drawing(monkeypatch, *saves):
-    draw, waiting = labelling._new_rows, list(saves)
+def saving_while_drawing(monkeypatch, save):
+    draw = labelling._new_rows
 
     def drawn(*arguments):
-        if waiting:
-            waiting.pop(0)()
+        monkeypatch.undo()
+        save()
         return draw(*arguments)
 
     monkeypatch.setattr(labelling, "_new_rows", drawn)
@@ -137,21 +137,23 @@ def test_labels_that_are_saved_meanwhile_stay_beside_the_new_rows(name, tmp_path
     llmcal.label(SCORES, n=5, out=(path := tmp_path / name))
     whole = drawn_at_once(9, tmp_path)
     saving_while_drawing(monkeypatch, lambda: fill(path, TRUTH))
-    with pytest.warns(LlmcalWarning, match="was saved while"):
+    with pytest.raises(LlmcalError, match="was saved while"):
         llmcal.label(SCORES, n=4, out=path)
+    llmcal.label(SCORES, n=4, out=path)
     assert rows_of(path) == [row | {"label": TRUTH[row["id"]]} for row in whole[:5]] + whole[5:]
 
 
-@allowing("was saved while")
-def test_a_file_that_appears_or_keeps_changing_is_left_as_it_was_saved(tmp_path, monkeypatch):
-    path = sheet_of(SCORES, TRUTH, tmp_path / "sheet.csv", n=5)
-    saved = path.read_bytes()
-    path.unlink()
-    saves = [lambda ends=ends: path.write_bytes(saved + b"\n" * ends) for ends in range(3)]
-    saving_while_drawing(monkeypatch, *saves)
-    with pytest.raises(LlmcalError, match="keeps changing"):
+def test_a_file_that_appears_meanwhile_is_left_as_it_was_saved(tmp_path, monkeypatch):
+    path = tmp_path / "sheet.csv"
+    saving_while_drawing(monkeypatch, lambda: path.write_text("mine"))
+    with pytest.raises(LlmcalError, match="was saved while"):
         llmcal.label(SCORES, n=4, out=path)
-    assert path.read_bytes() == saved + b"\n\n"
+    assert path.read_text() == "mine"
+
+
+def test_an_empty_file_is_replaced(tmp_path):
+    (path := tmp_path / "sheet.csv").touch()
+    assert len(llmcal.label(SCORES, n=4, out=path)) == len(rows_of(path)) == 4
 
 
 @pytest.mark.parametrize("max_error", [None, 0.1])

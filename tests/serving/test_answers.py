@@ -14,7 +14,7 @@ from llmcal.data.writing import SUFFIXES, write_table
 from llmcal.record.prompts import PromptFormat
 from llmcal.scoring.scorer import questions_of
 from llmcal.serving import answer_files
-from llmcal.serving.answer_files import Log, answers_table, log_tables, read_answers
+from llmcal.serving.answer_files import Log, answer_tables, read_answers
 from tests.helpers import ROUGH_FIT, allowing, planted, write_csv, write_lines
 
 pytestmark = [ROUGH_FIT, allowing("repeat another", "holds overall")]
@@ -66,7 +66,7 @@ def assert_equal(found, written):
 def test_every_format_reads_back_and_gives_one_verdict(calibrator, suffix, tmp_path):
     new = named(200, seed=2)
     llmcal.predict(calibrator, new, out=(out := tmp_path / f"answers{suffix}"))
-    found = read_answers(answers_table(out), calibrator)
+    found = read_answers(next(answer_tables([out])), calibrator)
     assert_equal(found, calibrator.predict(new))
     assert found.questions.tolist() == new.questions.tolist()
     checked, expected = (llmcal.check(calibrator, source)["tests"] for source in (out, new))
@@ -89,15 +89,9 @@ def logged(path, calibrator, scores, with_text=False):
 
 def test_the_log_reads_back_with_its_abstentions(calibrator, tmp_path):
     new = named(100, seed=3)
-    (table,) = log_tables(logged(tmp_path / "log.jsonl", calibrator, new))
+    (table,) = answer_tables([logged(tmp_path / "log.jsonl", calibrator, new)])
     assert_equal(found := read_answers(table, calibrator), calibrator.predict(new))
     assert 0 < found.abstain.sum() < 100 and "=text" not in (tmp_path / "log.jsonl").read_text()
-
-
-def test_by_force_every_part_of_another_calibrators_log_is_judged(calibrator, tmp_path, monkeypatch):
-    log = logged(tmp_path / "log.jsonl", llmcal.fit(named(100, seed=5)), named(120, seed=6))
-    monkeypatch.setattr(answer_files, "LINES_AT_ONCE", 50)
-    assert llmcal.check(calibrator, log, force=True)["n"] == 120
 
 
 def test_rotated_logs_read_in_parts_give_what_one_gives(calibrator, tmp_path, monkeypatch):

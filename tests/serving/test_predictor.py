@@ -129,7 +129,7 @@ def test_a_model_gives_only_what_its_calibrator_reads_and_the_answers_are_the_sa
     scores = llmcal.score(tiny_folder, file, labels=["red", "green", "blue"], hidden_states=True)
     calibrator = llmcal.fit(scores, method=method, reject_unfamiliar=True)
     predictor, stored = llmcal.Predictor(calibrator), calibrator.predict(scores)
-    asked = [new_question(calibrator, text, None, None, None, False) for text in scores.questions]
+    asked = [new_question(calibrator, text) for text in scores.questions]
     assert np.ptp(predictor.score(asked).logprobs, axis=1).any() == (method == "temperature")
     answers = predictor.answer(asked)
     np.testing.assert_allclose(answers.probabilities, stored.probabilities, atol=5e-3)

@@ -24,7 +24,7 @@ def predictor(calibrators, monkeypatch):
 
 
 def work(predictor, *texts):
-    return [(predictor, new_question(predictor.calibrator, text, None, None, None, False)) for text in texts]
+    return [(predictor, new_question(predictor.calibrator, text)) for text in texts]
 
 
 def watched(predictor):

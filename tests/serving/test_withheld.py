@@ -144,3 +144,13 @@ def test_calibrated_answers_are_not_calibrated_again(cli, tmp_path):
         assert "llmcal check" in cli(*command, status=1).err
     assert not list(tmp_path.glob("twice*"))
     cli("check", "--calibrator", "c.json", "answers.csv", "--force")
+
+
+@allowing("labels come from")
+def test_a_model_s_earlier_answers_are_never_taken_for_labels(server, tmp_path):
+    calibrator = llmcal.fit(server.score(write_texts(tmp_path / "t.csv", 40, TEAMS), limit=None))
+    new = write_csv(tmp_path / "new.csv", [["text"], *([f"message {row}"] for row in range(40))])
+    llmcal.predict(calibrator, new, base_url=server.url, out="first.csv")
+    assert llmcal.check(calibrator, "first.csv", base_url=server.url)["labelled"] == 0
+    llmcal.predict(calibrator, "first.csv", base_url=server.url, out="second.csv")
+    assert llmcal.check(calibrator, "second.csv")["labelled"] == 0
