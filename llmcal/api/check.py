@@ -1,6 +1,6 @@
 """`check`: judge a stored calibrator, unchanged, on new data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Unpack
 
@@ -48,7 +48,7 @@ from llmcal.settings import (
 )
 
 LABEL_FLAGS = ("correct_column", "label_column", "answer_column")
-UNLABELLED_KEPT = 10_000  # of a long log, a random so many rows are held against the labelled ones
+UNLABELLED_KEPT = 10_000  # random rows of a long log, with which the labelled ones are compared
 
 Part = tuple[Answers, Table]  # some answers, beside the columns in which they may have labels
 
@@ -97,26 +97,11 @@ def check(
         )
     by_agreement = bool(fitted.fallback and fitted.fallback.agreement)
     sample = _fallback_sample(fitted, fallback, keys) if by_agreement else None
-    if by_agreement:  # only the share that is deferred matters, so no fallback model is asked
-        fallback = None
+    config = ModelConfig(model, tokenizer, changed(settings, ModelSettings))
+    # For agreement, only the share that is deferred matters, so no fallback model is asked.
+    parts = _parts(sources, fitted, config, None if by_agreement else fallback, settings)
     prompt = next(iter(fitted.prompts_for(None)), None)
     grader = Grader(settings, prompt, fitted.run.columns, takes_unknown=True)
-    if tables := answer_tables(sources):
-        idle = changed(settings, ModelSettings, QuestionColumns, TableColumns, IncludedTemperature)
-        idle |= {
-            name: True for name, given in (("model", model), ("fallback", fallback)) if given is not None
-        }
-        without_effect(
-            [name for name in idle if name not in LABEL_FLAGS], "on answers that were given already"
-        )
-        parts = _own_answers(fitted, tables, is_traffic)
-    else:
-        config = ModelConfig(model, tokenizer, changed(settings, ModelSettings))
-        second = None if fallback is None else read_fallback(fitted, fallback, settings["force"])
-        unlabelled: Any = {**settings, **dict.fromkeys(LABEL_FLAGS)}
-        answers = answers_to(sources[0], fitted, config, second, unlabelled)
-        others = [(header, cells.tolist()) for header, cells in answers.others.items()]
-        parts = iter([(answers, from_columns(str(sources[0]), others))])
 
     traffic, kept = NewTraffic(fitted), []
     fingerprints: dict[tuple[str, str], str] = {}
@@ -137,9 +122,7 @@ def check(
 
     is_labelled = labels.known | labels.skipped
     if sample and not is_labelled.any():
-        raise LlmcalError(
-            "--fallback has an answer to none of these questions: they are matched by their ids"
-        )
+        raise LlmcalError("--fallback has an answer to none of these questions, which are matched by id")
     if not settings["force"] and would_flatter(fitted, answers.take(is_labelled), is_traffic):
         raise LlmcalError(
             "these are the questions that the calibrator was fitted on, so a check would flatter it. Label "
@@ -166,16 +149,35 @@ def check(
     return result
 
 
+def _parts(
+    sources: list[Any],
+    calibrator: Calibrator,
+    config: ModelConfig,
+    fallback: Source | None,
+    settings: CheckSettings,
+) -> Iterable[Part]:
+    """Reads answers that were given already, a part at a time, or else answers the source now."""
+    if tables := answer_tables(sources):
+        given = changed(settings, ModelSettings, QuestionColumns, TableColumns, IncludedTemperature)
+        given |= {"model": config.model, "fallback": fallback}
+        idle = [name for name, value in given.items() if value is not None and name not in LABEL_FLAGS]
+        without_effect(idle, "on answers that were given already")
+        return _own_answers(calibrator, tables, is_traffic=are_logs(sources))
+    second = None if fallback is None else read_fallback(calibrator, fallback, settings["force"])
+    unlabelled: Any = {**settings, **dict.fromkeys(LABEL_FLAGS)}
+    answers = answers_to(sources[0], calibrator, config, second, unlabelled)
+    others = [(header, cells.tolist()) for header, cells in answers.others.items()]
+    return [(answers, from_columns(str(sources[0]), others))]
+
+
 def _own_answers(calibrator: Calibrator, tables: Iterator[Table], is_traffic: bool) -> Iterator[Part]:
     """Reads the tables as answers, and leaves out those of other calibrators."""
     own, others = 0, 0
     for table in tables:
         if CALIBRATOR_COLUMN in table.names:
-            rows = [
-                row for row, name in enumerate(table.texts(CALIBRATOR_COLUMN)) if name == calibrator.digest
-            ]
-            others += len(table) - len(rows)
-            table = table.take(rows)
+            is_own = np.array(table.texts(CALIBRATOR_COLUMN), object) == calibrator.digest
+            others += int(np.sum(~is_own))
+            table = table.take(np.flatnonzero(is_own).tolist())
         else:
             warn(f"{table.path} names no calibrator, and is taken for the output of `predict` with this one")
         own += len(table)
@@ -229,9 +231,8 @@ def _with_texts(answers: Answers, texts: list[str]) -> Answers:
     """Gives the answers their questions' text, by which repeats are known if every row has one."""
     keys = answers.question_keys
     if all(texts):
-        keys = repeat_keys(
-            answers.tasks, answers.ids, np.array([fold_key(text, []) for text in texts], object)
-        )
+        text_keys = np.array([fold_key(text, []) for text in texts], object)
+        keys = repeat_keys(answers.tasks, answers.ids, text_keys)
     return replace(answers, questions=np.array(texts, object), question_keys=keys)
 
 
@@ -310,9 +311,9 @@ def _fallback_sample(cascade: Calibrator, source: Source | None, keys: list[Key]
 
 
 def _graded_by(sample: Scores | None, answers: Answers) -> Answers:
-    """The answers, with the fallback model's for a label in the rows that its sample has, by their ids."""
+    """Takes the fallback model's answers for labels, in the rows whose ids its sample has."""
     truth = np.full(len(answers), Truth.UNLABELLED)
-    answers = replace(answers, labels=truth, abstain=np.zeros(len(answers), bool))
+    answers = replace(answers, labels=truth, skipped=None, abstain=np.zeros(len(answers), bool))
     if sample is None:
         return answers
     refuse_first_part(sample)

@@ -42,7 +42,7 @@ from llmcal.risk.evidence import Evidence
 from llmcal.risk.pool import Pool, first_part_problem
 from llmcal.risk.rare_labels import LabelStanding, protected, rare_labels, recalls_of, standing
 from llmcal.risk.splits import Plan, TooFewError, split_labels
-from llmcal.serving.answer_files import answer_tables, named_options
+from llmcal.serving.answer_files import answer_tables, are_logs, named_options
 from llmcal.settings import (
     LabelFlags,
     LabelSettings,
@@ -60,7 +60,7 @@ RIGHT_ANSWER = "the right answer"
 
 
 class Sheet(RowList):
-    """Its rows. Printing it says where things stand."""
+    """The rows of a sheet. Printing it says where things stand."""
 
     status: list[str]
 
@@ -73,7 +73,7 @@ class _Candidates:
     """All the rows that could be labelled."""
 
     rows: Rows
-    shown: dict[str, Sequence[Any]]  # what a labeller needs to see, by header
+    shown: dict[str, list[Any]]  # what a labeller needs to see, by header
     wanted: str = RIGHT_ANSWER  # what the labeller is asked to write
     source: Scores | PredictionTable | None = None  # where the model's own scores are known
     is_current: np.ndarray | bool = True  # False where a calibrator that has since been replaced answered
@@ -297,7 +297,7 @@ def _next_step(
 def _candidates(sources: list[Any], sheet: Key | None, settings: LabelSettings) -> _Candidates:
     """Reads the source, of whichever kind it is."""
     if tables := answer_tables(sources):
-        return _of_answers(list(tables))
+        return _of_answers(list(tables), are_logs(sources))
     if changed(settings, QuestionColumns):
         return _of_questions(sources[0], settings)
     reading = settled(SourceSettings, changed(settings, TableColumns, LabelFlags))
@@ -311,32 +311,31 @@ def _candidates(sources: list[Any], sheet: Key | None, settings: LabelSettings) 
     for name in dict.fromkeys(chain(*contexts)):
         columns[name] = [context.get(name) for context in contexts]
     columns["options"] = None if scores.option_names else scores.options
-    shown: dict[str, Sequence[Any]] = {
-        key: list(cells) for key, cells in columns.items() if cells is not None
-    }
+    shown = {key: list(cells) for key, cells in columns.items() if cells is not None}
     answers = scores.features.get("answer", None if scores.kind is Kind.CONFIDENCE else ())
     return _Candidates(rows_of(found), shown, _wanted(scores.option_names, answers), found)
 
 
-def _of_answers(tables: list[Table]) -> _Candidates:
+def _of_answers(tables: list[Table], is_log: bool) -> _Candidates:
     """The model's own answers are not shown, as they would sway the labeller."""
 
     def column(key: str) -> list[Any]:
         return [cell for table in tables for cell in _cells(table, key)]
 
-    names, digests = column("name"), column(CALIBRATOR_COLUMN)
+    digests = column(CALIBRATOR_COLUMN)
+    # The service names a calibrator after its file. `predict` does not record the file.
+    names = column("name") if is_log else ["calibrator"] * len(digests)
     by_time = np.argsort([time or "" for time in column("time")], kind="stable")
     latest = {names[row]: digests[row] for row in by_time.tolist()}
     is_current = np.array([latest[name] == digest for name, digest in zip(names, digests, strict=True)])
     if outdated := np.sum(~is_current):
         warn(f"{outdated:,} answers are of a calibrator that was replaced later, and are not drawn")
     columns = {key: column(key) for key in (CLIENT_ID, "question", "context", "options")}
-    shown: dict[str, Sequence[Any]] = {key: cells for key, cells in columns.items() if any(cells)}
+    shown = {key: cells for key, cells in columns.items() if any(cells)}
     rows = Rows(np.array(column("task"), object), np.array(column("id"), object), shown.get("question"))
     answers = column("answer") if "answer" in tables[0].names else None
     wanted = RIGHT_ANSWER if "options" in shown else _wanted(named_options(tables[0]), answers)
-    # The service names a calibrator after its file. `predict` does not record the file.
-    return _Candidates(rows, shown, wanted, None, is_current, calibrator=names[by_time[-1]] or "calibrator")
+    return _Candidates(rows, shown, wanted, is_current=is_current, calibrator=names[by_time[-1]])
 
 
 def _cells(table: Table, key: str) -> list[Any]:
@@ -353,7 +352,7 @@ def _of_questions(source: Any, settings: LabelSettings) -> _Candidates:
         reading["style"] = "open"
     file = to_questions(table, reading)
     questions = file.questions
-    shown: dict[str, Sequence[Any]] = {"question": [question.text for question in questions]}
+    shown: dict[str, list[Any]] = {"question": [question.text for question in questions]}
     shown |= {name: [question.context[name] for question in questions] for name in file.layout.context}
     if file.layout.options:
         shown["options"] = [question.options for question in questions]

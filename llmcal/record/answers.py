@@ -22,7 +22,7 @@ MODEL, FALLBACK = "model", "fallback"  # which model of a cascade gave an answer
 CALIBRATOR_COLUMN = "calibrator"  # marks a table of answers, so that it is never calibrated again
 # The columns that `Answers.columns` computes, besides the options' probabilities.
 ANSWER_COLUMNS = ("answer", "confidence", "abstain", "answer_set", "answered_by", "calibrated")
-ORIGIN_COLUMNS = ("task", "id", "slice", "first_part", CALIBRATOR_COLUMN)
+ORIGIN_COLUMNS = ("task", "id", "slice", "first_part", "label_skipped", CALIBRATOR_COLUMN)
 TEXT_COLUMNS = ("question", "problem", "answer_text", "options")  # these may hold users' text
 
 Columns = dict[str, list[Any]]
@@ -75,6 +75,7 @@ class Answers(Shown):
     question_keys: np.ndarray | None = None  # equal for repeats of a question
     labels: np.ndarray | None = None  # as in Scores
     first_part: np.ndarray | None = None  # --limit took the row for its place, and not at random
+    skipped: np.ndarray | None = None  # as in Labels
     accepted: np.ndarray | None = None  # the right answers as text, where a label is only right or wrong
     other_label: str = "other"  # what Truth.OTHER is called
     others: dict[str, np.ndarray] = field(default_factory=dict)  # the input's other columns, by header
@@ -105,7 +106,8 @@ class Answers(Shown):
     def labelled_as(self) -> Labels:
         """The labels that came with the questions."""
         truth = np.full(len(self), Truth.UNLABELLED) if self.labels is None else self.labels
-        return Labels.plain(truth, self.question_keys)
+        labels = Labels.plain(truth, self.question_keys)
+        return labels if self.skipped is None else replace(labels, skipped=self.skipped & ~labels.known)
 
     def take(self, rows: np.ndarray) -> "Answers":
         values = {one.name: getattr(self, one.name) for one in fields(self)}
@@ -152,8 +154,9 @@ class Answers(Shown):
             columns |= {"answered_by": list(self.answered_by), "calibrated": self.calibrated.tolist()}
         if self.slices is not None:
             columns["slice"] = list(self.slices)
-        if self.first_part is not None and self.first_part.any():
-            columns["first_part"] = self.first_part.tolist()
+        for header, marks in (("first_part", self.first_part), ("label_skipped", self.skipped)):
+            if marks is not None and marks.any():
+                columns[header] = marks.tolist()
         if any(self.problems):
             columns["problem"] = list(self.problems)
         columns |= self._label_column(names)

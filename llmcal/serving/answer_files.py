@@ -188,7 +188,7 @@ def read_answers(table: Table, calibrator: Calibrator, is_traffic: bool = False)
         raise LlmcalError(f"{table.path} lacks the column slice, which this calibrator's answers have")
     confidence = with_gaps(table, "confidence")
     table.flag((confidence < 0) | (confidence > 1), "its confidence lies outside 0 to 1")
-    abstain, first_part = _flags(table, "abstain"), _flags(table, "first_part")
+    abstain, first_part, skipped = (_flags(table, key) for key in ("abstain", "first_part", "label_skipped"))
     table.refuse_problems()
     tasks, ids, written = texts("task"), texts("id"), texts("answer")
     tasks = np.full(n, next(iter(calibrator.prompts)), object) if tasks is None else tasks
@@ -196,6 +196,8 @@ def read_answers(table: Table, calibrator: Calibrator, is_traffic: bool = False)
     options = _options(table, calibrator, tasks)
     has_letters = "answer_text" in table.names  # the column `answer` then has the option's letter
     index_of = cache(partial(_option_index, may_be_named=not has_letters))
+    if calibrator.kind is Kind.CONFIDENCE and has_letters:
+        written = texts("answer_text")
     answers, sets = np.where(np.isnan(confidence), NO_ANSWER, 0), None
     if calibrator.kind is Kind.OPTIONS and options is not None and written is not None:
         answers = np.array(list(map(index_of, written, options)))
@@ -218,11 +220,10 @@ def read_answers(table: Table, calibrator: Calibrator, is_traffic: bool = False)
         answered_by=texts("answered_by"),
         slices=texts("slice") if calibrator.by else None,
         options=options,
-        texts=texts("answer_text" if has_letters else "answer")
-        if calibrator.kind is Kind.CONFIDENCE
-        else None,
+        texts=written if calibrator.kind is Kind.CONFIDENCE else None,
         questions=texts("question"),
         first_part=first_part,
+        skipped=skipped,
         question_keys=None if is_traffic else repeat_keys(tasks, ids, _text_keys(table, calibrator)),
     )
 

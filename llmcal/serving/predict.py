@@ -121,8 +121,8 @@ def predict(
         journal = Journal(replies, keeps_local_scores=True)
     fitted = as_calibrator(calibrator)
     second = read_fallback(fitted, fallback, settings["force"])
-    config = ModelConfig(model, tokenizer, changed(settings, ModelSettings))
-    answers = answers_to(source, fitted, config, second, settings, journal)
+    config = ModelConfig(model, tokenizer, changed(settings, ModelSettings), journal)
+    answers = answers_to(source, fitted, config, second, settings)
     columns = answers.columns()
     rows = Predictions(dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
     rows.frame_index = index_of(source)
@@ -149,12 +149,13 @@ def _edited(old: Table, new: Table) -> list[str]:
         return {row for row in before if row[-1]} <= set(after)
 
     carried = [key for key in old.names if not is_computed(key)]
-    edited = emptied(old, new, carried)
-    is_same_run = is_repeated("calibrator", "confidence")
-    if is_same_run or is_repeated("question"):
-        decided = [key for key in ("answer", "abstain") if is_same_run and key in old.names]
-        edited += [key for key in carried + decided if any(old.texts(key)) and not is_repeated(key)]
-    return edited
+    if is_repeated("calibrator", "confidence"):  # the same run, which must decide as it did
+        expected = [*carried, *(key for key in ("answer", "abstain") if key in old.names)]
+    elif is_repeated("question"):
+        expected = carried
+    else:
+        return emptied(old, new, carried)
+    return [key for key in expected if any(old.texts(key)) and not is_repeated(key)]
 
 
 def read_fallback(calibrator: Calibrator, given: Any, force: bool) -> CalibratedModel | Scores | None:
@@ -178,10 +179,9 @@ def answers_to(
     config: ModelConfig,
     fallback: CalibratedModel | Scores | None,
     settings: PredictSettings,
-    journal: Journal | None = None,
 ) -> Answers:
     """Answer a source's rows. Without a `fallback`, the questions that a cascade defers abstain."""
-    blocks, others = _read_input(source, calibrator, config, settings, journal)
+    blocks, others = _read_input(source, calibrator, config, settings)
     parts, stateless = [], []
     for block in blocks:
         parts.append(calibrator.apply(block, settings["sampling_temperature"], settings["force"]))
@@ -190,12 +190,14 @@ def answers_to(
     answers, scores = joined(parts), concat(stateless)
     deferred = np.flatnonzero(answers.answered_by == FALLBACK)
     if isinstance(fallback, CalibratedModel):
-        fallback.journal = journal
+        fallback.journal = config.journal
         answers = fallback.take_over(answers, _questions_in(scores), show_progress=True)
     elif fallback and calibrator.fallback and len(deferred):
         own = calibrator.fallback.calibrator
         theirs = own.predict(partners(scores, fallback, deferred), force=settings["force"])
         answers = with_deferred(answers, deferred, theirs, own)
+    if "skipped" in scores.features and answers.labelled_as.known.any():
+        answers = replace(answers, skipped=scores.features["skipped"])
     if (missing := ~answers.has_answer).any():
         warn(
             f"{missing.sum():,} question(s) are marked in the column `problem`, and have no answer (ids "
@@ -205,11 +207,7 @@ def answers_to(
 
 
 def _read_input(
-    source: Source,
-    calibrator: Calibrator,
-    config: ModelConfig,
-    settings: PredictSettings,
-    journal: Journal | None,
+    source: Source, calibrator: Calibrator, config: ModelConfig, settings: PredictSettings
 ) -> tuple[Iterable[Scores], Columns]:
     """Read stored scores, or have the model score new questions in blocks. Also returns any other columns."""
     if config.model is None and not settings["base_url"]:
@@ -225,15 +223,12 @@ def _read_input(
         raise LlmcalError("stored scores need no --model: give a file of questions, or leave that out")
     asked, others = _read_questions(calibrator, table, settings)
     model = CalibratedModel(calibrator, config, settings["force"])
-    model.journal = journal
     return model.blocks(asked, show_progress=True), others
 
 
 def _questions_in(scores: Scores) -> list[Asked]:
     if scores.questions is None:
-        raise LlmcalError(
-            "these scores lack the questions' text: give the fallback model's scores, not a config"
-        )
+        raise LlmcalError("these scores lack the questions' text: give --fallback scores, not a config")
     options, contexts = (scores.features.get(name, [None] * len(scores)) for name in ("options", "context"))
     rows = zip(scores.tasks, scores.ids, scores.questions, options, contexts, strict=True)
     return [
@@ -337,12 +332,11 @@ def _context_columns(table: Table, prompt: PromptFormat, named: list[str] | None
         if left:
             warn(f"{AS_FITTED}: {first_few(left)} is left out. To use that, score and fit again")
         return []
-    if named is None and len(wanted) == 1 and wanted[0] in CONTEXT and not table.column(wanted):
-        named = [key for key in table.names if key in CONTEXT]
     names = named or wanted
     if len(names) != len(wanted) or not _is_there(table, names):
         raise LlmcalError(
             f"this calibrator's prompt also takes {first_few(wanted)}, and {table.path} has {table.listing}. "
             "Name as many columns, in that order, with --context-columns"
         )
-    return wanted if sorted(map(column_key, names)) == sorted(map(column_key, wanted)) else names
+    are_its_own = sorted(map(column_key, names)) == sorted(map(column_key, wanted))  # in any order
+    return wanted if are_its_own else names

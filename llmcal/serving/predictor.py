@@ -53,6 +53,7 @@ class ModelConfig:
     model: Any = None
     tokenizer: Any = None
     settings: dict[str, Any] = field(default_factory=dict)  # the ModelSettings that the user changed
+    journal: Journal | None = None  # keeps the replies, so that an interrupted `predict` goes on from them
 
 
 def first_task(calibrator: Calibrator) -> str:
@@ -101,7 +102,7 @@ def as_tasks(calibrator: Calibrator, asked: Sequence[Asked]) -> list[Task]:
 
 def new_question(
     calibrator: Calibrator,
-    text: Any,
+    question: Any = None,
     options: Any = None,
     task: str | None = None,
     context: Any = None,
@@ -119,8 +120,8 @@ def new_question(
         raise LlmcalError("this calibrator was not fitted by one of your columns, so it takes no group")
     prompt = prompt_for(calibrator, task)
     may_be_empty = "question" not in variables(prompt.template)
-    if not isinstance(text, str) or not (text.strip() or may_be_empty):
-        raise LlmcalError(f"a question must be text, not {text!r:.40}")
+    if not isinstance(question, str) or not (question.strip() or may_be_empty):
+        raise LlmcalError(f"a question must be text, not {question!r:.40}")
     if isinstance(options, str):
         raise LlmcalError("give the options as a list")
     if options is None:
@@ -138,22 +139,14 @@ def new_question(
         known_task = task if task in calibrator.prompts else None
         calibrator.check_option_count(len(choices), known_task)
         calibrator.columns_for(calibrator.fit_for(known_task), choices, force)
-    text, cells = _with_context(prompt, text.strip(), context, force)
+    text, cells = _with_context(prompt, question.strip(), context, force)
     try:
         "".join([text, *choices, *map(str, cells.values())]).encode()
     except UnicodeEncodeError:
         raise LlmcalError("it holds half of a character, such as a cut emoji") from None
     prompt.request(text, choices, cells)
-    question = Question(uuid.uuid4().hex, text, choices, context=cells, columns=columns)
-    return Asked(task or default_task(calibrator), question)
-
-
-def with_group(calibrator: Calibrator, given: Any) -> Any:
-    """A question that is a dictionary may give its `group` under the name of the calibrator's column."""
-    column = calibrator.by and calibrator.by.source == "column" and calibrator.by.column
-    if not isinstance(given, Mapping) or column not in given or column in ("id", "context", "options"):
-        return given
-    return {key: value for key, value in given.items() if key != column} | {"group": given[column]}
+    made = Question(uuid.uuid4().hex, text, choices, context=cells, columns=columns)
+    return Asked(task or default_task(calibrator), made)
 
 
 def _with_context(prompt: PromptFormat, text: str, context: Any, force: bool) -> tuple[str, dict[str, Any]]:
@@ -207,10 +200,9 @@ class CalibratedModel:
     """An open model with its calibrator. Without a `fallback`, a cascade's deferred questions abstain."""
 
     fallback: "CalibratedModel | None" = None
-    journal: Journal | None = None  # keeps the replies, so that an interrupted `predict` goes on from them
 
     def __init__(self, calibrator: Calibrator, config: ModelConfig, force: bool) -> None:
-        self.calibrator, self.force = calibrator, force
+        self.calibrator, self.force, self.journal = calibrator, force, config.journal
         run, prompt = calibrator.run, prompt_for(calibrator, first_task(calibrator))
         model = run.model if config.model is None else config.model
         if run.is_served and not (config.settings.get("base_url") or force or isinstance(model, Adapter)):
@@ -433,11 +425,11 @@ class Predictor(CalibratedModel):
             if not isinstance(given, Mapping):
                 parts = given if isinstance(given, tuple | list) else (given,)
                 given = dict(zip(("question", "options"), parts, strict=False))
-            text, context = given.get("question"), given.get("context")
-            choices, name = given.get("options", listed), given.get("task", task)
-            group = with_group(self.calibrator, given).get("group")
+            if unknown := given.keys() - {"question", "options", "task", "context", "group"}:
+                raise LlmcalError(f"question {place}: `ask` takes no {first_few(sorted(map(str, unknown)))}")
+            arguments = {"options": listed, "task": task, **given}
             try:
-                asked.append(new_question(self.calibrator, text, choices, name, context, group, self.force))
+                asked.append(new_question(self.calibrator, **arguments, force=self.force))
             except LlmcalError as error:
                 raise LlmcalError(f"question {place}: {error}") from error
         return list(map(self.answer(asked).row, range(len(asked)))) if asked else []

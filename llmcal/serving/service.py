@@ -38,7 +38,7 @@ from llmcal.record.answers import FALLBACK, Answer, Answers
 from llmcal.risk.calibrator import Calibrator
 from llmcal.risk.cascade import with_deferred
 from llmcal.serving.answer_files import Log
-from llmcal.serving.predictor import UNNAMED, Asked, CalibratedModel, first_task, with_group
+from llmcal.serving.predictor import UNNAMED, Asked, CalibratedModel, first_task
 from llmcal.serving.protocols import (
     Decision,
     Predictors,
@@ -309,7 +309,7 @@ class Service:
         predictor, items, replies = predictors[name], {}, {}
         for place, question in enumerate(questions):
             try:
-                query = parsed(Query, with_group(predictor.calibrator, question))
+                query = parsed(Query, question)
                 items[place] = _item(name, query, predictors)
                 self.replays[name, query.form(predictor.calibrator)] = partial(_item, name, query)
             except LlmcalError as error:

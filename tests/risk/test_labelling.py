@@ -154,6 +154,19 @@ def test_skipping_the_hard_rows_earns_nothing(settings, tmp_path):
     )
 
 
+@allowing("are blank")
+def test_a_check_counts_skipped_rows_as_errors_however_their_sheet_came(tmp_path):
+    calibrator = llmcal.fit(Scores.from_logits(*planted(900, 2, 1, 3, 3)), max_error=0.2)
+    scores, truth = pile(600)
+    some = {name: "" if int(name) % 5 == 0 else label for name, label in truth.items()}
+    sheet = sheet_of(scores, some, tmp_path / "sheet.csv")
+    expected = llmcal.check(calibrator, scores, answer_key=sheet)["tests"][0]
+    joined = llmcal.load_scores(scores, answer_key=sheet)
+    llmcal.predict(calibrator, joined, out=tmp_path / "answers.csv")
+    for source in (joined, tmp_path / "answers.csv"):
+        assert llmcal.check(calibrator, source)["tests"][0] == expected
+
+
 def test_blank_rows_at_the_end_are_only_unlabelled_and_deleted_rows_come_back(tmp_path):
     scores, truth = pile()
     path = sheet_of(scores, truth, tmp_path / "sheet.csv", n=100)

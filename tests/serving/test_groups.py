@@ -37,10 +37,14 @@ def test_a_column_reaches_the_fit_the_predictor_and_the_service(tmp_path):
         assert predictor.ask(texts[0], group="en").confidence == pytest.approx(expected[0])
         assert predictor.ask(texts[1], task="de").confidence == pytest.approx(expected[1])
         assert not np.isclose(predictor.ask(texts[0]).confidence, expected[0])
+        (english,) = predictor.ask_many([{"question": texts[0], "group": "en"}])
+        assert english.confidence == pytest.approx(expected[0])
+        with pytest.raises(llmcal.LlmcalError, match="takes no language"):
+            predictor.ask_many([{"question": texts[0], "language": "en"}])
 
         log = tmp_path / "answers.jsonl"
         with started([tmp_path / "colour.json"], "--base-url", mock.url, "--log", log) as service:
-            questions = [{"question": texts[0], "language": "en"}, {"question": texts[1], "language": "de"}]
+            questions = [{"question": texts[0], "group": "en"}, {"question": texts[1], "group": "de"}]
             service.client.post("/v1/predict", json=body_of(questions))
     assert [line["slice"] for line in read_lines(log)] == ["en", "de"]
     assert [line["confidence"] for line in read_lines(log)] == pytest.approx(expected[:2])

@@ -80,6 +80,15 @@ def test_a_deferred_question_gets_the_fallbacks_probabilities_in_the_primarys_or
     assert counted("llmcal_answers_total", {"calibrator": "cascade", "outcome": "answered"}) == 4
 
 
+@allowing("has no answer")
+def test_in_python_a_question_that_the_fallback_fails_on_abstains_alone(predictors):
+    texts = ["hard for-acc", "hard FAIL for-acc", "easy for-bil", "hard for-shi"]
+    answers = predictors["cascade"].ask_many(texts)
+    assert [one.text for one in answers] == ["account", "", "billing", "shipping"]
+    assert [one.abstain for one in answers] == [False, True, False, False]
+    assert predictors["cascade"].ask(texts[1]).abstain
+
+
 def test_the_fallback_is_asked_with_the_labels_in_its_own_order(service, monkeypatch):
     adapter, seen = service.predictors["cascade"].fallback.adapter, []
     score = adapter.score
