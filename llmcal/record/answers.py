@@ -24,6 +24,8 @@ CALIBRATOR_COLUMN = "calibrator"  # marks a table of answers, so that it is neve
 ANSWER_COLUMNS = ("answer", "confidence", "abstain", "answer_set", "answered_by", "calibrated")
 ORIGIN_COLUMNS = ("task", "id", "slice", "first_part", "label_skipped", CALIBRATOR_COLUMN)
 TEXT_COLUMNS = ("question", "problem", "answer_text", "options")  # these may hold users' text
+# `check` reads these wherever it finds them, so an input's column never keeps such a name.
+RESERVED = ("options", "answer_text", "abstain", "answer_set", "answered_by", "first_part", "label_skipped")
 
 Columns = dict[str, list[Any]]
 
@@ -88,7 +90,7 @@ class Answers(Shown):
         return f"Answers({len(self):,} questions{abstained})"
 
     def to_frame(self) -> "pandas.DataFrame":
-        """With the columns that `llmcal predict` writes."""
+        """A DataFrame with the columns that `llmcal predict` writes."""
         import pandas
 
         return pandas.DataFrame(self.columns())
@@ -122,15 +124,15 @@ class Answers(Shown):
         options, index = self.options_of(row), self._index(row)
         has_probabilities = self.kind is Kind.OPTIONS and self.probabilities[row].any()
         return Answer(
-            index,
-            options[index] if self.texts is None else self.texts[row],
-            float(self.confidence[row]),
-            self.probabilities[row, : len(options)].tolist() if has_probabilities else [],
-            self.abstain is not None and bool(self.abstain[row]),
-            None if self.answer_sets is None else list(compress(options, self.answer_sets[row])),
-            self.problems[row],
-            answered_by,
-            calibrated,
+            index=index,
+            text=options[index] if self.texts is None else self.texts[row],
+            confidence=float(self.confidence[row]),
+            probabilities=self.probabilities[row, : len(options)].tolist() if has_probabilities else [],
+            abstain=self.abstain is not None and bool(self.abstain[row]),
+            answer_set=None if self.answer_sets is None else list(compress(options, self.answer_sets[row])),
+            problem=self.problems[row],
+            answered_by=answered_by,
+            calibrated=calibrated,
         )
 
     def columns(self, by_letter: bool = False) -> Columns:
@@ -164,7 +166,7 @@ class Answers(Shown):
             values = np.where(self.probabilities > 0, self.probabilities.astype(object), None)  # type: ignore[call-overload]
             columns |= {f"prob_{name}": list(column) for name, column in zip(names, values.T, strict=False)}
         columns[CALIBRATOR_COLUMN] = [self.calibrator] * len(self)
-        ours = set(map(_folded, columns))
+        ours = {*map(_folded, columns), *RESERVED}
         for header, cells in self.others.items():
             columns[f"input_{header}" if _folded(header) in ours else header] = list(cells)
         return columns

@@ -212,8 +212,8 @@ class Metrics:
         Gauge("llmcal_waiting_questions", "Queued or being answered", registry=registry).set_function(waiting)
 
     def count_answer(self, name: str, answer: Answer) -> None:
-        outcome = "failed" if not answer.has_answer else "abstained" if answer.abstain else "answered"
-        self.answers.labels(name, outcome).inc()
+        outcome = "abstained" if answer.abstain else "answered"
+        self.answers.labels(name, outcome if answer.has_answer else "failed").inc()
         if answer.answered_by:
             self.deferred.labels(name).inc(answer.answered_by == FALLBACK)
 
@@ -303,7 +303,7 @@ class Service:
 
     async def predict(self, request: Request) -> Response:
         body, predictors = await read_body(request, self.settings["grace"]), self.predictors
-        name, questions = _name(body.get("calibrator"), predictors), body.get("questions")
+        name, questions = _name(body.get("calibrator", body.get("model")), predictors), body.get("questions")
         if not isinstance(questions, list) or not questions:
             raise HTTPException(422, 'the body needs "questions": a list of objects, each with a "question"')
         predictor, items, replies = predictors[name], {}, {}

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,10 +17,22 @@ from pathlib import Path
 import httpx2
 from prometheus_client.parser import text_string_to_metric_families
 
+import llmcal
+from tests.helpers import write_texts
+
 QUESTIONS = {
     "colour": ("Which colour?", ("red", "green", "blue")),
     "urgent": ("Is it urgent?", ("yes", "no")),
 }
+
+
+def write_calibrators(folder, count, fit):
+    """Has `fit` make a calibrator for each of QUESTIONS, from a file of texts and the instruction."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", llmcal.LlmcalWarning)
+        for name, (instruction, labels) in QUESTIONS.items():
+            fit(write_texts(folder / f"{name}.csv", count, labels), instruction).save(folder / f"{name}.json")
+    return folder
 
 
 def until(condition):

@@ -153,6 +153,19 @@ def test_a_column_of_the_model_s_own_answers_is_never_taken_for_labels(tmp_path)
     assert llmcal.check(calibrator, source)["labelled"] == 0
 
 
+@pytest.mark.parametrize("header", ["answer_text", "Options", "answered_by", "label_skipped", "first_part"])
+def test_a_copied_column_is_never_read_as_one_of_predict_s_own(header, tmp_path):
+    def table(name, seed):
+        logits, labels = planted(400, 2, seed, options=2, spread=4)
+        rows = [[*scores, ["cat", "dog"][label], "yes"] for scores, label in zip(logits, labels, strict=True)]
+        return write_csv(tmp_path / name, [["logit_cat", "logit_dog", "label", header], *rows])
+
+    calibrator, new = llmcal.fit(table("old.csv", 0), max_error=0.1), table("new.csv", 1)
+    rows = llmcal.predict(calibrator, new, out=tmp_path / "answers.csv")
+    found, expected = (llmcal.check(calibrator, one)["tests"][0] for one in (tmp_path / "answers.csv", new))
+    assert found == expected and rows[0][f"input_{header}"] == "yes"
+
+
 def test_the_first_line_says_when_a_promise_holds_on_far_fewer_answers(calibrator):
     logits, labels = planted(6000, 2, 6, spread=1.5)
     vague = named(6000, 6).with_features(logprobs=logits, label=labels)

@@ -7,7 +7,6 @@ import signal
 import socket
 import sys
 import threading
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -19,8 +18,8 @@ import llmcal
 from llmcal import LlmcalError
 from llmcal.serving.service import Service
 from tests.adapters.served.mock import prompt_of, running
-from tests.helpers import RANDOM_MODEL, allowing, read_lines, write_csv, write_texts
-from tests.serving.running import QUESTIONS, started, until
+from tests.helpers import RANDOM_MODEL, allowing, read_lines, write_csv
+from tests.serving.running import QUESTIONS, started, until, write_calibrators
 
 pytestmark = [*RANDOM_MODEL, allowing("sampling temperature")]
 
@@ -63,14 +62,12 @@ def release(mock):
 @pytest.fixture(scope="module")
 def folder(mock, tmp_path_factory):
     """`colour` is pooled, and `urgent` has a fit for its one task."""
-    folder = tmp_path_factory.mktemp("served")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", llmcal.LlmcalWarning)
-        for name, (instruction, labels) in QUESTIONS.items():
-            file = write_texts(folder / f"{name}.csv", 40, labels)
-            scores = mock.score(file, instruction=instruction, limit=None)
-            llmcal.fit(scores, method="vector", per_task=name == "urgent", out=folder / f"{name}.json")
-    return folder
+
+    def fit(file, instruction):
+        scores = mock.score(file, instruction=instruction, limit=None)
+        return llmcal.fit(scores, method="vector", per_task=file.stem == "urgent")
+
+    return write_calibrators(tmp_path_factory.mktemp("served"), 40, fit)
 
 
 @pytest.fixture(scope="module")
