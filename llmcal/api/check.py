@@ -8,10 +8,11 @@ import numpy as np
 
 from llmcal.data.keys import CLIENT_ID, CORRECT, LABEL, Key, LabelColumn, Rows, is_same_text, lots, read_keys
 from llmcal.data.marking import AS_TEXT, Grader
+from llmcal.data.predictions import MANY_ERRORS
 from llmcal.data.question_files import ANSWER
 from llmcal.data.reading import as_sources, from_columns
 from llmcal.data.sources import Source, replaces_all
-from llmcal.data.table import Table
+from llmcal.data.table import Table, column_key
 from llmcal.errors import LlmcalError, first_few, flag, warn
 from llmcal.keywords import public
 from llmcal.record.answers import CALIBRATOR_COLUMN, FALLBACK, Answers, joined
@@ -48,6 +49,7 @@ from llmcal.settings import (
 )
 
 LABEL_FLAGS = ("correct_column", "label_column", "answer_column")
+ROLE_FLAGS = (*LABEL_FLAGS, "prediction_column")  # these say which columns hold labels, and which do not
 UNLABELLED_KEPT = 10_000  # random rows of a long log, with which the labelled ones are compared
 
 Part = tuple[Answers, Table]  # some answers, beside the columns in which they may have labels
@@ -114,6 +116,8 @@ def check(
             answers = _graded_by(sample, answers)
         elif column := _label_column(table, fitted, settings):
             answers = grader.graded(answers, column)
+            if not any(map(settings.get, LABEL_FLAGS)):
+                _refuse_own_answers(answers, column)
         answers = _under_client_ids(answers, table, keys, fingerprints)
         kept.append(replace(answers, labels=answers.labelled_as.truth))
         if is_traffic and sum(map(len, kept[1:])) > 5 * UNLABELLED_KEPT:
@@ -160,7 +164,7 @@ def _parts(
     if tables := answer_tables(sources):
         given = changed(settings, ModelSettings, QuestionColumns, TableColumns, IncludedTemperature)
         given |= {"model": config.model, "fallback": fallback}
-        idle = [name for name, value in given.items() if value is not None and name not in LABEL_FLAGS]
+        idle = [name for name, value in given.items() if value is not None and name not in ROLE_FLAGS]
         without_effect(idle, "on answers that were given already")
         return _own_answers(calibrator, tables, is_traffic=are_logs(sources))
     second = None if fallback is None else read_fallback(calibrator, fallback, settings["force"])
@@ -219,12 +223,28 @@ def _label_column(table: Table, calibrator: Calibrator, settings: CheckSettings)
     remembered = calibrator.run.columns
     marks = [(name, True) for name in (remembered.get("correct_column"), *CORRECT[0], *CORRECT[1])]
     names = [remembered.get("label_column"), remembered.get("answer_column"), *LABEL[0], *ANSWER[0]]
-    labels = [(name, False) for name in (*names, *LABEL[1], *ANSWER[1])]
+    names += [*LABEL[1], *ANSWER[1]]
+    predicted = column_key(settings["prediction_column"] or remembered.get("prediction_column") or "")
+    labels = [(name, False) for name in names if name and column_key(name) != predicted]
     for known, are_marks in marks + labels if calibrator.kind is Kind.CONFIDENCE else labels + marks:
         found = known and (table.column([f"input_{known}"]) or table.column([known]))
         if found and any(table.texts(found)):
             return LabelColumn.beside(table, found, are_marks)
     return None
+
+
+def _refuse_own_answers(answers: Answers, column: LabelColumn) -> None:
+    """Labels that agree with every answer, where many errors are expected, may be the model's own."""
+    labels = answers.labelled_as
+    judged = labels.known & answers.has_answer
+    if column.are_marks or labels.is_wrong(answers.answers)[judged].any():
+        return
+    if np.sum(1 - answers.confidence[judged]) >= MANY_ERRORS:
+        header = column.table.quoted([column.column])
+        raise LlmcalError(
+            f"{column.table.path}: {header} is the model's answer in all {judged.sum():,} rows. If it is "
+            f"really the truth, pass --label-column {header}. If not, pass --prediction-column {header}"
+        )
 
 
 def _with_texts(answers: Answers, texts: list[str]) -> Answers:

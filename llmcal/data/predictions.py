@@ -40,6 +40,7 @@ from llmcal.settings import LabelFlags, SourceSettings, TableColumns, changed, w
 
 PREDICTED = ("predicted", "prediction", "pred", "pred_label", "predicted_label", "y_pred", "model_answer")
 KINDS = {"logit": "logits", "logprob": "log-probabilities", "prob": "probabilities"}
+MANY_ERRORS = 10  # where a model's confidence expects so many, labels that show none are in doubt
 FEW_STRAYS = 0.1  # a larger share of unreadable confidences points to another scale, or another column
 EXPECTED = "logit_* or prob_* columns and label, or else confidence and correct"
 FLAGS = (
@@ -401,7 +402,7 @@ def _refuse_own_answers(own: LabelColumn, scores: Scores, predicted: str | None,
         if is_few and len(set(zip(texts, own.texts, strict=True))) > classes:
             rivals.append(key)
     expected_errors = np.nansum(1 - softmax(scores.logprobs, axis=1).max(axis=1))
-    if rivals or expected_errors >= 10:
+    if rivals or expected_errors >= MANY_ERRORS:
         header = table.quoted([own.column])
         raise LlmcalError(
             f"{table.path}: {header} is the model's answer in all {len(table):,} rows, so it may not be the "

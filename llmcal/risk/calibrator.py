@@ -241,6 +241,7 @@ class Calibrator(Shown):
             question_keys=scores.question_keys(),
             labels=scores.labels,
             first_part=scores.first_part,
+            skipped=scores.features.get("skipped") if scores.labelled.any() else None,
             accepted=scores.features.get("accepted") if self.kind is Kind.CONFIDENCE else None,
             other_label=scores.run.columns.get("other_label", "other"),
         )

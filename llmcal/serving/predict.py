@@ -196,8 +196,6 @@ def answers_to(
         own = calibrator.fallback.calibrator
         theirs = own.predict(partners(scores, fallback, deferred), force=settings["force"])
         answers = with_deferred(answers, deferred, theirs, own)
-    if "skipped" in scores.features and answers.labelled_as.known.any():
-        answers = replace(answers, skipped=scores.features["skipped"])
     if (missing := ~answers.has_answer).any():
         warn(
             f"{missing.sum():,} question(s) are marked in the column `problem`, and have no answer (ids "

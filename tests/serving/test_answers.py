@@ -247,3 +247,31 @@ def test_options_in_another_order_are_no_drift(calibrator):
     )
     first, second = (llmcal.check(calibrator, one)["drift"][1] for one in (scores, turned))
     assert first == second and (first["part"], first["drifted"]) == (NAMES[0], True)
+
+
+def test_a_label_that_is_always_the_model_s_answer_checks_nothing(tmp_path):
+    calibrator = llmcal.fit(Scores.from_logits(*planted(900, 2, 0, options=2, spread=4)), max_error=0.2)
+    logits, _ = planted(400, 2, 1, options=2, spread=4)
+    rows = [[*scores, scores.argmax()] for scores in logits]
+    new = write_csv(tmp_path / "new.csv", [["logit_0", "logit_1", "label"], *rows])
+    llmcal.predict(calibrator, new, out=tmp_path / "answers.csv")
+    for source in (new, tmp_path / "answers.csv"):
+        with pytest.raises(llmcal.LlmcalError, match="the model's answer in all 400 rows"):
+            llmcal.check(calibrator, source)
+        assert llmcal.check(calibrator, source, label_column="label")["labelled"] == 400
+        assert llmcal.check(calibrator, source, prediction_column="label")["labelled"] == 0
+
+
+def test_the_column_that_held_the_model_s_answers_at_the_fit_is_no_label_later(tmp_path):
+    rng = np.random.default_rng(0)
+    rows = [["cat", p, "cat" if rng.random() < p else "dog"] for p in rng.uniform(0.9, 1, 400)]
+    rows += [["dog", 0.95, "dog"]] * 20
+    old = write_csv(tmp_path / "old.csv", [["label", "confidence", "true_label"], *rows])
+    new = write_csv(tmp_path / "new.csv", [["label", "confidence"], *([row[0], 0.999] for row in rows[:60])])
+    assert llmcal.check(llmcal.fit(old, max_error=0.2), new)["labelled"] == 0
+
+
+def test_a_calibrator_s_own_answers_keep_the_rows_that_were_skipped(calibrator):
+    skipped = np.arange(50) % 10 == 0
+    new = named(50, seed=7).without_labels(skipped).with_features(skipped=skipped)
+    assert calibrator.predict(new).to_frame()["label_skipped"].tolist() == skipped.tolist()
