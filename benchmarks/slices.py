@@ -8,10 +8,9 @@ from scipy.special import softmax
 from simulated import rng
 
 import llmcal
-from llmcal.calibration.methods import Temperature
+from llmcal.calibration.methods import ShrunkTemperatures, Temperature
 from llmcal.calibration.recipes import Fitter, Recipe
 from llmcal.calibration.samples import labelled, to_batch
-from llmcal.calibration.shrunk import ShrunkTemperatures
 from llmcal.evaluation.slices import search
 from llmcal.stats.intervals import ece_floor
 from llmcal.stats.metrics import binned

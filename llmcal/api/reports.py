@@ -7,7 +7,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from llmcal.adapters.opening import open_adapter
-from llmcal.calibration.own import own_recipes
+from llmcal.calibration.recipes import own_recipes
 from llmcal.data.reading import InMemory, as_sources
 from llmcal.data.sources import Source, labelled_scores, load_runs
 from llmcal.errors import LlmcalError, require_choice, warn

@@ -12,6 +12,8 @@ from itertools import pairwise
 from typing import Literal, Self
 
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.special import bdtr
 
 from llmcal.data.marking import option_texts
 from llmcal.data.table import caseless, cell_text, column_key, is_plain_number, whole
@@ -19,7 +21,7 @@ from llmcal.errors import LlmcalError, first_few
 from llmcal.record.prompts import option_name
 from llmcal.record.scores import Kind, Scores
 from llmcal.stats.batch import OTHER_SLICE, Batch, OptionBatch, numbered
-from llmcal.stats.leakage import reveals_label
+from llmcal.stats.metrics import auroc
 
 FEWEST_IN_A_GROUP = 20  # distinct labelled questions
 MOST_GROUPS = 100
@@ -46,6 +48,9 @@ MMLU_CATEGORIES = {
 CATEGORY_OF = {subject: name for name, subjects in MMLU_CATEGORIES.items() for subject in subjects.split()}
 
 Source = Literal["column", "task", "category", "length", "answer", "letter"]
+
+FEWEST_IN_A_CLASS = 5  # a class of one row would predict any column
+BELOW_CHANCE = 1e-4  # the p-value at which a group is right less often than guessing could make it
 
 
 @dataclass(frozen=True)
@@ -199,3 +204,36 @@ def _cuts(counts: Counter[str | None]) -> list[float]:
     gaps = np.diff(np.unique([values.min(), *quantiles, values.max()]))
     decimals = 1 - int(np.floor(np.log10(gaps.min(initial=1e100))))
     return sorted({round(float(cut), decimals) for cut in quantiles})
+
+
+def reveals_label(
+    groups: np.ndarray,
+    numbers: np.ndarray | None,
+    truth: np.ndarray,
+    correct: np.ndarray,
+    chance: float,
+    strength: float,
+) -> bool:
+    """Whether a column follows from the labels. Within its groups a calibrated model looks miscalibrated.
+
+    `groups` and `truth` number each row's class, and `numbers` are the column's values, if it has such.
+    `strength`, up to 1, is how nearly the column must follow the label, or tell right answers from wrong.
+    """
+    if max(_predictability(truth, groups), _predictability(groups, truth)) >= strength:
+        return True
+    sizes, right = np.bincount(groups), np.bincount(groups, correct)
+    for ranks in [(right / sizes)[groups], *([] if numbers is None else [numbers])]:
+        area = auroc(ranks, correct)
+        if area is not None and max(area, 1 - area) >= 0.8 + strength / 5:
+            return True
+    return strength < 0.9 and bool(np.any(bdtr(right.astype(int), sizes, 0.75 * chance) < BELOW_CHANCE))
+
+
+def _predictability(known: np.ndarray, guessed: np.ndarray) -> float:
+    """Goodman and Kruskal's lambda: the share of wrong guesses at one class that knowing the other spares."""
+    is_common = np.bincount(known)[known] >= FEWEST_IN_A_CLASS
+    known, guessed = known[is_common], guessed[is_common]
+    if not len(known) or (blind := len(known) - np.bincount(guessed).max()) < FEWEST_IN_A_CLASS:
+        return 0.0
+    counts = coo_array((np.ones(len(known)), (known, guessed))).tocsr()
+    return float(1 - (len(known) - counts.max(axis=1).sum()) / blind)

@@ -4,7 +4,7 @@ A calibrator is a short list of steps. Each is a frozen dataclass whose fields a
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar, Self
 
 import numpy as np
@@ -14,9 +14,26 @@ from scipy.special import expit
 from llmcal.calibration.samples import LOG_MASS
 from llmcal.errors import LlmcalError
 from llmcal.record.features import SIGNAL
-from llmcal.stats.batch import EDGE, Batch, OptionBatch, Positions, log_odds, log_softmax
+from llmcal.stats.batch import (
+    EDGE,
+    OTHER_SLICE,
+    SLICE,
+    TASK,
+    Batch,
+    OptionBatch,
+    Positions,
+    log_odds,
+    log_softmax,
+    numbered,
+)
 from llmcal.stats.regression import logistic, minimise
-from llmcal.stats.temperature import Likelihood, TemperatureFit, fit_inverse_temperature, fit_temperature
+from llmcal.stats.temperature import (
+    Likelihood,
+    TemperatureFit,
+    fit_inverse_temperature,
+    fit_temperature,
+    shrunk_factors,
+)
 
 VECTOR_SIGMA = 0.25  # of the prior on each position's bias, and on its scale relative to 1 / T
 UNEVEN_LAYOUT = 1e-3  # the p-value below which right answers do not lie evenly over the positions
@@ -24,6 +41,8 @@ NEEDS_OPTIONS = "with only confidence and correct, use --method platt or isotoni
 
 Probability = Annotated[float, Field(gt=0, lt=1)]
 OWN = ""  # stands for the batch's own confidence among the signals' names
+
+Temperatures = dict[str, Annotated[float, Field(gt=0)]]
 
 
 class Step:
@@ -153,6 +172,61 @@ class Temperature(Step):
     def apply(self, batch: Batch) -> Batch:
         options = options_of(batch)
         return options.with_logits(options.logp / self.calibration_temperature)
+
+
+@dataclass(frozen=True)
+class ShrunkTemperatures(Temperature):
+    """A T for each task or group, shrunk towards the pooled T, which serves any that is not listed.
+
+    If a question's task and its group are both listed, their ratios to the pooled T multiply.
+    """
+
+    name = "temperatures"
+    tasks: Temperatures
+    groups: Temperatures  # of --by
+
+    @classmethod
+    def suits(cls, batch: Batch) -> bool:
+        return any(len(set(batch.features.get(name, ()))) > 1 for name in (TASK, SLICE))
+
+    @classmethod
+    def fit(cls, batch: Batch, guard: bool = True) -> Temperature:  # type: ignore[override]
+        """The groups come first, and the tasks take what is left. If nothing differs, this is one T."""
+        pooled = Temperature.fit(batch, guard)
+        distinct = options_of(batch).distinct().on_topic()  # a repeat is no evidence that tasks differ
+        step = cls(pooled.calibration_temperature, {}, {})
+        step = replace(step, groups=step._shrunk(distinct, SLICE, guard))
+        step = replace(step, tasks=step._shrunk(distinct, TASK, guard))
+        return step if step.tasks or step.groups else pooled
+
+    def apply(self, batch: Batch) -> OptionBatch:
+        options, pooled = options_of(batch), self.calibration_temperature
+        temperatures = np.full(len(batch), pooled)
+        for feature, own in ((TASK, self.tasks), (SLICE, self.groups)):
+            if own and feature in batch.features:
+                names, places = numbered(batch.features[feature])
+                temperatures *= np.array([own.get(name, pooled) / pooled for name in names])[places]
+        return options.with_logits(options.logp / temperatures[:, None])
+
+    def for_part(self, batch: Batch) -> Step:
+        """The same scaling, for a batch that is one task, or one group."""
+        pooled, tasks = self.calibration_temperature, set(batch.features[TASK])
+        centre = self.groups.get(batch.features[SLICE][0], pooled) if self.groups else pooled
+        own = {task: value * centre / pooled for task, value in self.tasks.items() if task in tasks}
+        if own and len(tasks) > 1:
+            return ShrunkTemperatures(centre, own, {})
+        return Temperature(own.get(tasks.pop(), centre))
+
+    def _shrunk(self, batch: OptionBatch, feature: str, guard: bool) -> dict[str, float]:
+        names, places = numbered(batch.features.get(feature, np.zeros(0)))
+        if len(names) < 2:
+            return {}
+        pooled = self.calibration_temperature
+        factors = shrunk_factors(self.apply(batch), places, min(1, 1 / pooled) if guard else None)
+        if (factors == 1).all():
+            return {}
+        pairs = zip(names, factors.tolist(), strict=True)
+        return {name: pooled * factor for name, factor in pairs if name != OTHER_SLICE}
 
 
 def temperature_notes(fit: TemperatureFit) -> list[str]:

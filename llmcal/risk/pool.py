@@ -18,7 +18,7 @@ from llmcal.record.labels import Design, Draw, Labels
 from llmcal.record.scores import Kind, Scores
 from llmcal.risk.guarantees import answer_names
 from llmcal.stats.batch import Batch, once_each
-from llmcal.stats.sequential import RANDOM_STARTS, SUREST_STARTS, Strata
+from llmcal.stats.thresholds import RANDOM_STARTS, SUREST_STARTS, Strata
 
 DIFFER = 1e-3  # the p-value below which the labelled rows are not like the others
 LEAST_GAP = 0.05  # and by how much their shares of some confidence must differ

@@ -8,10 +8,9 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from llmcal.calibration.methods import Normalization, Temperature, apply_all, normalised
+from llmcal.calibration.methods import Normalization, ShrunkTemperatures, Temperature, apply_all, normalised
 from llmcal.calibration.probes import LabelProbe, has_states, states_of
 from llmcal.calibration.samples import DOUBTFUL
-from llmcal.calibration.shrunk import ShrunkTemperatures
 from llmcal.record.answers import Answers
 from llmcal.record.labels import Design
 from llmcal.risk.guarantees import Coverage, Guarantee, LabelGuarantee, MaxError, Share

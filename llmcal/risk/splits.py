@@ -9,10 +9,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from llmcal.calibration.methods import Step, apply_all
+from llmcal.calibration.methods import ShrunkTemperatures, Step, apply_all
 from llmcal.calibration.probes import has_states
 from llmcal.calibration.recipes import ALL_FOLDS, Fitter, Method, can_cross_fit
-from llmcal.calibration.shrunk import ShrunkTemperatures
 from llmcal.errors import LlmcalError
 from llmcal.risk.rules import Familiarity
 from llmcal.settings import Validation

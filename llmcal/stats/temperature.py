@@ -27,6 +27,11 @@ FIRST_LOOK = 300  # the questions that are scored before a run may stop early
 GIVE_UP_FROM = 600  # if T is still unbounded here, it would take about a hundred times as many
 LEAST_GROWTH, MOST_GROWTH = 1.1, 3.0  # each look computes every task's shots again, so looks are few
 
+# Offsets of a group's log T from the pooled one. Its loss is computed at the knots, and then interpolated.
+KNOTS = np.linspace(-5, 5, 21)
+OFFSETS = np.linspace(-5, 5, 2001)
+WIDTHS = np.geomspace(0.02, 2.5, 40)  # of the prior, beside a width of 0
+
 
 class Likelihood:
     """The summed log-loss of some questions, as a function of the inverse temperature, beta."""
@@ -212,3 +217,31 @@ def take_look(logp: np.ndarray, labels: np.ndarray, within: float) -> Look:
     known = max(high / fit.value - 1, 1 - low / fit.value) <= within and not unbounded
     growth = float(np.clip((np.log(high / low) / 2 / np.log1p(within)) ** 2, LEAST_GROWTH, MOST_GROWTH))
     return Look(fit.value, interval, known, unbounded and len(labels) >= GIVE_UP_FROM, growth)
+
+
+def shrunk_factors(batch: OptionBatch, groups: np.ndarray, sharpest: float | None) -> np.ndarray:
+    """(groups,): by what to multiply the T that the batch is already scaled by. All are 1 if none differ.
+
+    This is empirical Bayes. A group's log T has a Gaussian prior around that of all the questions, whose
+    width is the one under which the labels are likeliest. So groups that differ get their own T, and small
+    or similar ones share.
+
+    `groups` (n,) numbers each question's group from 0. Below the factor `sharpest`, the guard resists
+    further sharpening, so that a group with no errors does not become certain.
+    """
+    from scipy.interpolate import CubicSpline
+
+    likelihood = Likelihood.of(batch)
+    at_knots = [np.bincount(groups, likelihood.losses(np.exp(-knot))) for knot in KNOTS]
+    losses = CubicSpline(KNOTS, at_knots)(OFFSETS).T  # (groups, offsets)
+    if sharpest is not None:
+        margins = np.bincount(groups, likelihood.margins) / np.bincount(groups)
+        losses += GUARD_ERRORS * np.outer(margins, (np.exp(-OFFSETS) - 1 / sharpest).clip(0))
+    likelihoods = np.exp(losses.min(axis=1, keepdims=True) - losses)
+
+    priors = np.exp(-0.5 * (OFFSETS / WIDTHS[:, None]) ** 2)
+    priors = np.vstack([OFFSETS == 0, priors / priors.sum(axis=1, keepdims=True)])  # (widths, offsets)
+    with np.errstate(divide="ignore"):
+        log_marginals = np.log(likelihoods @ priors.T).sum(axis=0)
+    posteriors = likelihoods * priors[log_marginals.argmax()]
+    return np.exp(posteriors @ OFFSETS / posteriors.sum(axis=1))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import binom
 
-from llmcal.stats.sequential import RANDOM_STARTS, SUREST_STARTS, Strata, boundary, ever_passes
+from llmcal.stats.thresholds import RANDOM_STARTS, SUREST_STARTS, Strata, boundary, ever_passes
 
 
 @pytest.mark.parametrize(("error", "level"), [(0.1, 0.05), (0.05, 0.01), (0.3, 0.04)])
