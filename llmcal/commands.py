@@ -232,7 +232,7 @@ def check(
         _say("Add --out DIR to write check.json and a page.")
     if not result["labelled"] and not settings.get("answer_key"):
         given = {"calibrator": calibrator, "model": model, "fallback": fallback, "out": out, **settings}
-        _next(*after_unlabelled_check(sources, given))
+        _next(*after_unlabelled_check(llmcal.load_calibrator(calibrator), sources, given))
     return ALARM if result.alarms else 0
 
 

@@ -425,10 +425,12 @@ def _by_label(given: Any) -> Any:
     """The command line gives each as LABEL=SHARE, and a label may itself hold an equals sign."""
     if isinstance(given, dict):
         return {str(label): share for label, share in given.items()}
+    if not isinstance(given, str | list | tuple):
+        raise LlmcalError(f'give a share for each label, as in {{"fraud": 0.9}}, not {given!r:.60}')
     pairs = [str(item).rpartition("=") for item in (given if isinstance(given, list | tuple) else [given])]
     found = {label.strip(): share.strip() for label, _, share in pairs}
     if "" in found or len(found) < len(pairs):
-        raise LlmcalError(f"write LABEL=SHARE, as in fraud=0.9, once for each label, not {given!r:.60}")
+        raise LlmcalError(f"write LABEL=SHARE once for each label, as in fraud=0.9, not {given!r:.60}")
     return found
 
 

@@ -92,6 +92,8 @@ def check(
         Check.check_folder(out, [calibrator, sources, fallback, settings["answer_key"]])
     is_traffic = are_logs(sources)
     fitted, keys = as_calibrator(calibrator), read_keys(settings, for_logs=is_traffic)
+    if fitted.answers_nothing:
+        raise LlmcalError("this calibrator answers nothing, so it has no guarantee to check: fit another")
     if surest := [key.path for key in keys if key.is_surest]:
         raise LlmcalError(
             f"the rows of {surest[0]} were chosen for a fit, and are no random sample: draw them without "
@@ -109,9 +111,9 @@ def check(
     fingerprints: dict[tuple[str, str], str] = {}
     for answers, table in parts:
         refuse_first_part(answers)
-        traffic.add(answers)
         if answers.questions is None and (key := table.column(["text"])):
             answers = _with_texts(answers, table.texts(key))
+        traffic.add(answers, is_traffic)
         if by_agreement:
             answers = _graded_by(sample, answers)
         elif column := _label_column(table, fitted, settings):

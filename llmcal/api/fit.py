@@ -75,12 +75,11 @@ def fit(
 
 
 def _guarantees(settings: FitSettings, own: Sequence[Guarantee]) -> list[Guarantee]:
-    if not isinstance(own, list | tuple) or not all(
-        isinstance(one, Guarantee) and 0 < one.bound < 1 for one in own
-    ):
-        raise LlmcalError(
-            "guarantees must be a list of llmcal.Guarantee objects, each with a bound between 0 and 1"
-        )
+    if not isinstance(own, list | tuple) or not all(isinstance(one, Guarantee) for one in own):
+        raise LlmcalError("guarantees must be a list of llmcal.Guarantee objects")
+    for one in own:
+        if not (hasattr(one, "name") and hasattr(one, "subject") and 0 < one.bound < 1):
+            raise LlmcalError(f"{type(one).__name__} needs a name, a subject, and a bound between 0 and 1")
     found: list[Guarantee] = []
     if settings["max_error"]:
         found.append(MaxError(settings["max_error"]))

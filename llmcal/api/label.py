@@ -280,7 +280,8 @@ def _next_step(
     """`reached` has the settings of `fit` that the sheet's labels can guarantee already."""
     paths = paths_among(sources) or ["SOURCE"]
     if candidates.calibrator:
-        words = arguments(paths, {"calibrator": f"{candidates.calibrator}.json", "answer_key": out})
+        file = f"{candidates.calibrator}.json"  # the answers do not record where it is
+        words = arguments(paths, {"calibrator": file if Path(file).exists() else "FILE", "answer_key": out})
         return Step("Test the guarantees on it, with the calibrator that gave these answers.", "check", words)
     if not candidates.source:
         given = changed(settings, LabelFlags) | {"id_column": None}  # the sheet has a column `id`

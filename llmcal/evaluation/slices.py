@@ -13,6 +13,7 @@ from llmcal.record.scores import Scores, rows_by
 from llmcal.stats.batch import MIN_QUESTIONS, OTHER_SLICE, Batch, numbered
 
 FALSE_ALARM = 0.04  # the chance that the search names a slice of a calibrated model
+MOSTLY_DISTINCT = 0.9
 LEAST_GAP = 0.05  # between confidence and accuracy, for a slice to be worth naming
 FAILING_SHOWN = 3  # columns
 LIKE_THE_LABEL = 0.7  # how nearly a column may follow the labels, and still be searched
@@ -40,7 +41,8 @@ def measure(
             before=details.stage(own, settings),
             after=details.stage(calibrated, settings) if calibrated else None,
         )
-        if calibrated:
+        # A verdict counts each question once. With many repeats, it could contradict the metrics beside it.
+        if calibrated and calibrated.once.mean() >= MOSTLY_DISTINCT:
             distinct = calibrated.distinct()
             evidence[name] = verdicts.Evidence(len(distinct), details.bins_of(distinct, settings))
     for name, judgement in zip(evidence, verdicts.judge(list(evidence.values())), strict=True):

@@ -431,8 +431,8 @@ def repeat_keys(tasks: np.ndarray, ids: np.ndarray, text_keys: np.ndarray | None
 def warn_of_zeros(count: int) -> None:
     if count:
         warn(
-            f"{count} right answer(s) had probability 0, as when a wrong one has 1, which would make NLL "
-            f"infinite. Zeros count as {SMALLEST_PROBABILITY:g}, so NLL and any T depend on that choice: "
+            f"{count} row(s) give the truth probability 0, as when a wrong answer has 1, which would make "
+            f"NLL infinite. Zeros count as {SMALLEST_PROBABILITY:g}, so NLL and any T depend on that choice: "
             "give unrounded values"
         )
 

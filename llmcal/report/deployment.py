@@ -238,7 +238,9 @@ class Check(dict[str, Any]):
         verdict, questions = self["verdict"], f"{self['n']:,} questions"
         labels, size = f"{self['labelled']:,} labelled of {questions}", f"{100 * self['drift_size']:g} points"
         if verdict == Status.HOLDS:
-            return f"on {labels}, each guarantee is kept, within its margin."
+            has_guarantee = any(test["name"] != CALIBRATION for test in self["tests"])
+            kept = "each guarantee is kept" if has_guarantee else "the confidence is as good as at the fit"
+            return f"on {labels}, {kept}, within its margin."
         if verdict == Status.BROKEN:
             broken = [test["subject"] for test in deciding(self["tests"]) if test["verdict"] == Status.BROKEN]
             listed = ", ".join(dict.fromkeys(broken))
@@ -254,7 +256,9 @@ class Check(dict[str, Any]):
 
     def _caveats(self) -> list[str]:
         lines = [f"If all is well, the chance of a false alarm is at most {self['alpha']:.0%}."]
-        if not self["labelled"]:
+        if not self["labelled"] and any(shift["name"] == "deferral" for shift in self["drift"]):
+            lines.append("No labels were found, nor answers of the fallback model to compare with.")
+        elif not self["labelled"]:
             lines.append("No labels were found: give --answer-key, or name their column with --label-column.")
         elif self["labelled"] < self["n"]:
             lines.append(

@@ -111,8 +111,10 @@ def to_check(calibrator: str, answers: PathLike) -> Step:
     return Step("Check the answers.", "check", arguments([answers], {"calibrator": calibrator}))
 
 
-def after_unlabelled_check(sources: list[str], given: Mapping[str, Any]) -> list[Step]:
+def after_unlabelled_check(fitted: Calibrator, sources: list[str], given: Mapping[str, Any]) -> list[Step]:
     """Only labels can test a guarantee. The sheet is named after the rows, so each source has its own."""
+    if fitted.fallback and fitted.fallback.agreement:
+        return [Step("To test the agreement, add --fallback with that model's scores of some random rows.")]
     sheet = f"{Path(sources[0]).name}.sheet.csv"
     words = arguments(sources, {**given, "answer_key": sheet})
     return [

@@ -18,8 +18,8 @@ def table(column: str, groups: dict[str, Slice]) -> Table:
             for when, stage in (("before", group["before"]), ("after", group["after"])):
                 if stage:
                     row[f"{heading} {when}"] = metric(stage, key)
-        if "verdict_after" in group:
-            row["verdict after"] = words(group["verdict_after"])
+        if any("verdict_after" in one for one in groups.values()):
+            row["verdict after"] = words(group.get("verdict_after", "too many repeats"))
         rows.append(row)
     return rows
 
@@ -32,9 +32,10 @@ def failing(entry: Entry) -> str:
     if not (found := entry.metrics.get("failing_slices")):
         return ""
     worst, others = found[0], [one["column"] for one in found[1:]]
+    answers = "answers to distinct questions" if entry.metrics.get("repeats") else "answers"
     sentence = (
         f"Calibration fails where {worst['column']} is {worst['value']}: after it, those {worst['n']:,} "
-        f"answers are {worst['confidence']:.0%} sure on average, and {worst['accuracy']:.0%} are right."
+        f"{answers} are {worst['confidence']:.0%} sure on average, and {worst['accuracy']:.0%} are right."
     )
     return sentence + (f" It also fails by {first_few(others)}." if others else "")
 

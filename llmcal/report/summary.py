@@ -422,9 +422,12 @@ def _how_to_use_t(entry: Entry) -> list[str]:
     elif _nll_gain(scaled)[0] <= 0:
         effect += " The gain is within noise, so T = 1 would do too."
     tau = EXAMPLE_SAMPLING_TEMPERATURE
+    divisor = f"T = {fitted:.2f}"
+    if entry.task is None:
+        divisor = f"each task's own T, which `fit` finds around the pooled {fitted:.2f},"
     return [
-        f"To correct the confidence, divide the options' log-probabilities by T = {fitted:.2f} before the "
-        f"softmax. {effect}",
+        f"To correct the confidence, divide the options' log-probabilities by {divisor} before the softmax. "
+        f"{effect}",
         f"Some servers have already divided their log-probabilities by τ. Divide those by T/τ instead: "
         f"{fitted / tau:.2f} at τ = {tau}. That holds for options of one token, without top-k or top-p. "
         "`fit` and `predict` do it for you, given --sampling-temperature.",

@@ -336,7 +336,8 @@ def temperatures(entry: Entry) -> Table:
         name = f"τ = T = {tau:g}" if tau == sampling.get("tau_at_t") else temperature_name(tau)
         rows.append(row(name, "sampling", sampled))
     if scaled := entry.scaled:
-        rows.append(row(f"T = {scaled.calibration_temperature:.2f}", "calibration", _after(scaled)))
+        name = "each task's T" if entry.task is None else f"T = {scaled.calibration_temperature:.2f}"
+        rows.append(row(name, "calibration", _after(scaled)))
     return rows
 
 

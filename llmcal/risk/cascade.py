@@ -19,7 +19,7 @@ from llmcal.record.labels import Labels
 from llmcal.record.scores import Kind, Scores
 from llmcal.risk.calibrator import Calibrator, Fallback
 from llmcal.risk.evidence import Evidence
-from llmcal.risk.fitting import fit_pool, warn_of_health, with_method
+from llmcal.risk.fitting import fit_pool, sample_keys, warn_of_health, with_method
 from llmcal.risk.guarantees import Agreement, Guarantee
 from llmcal.risk.pool import Pool, refuse_first_part
 from llmcal.risk.rules import Fit
@@ -67,6 +67,7 @@ def fit_cascade(
         # These steps learnt the chance of agreeing. The raw scores decide, so better ones can replace them.
         plain = _calibration(own, method_for(method, settings["normalize"], settings["guard"]))
         fit = replace(fit, steps=plain.steps, n_fitted=plain.n_fitted, by_labels=plain.by_labels)
+        fit = replace(fit, sample_keys=sample_keys(fit.steps, evidence.split.batch, primary))
 
     recipe = Recipe(simplest_method(other.batch), guard=settings["guard"])
     theirs = Calibrator(

@@ -194,11 +194,16 @@ def are_its_own_questions(calibrator: Calibrator, labelled: Answers, is_traffic:
     """
     found = fingerprints(labelled.ids, labelled.questions, labelled.confidence)
     for fit in calibrator.fits:
-        hits = len(found.intersection(fit.sample_keys))
-        share = hits / max(len(fit.sample_keys), 1)
-        if hits >= 3 and (share > 0.5 or (not is_traffic and share * fit.n > len(labelled) / 2)):
+        share = _share_found(fit, found)
+        if share > 0.5 or (not is_traffic and share * fit.n > len(labelled) / 2):
             return True
     return False
+
+
+def _share_found(fit: Fit, found: set[str]) -> float:
+    """About what share of a fit's questions have these fingerprints. One or two may match by chance."""
+    hits = len(found.intersection(fit.sample_keys))
+    return hits / len(fit.sample_keys) if hits >= 3 else 0.0
 
 
 def would_flatter(calibrator: Calibrator, labelled: Answers, is_traffic: bool) -> bool:
@@ -269,6 +274,7 @@ class _Counts:
     answered: int = 0
     distinct: int = 0
     abstained: int = 0
+    own: float = 0.0  # about how many shaped the fit's ranking
     unnamed: int = 0  # got the pooled T, where the fit's questions had their task's or group's own
 
 
@@ -290,7 +296,7 @@ class NewTraffic:
         self.calibrator, self.n = calibrator, 0
         self._counts: dict[str | None, _Counts] = {}
 
-    def add(self, new: Answers) -> None:
+    def add(self, new: Answers, is_traffic: bool) -> None:
         self.n += len(new)
         for task, fit, rows in _by_fit(self.calibrator, new, np.ones(len(new), bool)):
             if not (seen := fit.seen):
@@ -302,6 +308,10 @@ class NewTraffic:
             counts.rows += len(answers)
             counts.answered += len(answered)
             counts.distinct += int(once_each(answers.labelled_as.groups).sum())
+            has_learnt = fit.familiarity or any(step.learns_ranking for step in fit.steps)
+            if has_learnt and not is_traffic:
+                found = fingerprints(answers.ids, answers.questions, answers.confidence)
+                counts.own += _share_found(fit, found) * fit.n_fitted
             if self.calibrator.fallback:  # the confidences are two models', so only this share compares
                 counts.abstained += int(np.sum(answers.answered_by == FALLBACK))
                 continue
@@ -312,12 +322,19 @@ class NewTraffic:
             counts.by_option += [np.sum(indexes == index) for index in range(len(counts.by_option))]
 
     def shifts(self, size: float) -> list[Drift]:
+        if (own := sum(counts.own for counts in self._counts.values())) > size * self.n:
+            warn(
+                f"about {min(own / self.n, 1):.0%} of these questions fitted the calibrator, which is surer "
+                "of those, so a shift of that size cannot be told. Check new questions"
+            )
         compared = [(task, one) for task in sorted(self._counts, key=str) for one in self._shares(task, size)]
         found = []
         for task, one in compared:
             level = ALPHA / len(compared) / one.unrelated
             place, shift = monitoring.largest_shift(np.array(one.before), one.now, one.sizes, level)
-            moved = shift._asdict() | {"drifted": shift.at_least > size}
+            # A learned ranking is surer of its own questions, which can move a share by as much as theirs.
+            at_least = max(shift.at_least - self._counts[task].own / self._counts[task].rows, 0.0)
+            moved = shift._asdict() | {"at_least": at_least, "drifted": at_least > size}
             found.append(cast(Drift, {"name": one.name, "task": task, "part": one.parts[place], **moved}))
         return found
 

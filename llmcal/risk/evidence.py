@@ -15,8 +15,9 @@ from llmcal.risk.guarantees import Guarantee, LabelGuarantee, MaxError, MinRecal
 from llmcal.risk.pool import Pool
 from llmcal.risk.rules import Abstention, Conformal, Ranking
 from llmcal.risk.splits import Split
+from llmcal.stats import thresholds
 from llmcal.stats.batch import FOLDS, Batch, OptionBatch
-from llmcal.stats.thresholds import BELOW_ALL, Tally, conformal_threshold, growth_needed, learn_then_test
+from llmcal.stats.thresholds import BELOW_ALL, Tally, learn_then_test
 
 OTHER_TARGETS = (0.02, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5)
 LABEL_TARGETS = (0.99, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.6, 0.5)
@@ -136,7 +137,12 @@ class Evidence:
 
     def labels_needed(self, guarantees: Sequence[Guarantee], delta: float) -> int | None:
         """About how many labelled questions in all would certify these, if the rates seen so far hold."""
-        growths = [growth_needed(tally, delta) for tally in self.tallies(guarantees)]
+        shared = [one for one in guarantees if not isinstance(one, LabelGuarantee)]
+        tallies = self.tallies(shared)
+        is_one_error_rate = len(shared) == 1 and tallies[0].is_selective  # `growth_needed` covers that case
+        if shared and not is_one_error_rate and not thresholds.is_reachable(tallies, delta):
+            return None
+        growths = [thresholds.growth_needed(tally, delta) for tally in self.tallies(guarantees)]
         if None in growths:
             return None
         return int(float(f"{len(self.split.batch) * max(filter(None, growths)):.2g}"))
@@ -229,7 +235,7 @@ def answer_sets(split: Split, pool: Pool, coverage: float) -> Conformal:
             "no answer set holds the answer to a row that fits no label, or was skipped: leave out --coverage"
         )
     counts = split.counts()
-    threshold = min(conformal_threshold(np.exp(-one.log_losses()), coverage) for one in counts)
+    threshold = min(thresholds.conformal_threshold(np.exp(-one.log_losses()), coverage) for one in counts)
     return Conformal(coverage, threshold, len(counts[0]))
 
 
@@ -258,7 +264,7 @@ def _error_advice(evidence: Evidence, rule: Abstention, method: Method) -> list[
         wrong = fallback_wrong[pool.labels.known].mean()
         advice.append(f"Even the fallback model alone gets {wrong:.1%} of them wrong")
     else:
-        advice.append("Even its surest answers here miss that, so more labels are unlikely to help")
+        advice.append("Even its strictest thresholds miss that here, so more labels are unlikely to help")
     if fallback_wrong is None and not pool.surest_for:
         advice.append(f"{_other_method(evidence.split.batch, method)} may rank the answers better")
     is_error_alone = [type(one) for one in rule.guarantees] == [MaxError]

@@ -8,6 +8,7 @@ import numpy as np
 from llmcal.calibration.grouping import FEWEST_IN_A_GROUP, Grouping, grouping_for
 from llmcal.calibration.methods import (
     NORMALIZATIONS,
+    Step,
     Temperature,
     apply_all,
     normalised,
@@ -170,7 +171,7 @@ def fit_pool(
         familiarity=split.familiarity,
         sheet=sheet.design if sheet else None,
         plain_temperature=_plain_temperature(split, method),
-        sample_keys=_sample_keys(split, scores),
+        sample_keys=sample_keys(split.steps, split.batch, scores),
     )
     return replace(fit, seen=_reference(fit, split, pool)), evidence
 
@@ -261,11 +262,11 @@ def _plain_temperature(split: Split, method: Method) -> float | None:
     return Temperature.fit(split.batch, method.guard).calibration_temperature
 
 
-def _sample_keys(split: Split, scores: Scores) -> list[str]:
+def sample_keys(steps: list[Step], batch: Batch, scores: Scores) -> list[str]:
     """Fingerprints of a few questions. Without text, only a rare confidence tells a row apart."""
-    rows, confidence = split.batch.rows, np.zeros(0)
+    rows, confidence = batch.rows, np.zeros(0)
     if scores.questions is None:
-        confidence = apply_all(split.steps, split.batch).confidence
+        confidence = apply_all(steps, batch).confidence
         _, level, counts = np.unique(confidence.round(6), return_inverse=True, return_counts=True)
         is_rare = counts[level] <= RARE * len(rows)
         rows, confidence = rows[is_rare], confidence[is_rare]

@@ -56,8 +56,12 @@ def _named(names: np.ndarray | None) -> np.ndarray:
 class Guarantee(ABC):
     """A bound on the share of losses among some rows, which holds with probability 1 - delta.
 
-    To add a kind, write a frozen dataclass that extends this one, and give it to `fit` in `guarantees`. Its
-    fields are stored in the calibrator, so the class must be imported wherever that file is loaded.
+    To add a kind, write a frozen dataclass that extends this one, and give it to `fit` in `guarantees`. It
+    needs a `name` to be stored under, a `subject` that says in words what is lost, and the methods `over` and
+    `loss`. The class must be imported wherever its calibrator is loaded.
+
+    Thresholds are tested from the strictest down, so the bound must hold when few questions are answered.
+    A limit on abstentions can therefore never be certified.
 
     Parameters
     ----------
@@ -102,8 +106,12 @@ class Guarantee(ABC):
     def tally(self, rows: Outcomes) -> tuple[np.ndarray, np.ndarray]:
         """Returns which rows count, and which are losses. Answering a skipped row is taken for a loss."""
         unverified = rows.labels.skipped & rows.answered
-        counted = self.over(rows) | unverified
-        return counted, counted & (self.loss(rows) | unverified)
+        over, loss = np.asarray(self.over(rows)), np.asarray(self.loss(rows))
+        for mask in (over, loss):
+            if mask.shape != unverified.shape or not np.array_equal(mask, mask.astype(bool)):
+                raise LlmcalError(f"`over` and `loss` of {self.name} must give true or false for each row")
+        counted = over.astype(bool) | unverified
+        return counted, counted & (loss.astype(bool) | unverified)
 
 
 @dataclass(frozen=True)

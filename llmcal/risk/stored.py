@@ -1,5 +1,6 @@
 """Read a calibrator from its file, of any version, and refuse one that was edited into nonsense."""
 
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -72,6 +73,8 @@ def _from_json(content: dict[str, Any]) -> Calibrator:
 
 
 def as_calibrator(calibrator: Calibrator | PathLike) -> Calibrator:
+    if not isinstance(calibrator, Calibrator | str | os.PathLike):
+        raise LlmcalError(f"give a Calibrator or its file first, not a {type(calibrator).__name__}")
     return calibrator if isinstance(calibrator, Calibrator) else load_calibrator(calibrator)
 
 

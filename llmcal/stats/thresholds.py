@@ -131,6 +131,16 @@ def _smallest_sizes(n: int, bound: float, level: float) -> np.ndarray:
     return np.append(sizes[sizes < n], n)
 
 
+def is_reachable(tallies: Sequence[Tally], delta: float) -> bool:
+    """Whether `learn_then_test` would find a cut on ever more labels, if the rates seen so far hold."""
+    cuts, shares = _candidates(tallies, delta)
+    is_within = np.ones(len(cuts), bool)
+    for tally in tallies:
+        losses, sizes = tally.at(cuts)
+        is_within &= losses <= tally.bound * sizes
+    return bool(fixed_sequence(shares, delta, lambda place, _: is_within[place]).any())
+
+
 def growth_needed(tally: Tally, delta: float) -> float | None:
     """How many times as many labels would pass some test, if the rates seen so far hold."""
     if not tally.keepable.any():

@@ -120,3 +120,13 @@ def test_the_row_at_a_sampling_temperature_of_1_has_the_ece_before_calibration(s
     assert grid_of(report)[1.0]["ece"] == pytest.approx(report["pooled"]["before"]["ece"])
     default = llmcal.evaluate(planted_scores(300, 1.2))
     assert grid_of(report)[1.0]["vote_ece"] != grid_of(default)[1.0]["vote_ece"]
+
+
+def test_on_several_tasks_no_single_t_is_credited_with_the_gain_of_a_t_for_each():
+    logits, labels = map(np.concatenate, zip(planted(600, 0.4), planted(600, 4, 1), strict=True))
+    report = llmcal.compare(Scores.from_logits(logits, labels, tasks=np.repeat(["a", "b"], 600)))
+    printed = documents.comparison(report.content)
+    pooled_row = [line for line in printed.splitlines() if " calibration " in line and "  " in line][-1]
+    single = f"T = {report['pooled']['calibration_temperature']:.2f}"
+    assert f"{report['pooled']['after']['nll']:.3f}" in pooled_row and single not in pooled_row
+    assert f"by {single}" not in " ".join(printed.split())

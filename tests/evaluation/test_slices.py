@@ -166,3 +166,10 @@ def test_a_stored_calibrator_is_judged_as_it_is():
     assert "stored calibrator" in str(report)
     with pytest.raises(LlmcalError, match="fitted on"):
         llmcal.evaluate(first, calibrator=calibrator)
+
+
+def test_a_group_of_many_repeats_gets_no_verdict_beside_the_metrics_of_all_its_rows():
+    frame = table(600).assign(question=[f"q{row}" for row in range(600)])
+    report = llmcal.evaluate(pandas.concat([frame, frame[frame.language == "de"]]), by="language")
+    groups = report["pooled"]["slices"]["language"]
+    assert "verdict_after" in groups["en"] and "verdict_after" not in groups["de"] and "de" in str(report)

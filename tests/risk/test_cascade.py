@@ -252,3 +252,20 @@ def test_a_probe_keeps_as_many_disagreements_as_the_binomial_test_allows():
     fallback = fallback.with_features(logprobs=3.0 * np.eye(4)[fallback.labels]).without_labels()
     rule = llmcal.fit(primary, fallback=fallback, agreement=0.95, method="probe").fits[0].abstention
     assert binom.cdf(rule.errors, rule.n, 0.05) <= 0.05 < binom.cdf(rule.errors + 1, rule.n, 0.05)
+
+
+def test_agreement_is_not_checked_on_the_questions_that_set_its_threshold():
+    primary, fallback = pair(1000)
+    calibrator = llmcal.fit(primary, fallback=fallback, agreement=0.9)
+    with pytest.raises(LlmcalError, match="fitted on"):
+        llmcal.check(calibrator, primary, fallback=fallback)
+    primary, fallback = pair(1000, 1)
+    assert llmcal.check(calibrator, primary, fallback=fallback)["labelled"] == 1000
+
+
+def test_no_sheet_is_suggested_to_people_for_a_guarantee_of_agreement(cli, tmp_path):
+    primary, fallback = pair(1000, labelled=False)
+    llmcal.fit(primary, fallback=fallback, agreement=0.9, out=tmp_path / "c.json")
+    pair(500, 1, labelled=False)[0].save(tmp_path / "new.parquet")
+    printed = cli("check", tmp_path / "new.parquet", "--calibrator", tmp_path / "c.json").out
+    assert "--fallback" in printed and "--answer-key" not in printed

@@ -281,3 +281,18 @@ def test_answers_of_two_calibrators_are_told_apart(calibrator, tmp_path):
             llmcal.check(calibrator, sources)
     with pytest.warns(LlmcalWarning, match="question_column"):
         llmcal.check(calibrator, tmp_path / "own.jsonl", question_column="text")
+
+
+@allowing("only those are used", "holds overall")
+def test_a_probe_s_own_pool_shows_no_drift_though_it_is_surer_of_its_labelled_rows():
+    pool = with_states(700, width=300, signal=0.2).with_features(question=[f"q{row}" for row in range(700)])
+    pool = pool.without_labels(np.arange(700) >= 400)
+    calibrator = llmcal.fit(pool, max_error=0.2)
+    with pytest.warns(LlmcalWarning, match="fitted the calibrator"):
+        assert not llmcal.check(calibrator, pool.without_labels()).alarms
+    assert llmcal.check(calibrator, with_states(700, 1, width=300, signal=0).without_labels()).alarms
+
+
+def test_swapped_arguments_are_named(calibrator):
+    with pytest.raises(LlmcalError, match="first"):
+        llmcal.predict(scores(50, 1), calibrator)

@@ -85,3 +85,44 @@ def test_a_calibrator_that_answers_nothing_replaces_none(cli, tmp_path):
         returned = llmcal.fit(run, max_error=0.001, out=path)
     assert "answers nothing" in str(returned) and returned.predict(planted_scores(50)).abstain.all()
     assert path.read_bytes() == working and not (tmp_path / "new.json").exists()
+
+
+class Abstentions(llmcal.Guarantee):
+    name, subject = "abstentions", "questions that get no answer"
+
+    def over(self, rows):
+        return np.ones(len(rows.answered), bool)
+
+    def loss(self, rows):
+        return ~rows.answered
+
+
+@allowing("abstains on everything")
+@pytest.mark.parametrize("max_error", [None, 0.05])
+def test_no_labels_are_asked_for_where_no_number_of_them_would_do(max_error):
+    calibrator = llmcal.fit(payments(2000, 0), max_error=max_error, guarantees=[Abstentions(0.1)])
+    assert calibrator.answers_nothing and calibrator.fits[0].abstention.questions_needed is None
+    with pytest.raises(LlmcalError, match="answers nothing"):
+        llmcal.check(calibrator, payments(2000, 1))
+
+
+def test_zeros_and_ones_serve_as_a_mask_and_a_fraction_or_a_missing_subject_is_refused():
+    class InNumbers(MissedFraud):
+        weight = 1
+
+        def over(self, rows):
+            return super().over(rows).astype(int)
+
+        def loss(self, rows):
+            return super().loss(rows) * self.weight
+
+    class Nameless(llmcal.Guarantee):
+        over, loss = MissedFraud.over, MissedFraud.loss
+
+    own = payments(2000, 0)
+    first, second = (llmcal.fit(own, guarantees=[kind(0.1)]).fits[0] for kind in (InNumbers, MissedFraud))
+    assert first.abstention.threshold == second.abstention.threshold is not None
+    InNumbers.weight = 0.5
+    for kind, cause in ((InNumbers, "true or false"), (Nameless, "subject")):
+        with pytest.raises(LlmcalError, match=cause):
+            llmcal.fit(own, guarantees=[kind(0.1)])
