@@ -52,7 +52,7 @@ def test_bad_tables_name_the_row_and_cause(tmp_path, text, message):
 
 
 def test_a_zero_for_the_answer_is_finite_and_announced(tmp_path):
-    with pytest.warns(LlmcalWarning, match="1 right answer.*probability 0"):
+    with pytest.warns(LlmcalWarning, match="^1 .*probability 0"):
         assert figures(saved(tmp_path, "prob_A,prob_B,label\n1,0,B\n"))["before"]["nll"] == pytest.approx(
             -np.log(1e-12)
         )
