@@ -193,6 +193,7 @@ def test_the_first_line_says_when_a_promise_holds_on_far_fewer_answers(calibrato
         (lambda c, folder: llmcal.preview("starter", chat_args={"a": 1}), "chat_args= has no effect"),
     ],
 )
+@allowing("fitted the calibrator")
 def test_a_flag_without_effect_gets_a_notice(calibrator, tmp_path, call, notice):
     llmcal.predict(calibrator, named(50), out=tmp_path / "a.csv")
     write_csv(tmp_path / "t.csv", [["logit_a", "logit_b", "label"], [1, 2, "a"]])
