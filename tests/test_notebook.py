@@ -15,7 +15,7 @@ from scipy.special import softmax
 import llmcal
 from llmcal import LlmcalError, Scores
 from llmcal.report.plots import _merged
-from tests.helpers import ROOT, ROUGH_FIT, SMOL, planted, planted_scores, with_states
+from tests.helpers import ROOT, ROUGH_FIT, SMOL, allowing, planted, planted_scores, with_states
 
 pytestmark = ROUGH_FIT
 HOSTILE = "<script>alert(1)</script>"
@@ -41,6 +41,7 @@ def test_the_notebook_runs_in_a_real_kernel_and_is_stored_without_outputs(tiny_f
     ] == []
 
 
+@allowing("fitted the calibrator")
 def test_results_are_short_and_users_text_stays_text():
     scores = with_states(100, width=500)
     scores = Scores.from_logits(

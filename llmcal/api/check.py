@@ -92,7 +92,7 @@ def check(
         Check.check_folder(out, [calibrator, sources, fallback, settings["answer_key"]])
     is_traffic = are_logs(sources)
     fitted, keys = as_calibrator(calibrator), read_keys(settings, for_logs=is_traffic)
-    if fitted.answers_nothing:
+    if fitted.answers_nothing and not any(fit.guarantees for fit in fitted.fits):
         raise LlmcalError("this calibrator answers nothing, so it has no guarantee to check: fit another")
     if surest := [key.path for key in keys if key.is_surest]:
         raise LlmcalError(
