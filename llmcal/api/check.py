@@ -93,7 +93,7 @@ def check(
     is_traffic = are_logs(sources)
     fitted, keys = as_calibrator(calibrator), read_keys(settings, for_logs=is_traffic)
     if fitted.answers_nothing and not any(fit.guarantees for fit in fitted.fits):
-        raise LlmcalError("this calibrator answers nothing, so it has no guarantee to check: fit another")
+        warn("this calibrator answers nothing and guarantees nothing, so only its confidence is checked")
     if surest := [key.path for key in keys if key.is_surest]:
         raise LlmcalError(
             f"the rows of {surest[0]} were chosen for a fit, and are no random sample: draw them without "

@@ -102,8 +102,9 @@ class Abstentions(llmcal.Guarantee):
 def test_no_labels_are_asked_for_where_no_number_of_them_would_do(max_error):
     calibrator = llmcal.fit(payments(2000, 0), max_error=max_error, guarantees=[Abstentions(0.1)])
     assert calibrator.answers_nothing and calibrator.fits[0].abstention.questions_needed is None
-    with pytest.raises(LlmcalError, match="answers nothing"):
-        llmcal.check(calibrator, payments(2000, 1))
+    with pytest.warns(LlmcalWarning, match="answers nothing"):
+        found = llmcal.check(calibrator, payments(2000, 1))
+    assert found["verdict"] == "holds" and "guarantee" not in repr(found)
 
 
 def test_zeros_and_ones_serve_as_a_mask_and_a_fraction_or_a_missing_subject_is_refused():
