@@ -65,6 +65,8 @@ class Mock(ThreadingHTTPServer):
     A "slow" request hangs until `hang_up` is set, and then gets no reply.
     """
 
+    request_queue_size = 128  # beyond this, a connection waits a second to try again
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url, self.lock = f"http://127.0.0.1:{self.server_port}/v1", threading.Lock()
