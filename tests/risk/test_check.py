@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ from scipy.stats import beta, binomtest, kstwobign
 
 import llmcal
 from llmcal import LlmcalError, LlmcalWarning, Scores
+from llmcal.record.prompts import fold_key
 from llmcal.report.deployment import FORMAT_VERSION
 from tests.helpers import (
     ROOT,
@@ -296,3 +298,12 @@ def test_a_probe_s_own_pool_shows_no_drift_though_it_is_surer_of_its_labelled_ro
 def test_swapped_arguments_are_named(calibrator):
     with pytest.raises(LlmcalError, match="first"):
         llmcal.predict(scores(50, 1), calibrator)
+
+
+def test_near_duplicates_in_a_file_count_once(calibrator):
+    texts = [" ".join(f"w{row}x{word}" for word in range(8)) for row in range(150)]
+    new = scores(150, 1).take(np.tile(np.arange(150), 2))
+    new = replace(new, ids=np.arange(300)).with_features(question=[*texts, *(f"Re: {one}" for one in texts)])
+    new = new.with_features(fold_key=[fold_key(text, []) for text in new.questions])
+    answered = int(np.sum(~calibrator.predict(new).abstain))
+    assert llmcal.check(calibrator, new)["tests"][0]["n"] == answered / 2

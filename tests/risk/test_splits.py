@@ -230,3 +230,14 @@ def test_a_learned_ranking_is_tested_on_the_rows_that_it_never_saw(guarantee, se
             tested.confidence, ~tested.correct, max_error, 0.05 if guarantee == "exact" else 0.035
         )
         assert (rule.answered, rule.errors) == expected[1:]
+
+
+@pytest.mark.parametrize("validation", ["exact", "cross-validated"])
+def test_answer_sets_also_cover_callers_who_name_no_task(validation):
+    def two_tasks(n, seed, names):
+        logits, labels = map(np.concatenate, zip(planted(n, 0.3, seed), planted(n, 5, seed + 1), strict=True))
+        return Scores.from_logits(logits, labels, tasks=np.repeat(names, n))
+
+    calibrator = llmcal.fit(two_tasks(1500, 0, ["a", "b"]), coverage=0.8, guarantee=validation)
+    new = two_tasks(10_000, 2, ["unknown", "unknown"])
+    assert calibrator.predict(new).answer_sets[np.arange(len(new)), new.labels].mean() > 0.78
